@@ -1,0 +1,5 @@
+//! An AMQP 0-9-1 proxy for RabbitMQ with WebAssembly policy plugins.
+
+mod frame;
+mod net;
+mod state;

@@ -1,0 +1,79 @@
+//! The core's Prometheus series. Every label value comes from a fixed set.
+
+use prometheus::core::Collector;
+use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry};
+
+pub struct Metrics {
+    pub clients: IntGauge,
+    pub links: IntGauge,
+    pub(super) channels: IntGauge,
+    pub(super) consumers: IntGauge,
+    pub(super) held_clients: IntGauge,
+    pub(super) blocked_links: IntGauge,
+    pub(super) buffered_bytes: IntGauge,
+    pub(super) clients_accepted: IntCounter,
+    pub(super) clients_dismissed: IntCounterVec,
+    pub(super) dials: IntCounterVec,
+    pub(super) links_lost: IntCounterVec,
+    pub(super) pins: IntCounterVec,
+    pub(super) recoveries: IntCounterVec,
+    pub(super) no_ack_gaps: IntCounter,
+    pub(super) waits: HistogramVec,
+    /// Toward the broker, then toward clients.
+    messages: [IntCounter; 2],
+    message_bytes: [IntCounter; 2],
+}
+
+/// Per-message counts, kept on the worker and added to the shared series once a turn.
+#[derive(Default)]
+pub(super) struct Tally {
+    pub messages: [u64; 2],
+    pub bytes: [u64; 2],
+}
+
+impl Metrics {
+    pub fn register(registry: &Registry) -> prometheus::Result<Self> {
+        fn add<C: Collector + Clone + 'static>(registry: &Registry, series: C) -> prometheus::Result<C> {
+            registry.register(Box::new(series.clone()))?;
+            Ok(series)
+        }
+        let gauge = |name: &str, help: &str| add(registry, IntGauge::new(name, help)?);
+        let counter = |name: &str, help: &str| add(registry, IntCounter::new(name, help)?);
+        let labelled =
+            |name: &str, help: &str, label: &str| add(registry, IntCounterVec::new(Opts::new(name, help), &[label])?);
+        let by_direction = |name: &str, help: &str| {
+            let series = labelled(name, help, "direction")?;
+            prometheus::Result::Ok(["to_broker", "to_client"].map(|way| series.with_label_values(&[way])))
+        };
+        let waits = HistogramOpts::new("amqplug_wait_seconds", "How long clients waited, by what they waited for")
+            .buckets(vec![0.001, 0.005, 0.025, 0.1, 0.5, 1.0, 5.0, 30.0, 120.0]);
+        Ok(Self {
+            clients: gauge("amqplug_clients", "Client connections")?,
+            links: gauge("amqplug_links", "Open connections to brokers")?,
+            channels: gauge("amqplug_channels", "Client channels")?,
+            consumers: gauge("amqplug_consumers", "Consumers")?,
+            held_clients: gauge("amqplug_held_clients", "Clients that wait for a recovery")?,
+            blocked_links: gauge("amqplug_blocked_links", "Links blocked by a broker alarm")?,
+            buffered_bytes: gauge("amqplug_buffered_bytes", "Bytes held for clients and links")?,
+            clients_accepted: counter("amqplug_clients_accepted_total", "Client connections accepted")?,
+            clients_dismissed: labelled("amqplug_clients_closed_total", "Clients closed by the proxy", "code")?,
+            dials: labelled("amqplug_dials_total", "Attempts to open a link", "outcome")?,
+            links_lost: labelled("amqplug_links_lost_total", "Links that ended unasked", "cause")?,
+            pins: labelled("amqplug_pins_total", "Channels placed on a private link", "reason")?,
+            recoveries: labelled("amqplug_recoveries_total", "Held clients whose wait ended", "outcome")?,
+            no_ack_gaps: counter("amqplug_no_ack_gaps_total", "No-ack consumers that may have missed messages")?,
+            waits: add(registry, HistogramVec::new(waits, &["for"])?)?,
+            messages: by_direction("amqplug_messages_total", "Messages forwarded")?,
+            message_bytes: by_direction("amqplug_message_bytes_total", "Body bytes forwarded")?,
+        })
+    }
+
+    pub(super) fn absorb(&self, tally: Tally) {
+        for way in 0..2 {
+            if tally.messages[way] > 0 {
+                self.messages[way].inc_by(tally.messages[way]);
+                self.message_bytes[way].inc_by(tally.bytes[way]);
+            }
+        }
+    }
+}

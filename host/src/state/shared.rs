@@ -1,0 +1,99 @@
+//! The little that workers share. None of it is touched for a single message.
+
+use std::hash::BuildHasher;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+
+use foldhash::HashMap;
+use foldhash::fast::RandomState;
+
+use super::metrics::Metrics;
+use super::policy::QueueTraits;
+
+/// One broker address and its health. A reload keeps the same value for an address that stays,
+/// so identity is by pointer.
+#[derive(Debug, Default)]
+pub struct Upstream {
+    /// `host:port`, with an IPv6 address in brackets.
+    pub name: String,
+    /// A loopback address or `localhost`.
+    pub loopback: bool,
+    /// The last dial failed or a link was lost, and no dial has succeeded since.
+    pub down: AtomicBool,
+    /// Out of rotation.
+    pub draining: AtomicBool,
+    /// Open links, over all workers.
+    pub links: AtomicUsize,
+    /// The gate that lets one dial at a time try an upstream that is down.
+    probing: AtomicBool,
+}
+
+impl Upstream {
+    pub fn new(name: String, loopback: bool) -> Self {
+        Self { name, loopback, ..Self::default() }
+    }
+
+    pub(super) fn enter_gate(&self) -> bool {
+        !self.probing.swap(true, Relaxed)
+    }
+
+    pub(super) fn leave_gate(&self) {
+        self.probing.store(false, Relaxed);
+    }
+}
+
+pub struct Shared {
+    pub metrics: Metrics,
+    pub(super) last_id: AtomicU64,
+    pub(super) clients: AtomicUsize,
+    pub(super) links: AtomicUsize,
+    pub(super) buffered: AtomicUsize,
+    pub(super) known_queues: KnownQueues,
+}
+
+impl Shared {
+    pub fn new(metrics: Metrics) -> Self {
+        Self {
+            metrics,
+            last_id: AtomicU64::new(0),
+            clients: AtomicUsize::new(0),
+            links: AtomicUsize::new(0),
+            buffered: AtomicUsize::new(0),
+            known_queues: KnownQueues::default(),
+        }
+    }
+}
+
+/// The streams and auto-delete queues that any client declared lately, because the one who
+/// declares a queue is often not the one who consumes it.
+#[derive(Default)]
+pub(super) struct KnownQueues {
+    hasher: RandomState,
+    /// The newer generation first. When it fills, the older one is forgotten.
+    generations: Mutex<[HashMap<u64, QueueTraits>; 2]>,
+}
+
+impl KnownQueues {
+    const GENERATION: usize = 7000;
+
+    pub fn learn(&self, vhost: &str, queue: &[u8], traits: QueueTraits) {
+        let key = self.hasher.hash_one((vhost, queue));
+        let mut generations = self.generations.lock().unwrap_or_else(PoisonError::into_inner);
+        generations[1].remove(&key);
+        if traits == QueueTraits::default() {
+            generations[0].remove(&key);
+            return;
+        }
+        if generations[0].len() >= Self::GENERATION {
+            generations.swap(0, 1);
+            generations[0].clear();
+        }
+        generations[0].insert(key, traits);
+    }
+
+    pub fn traits(&self, vhost: &str, queue: &[u8]) -> QueueTraits {
+        let key = self.hasher.hash_one((vhost, queue));
+        let generations = self.generations.lock().unwrap_or_else(PoisonError::into_inner);
+        generations.iter().find_map(|known| known.get(&key).copied()).unwrap_or_default()
+    }
+}

@@ -1,0 +1,3 @@
+//! Flags, the environment and files.
+
+pub mod units;

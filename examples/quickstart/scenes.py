@@ -1,0 +1,130 @@
+"""What the tour shows. The clients are plain pika, with no recovery code."""
+
+import contextlib
+import socket
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import pika
+from pika import frame, spec
+from services import PATIENCE, Proxy, TourError, wait_for
+
+
+class Scenes:
+    def __init__(self, proxy: Proxy, parameters: pika.URLParameters) -> None:
+        self.proxy, self.parameters = proxy, parameters
+        self.queue = f"amqplug-quickstart-{uuid.uuid4().hex[:8]}"
+        # This one connection stays open from the first scene to the last.
+        self.connection = pika.BlockingConnection(parameters)
+        self.channel = self.connection.channel()
+        self.received: list[str] = []
+
+    def publish(self, text: str) -> None:
+        """Connects, publishes one confirmed message and leaves, as a PHP request does."""
+        with pika.BlockingConnection(self.parameters) as connection:
+            channel = connection.channel()
+            channel.confirm_delivery()
+            channel.basic_publish("", self.queue, text.encode(), pika.BasicProperties(delivery_mode=2))
+
+    def start_worker(self) -> str:
+        def work(channel: Any, delivery: Any, _properties: Any, body: bytes) -> None:
+            self.received.append(body.decode())
+            channel.basic_ack(delivery.delivery_tag)
+
+        return str(self.channel.basic_consume(self.queue, work))
+
+    def receive(self, text: str) -> None:
+        wait_for(f"the message {text!r}", lambda: text in self.received, self.connection.sleep)
+
+    def show_metric(self, name: str) -> None:
+        wait_for(f"{name} to rise", lambda: self.proxy.metric(name))
+        print(f"   metric: {name} {self.proxy.metric(name)}")
+
+    def pooling(self) -> None:
+        # The expiry removes the queue even if the tour is interrupted.
+        self.channel.queue_declare(self.queue, durable=True, arguments={"x-expires": 600_000})
+        self.channel.basic_qos(prefetch_count=10)
+        for number in range(1, 101):
+            self.publish(f"order {number}")
+        clients, dials = self.proxy.metric("amqplug_clients_accepted_total"), self.proxy.metric("amqplug_dials_total")
+        print("   100 publishers connected, sent one confirmed message each, and left.")
+        print(f"   Connections made to the proxy: {clients}. Connections made to the broker: {dials}.")
+        worker = self.start_worker()
+        self.receive("order 100")
+        self.channel.basic_cancel(worker)
+        print(f"   A worker received {len(self.received)} messages.")
+
+    def close_dedup(self) -> None:
+        with contextlib.closing(CarelessClient(self.parameters)) as client:
+            client.ask(1, spec.Channel.Open(), spec.Channel.OpenOk)
+            client.ask(1, spec.Queue.Declare(queue=self.queue, passive=True), spec.Queue.DeclareOk)
+            for _ in range(2):
+                client.ask(1, spec.Channel.Close(200, "done", 0, 0), spec.Channel.CloseOk)
+        print("   A client closed its channel twice. RabbitMQ drops a connection for that; here it got close-ok.")
+        self.channel.queue_declare(self.queue, passive=True)
+        print("   Its neighbour is still connected.")
+        self.show_metric("amqplug_plugin_close_dedup_suppressed_total")
+
+    def consumer_reaper(self) -> None:
+        held: list[object] = []
+        cancels: list[object] = []
+        self.publish("invoice 7")
+        with pika.BlockingConnection(self.parameters) as hung:
+            channel = hung.channel()
+            channel.add_on_cancel_callback(cancels.append)
+            channel.basic_consume(self.queue, lambda *delivery: held.append(delivery))
+            wait_for("a delivery", lambda: held, hung.sleep)
+            print("   A worker took 'invoice 7' and hung, with its connection open.")
+            wait_for("the reaper", lambda: cancels, hung.sleep)
+            print("   The proxy cancelled it and put the message back.")
+            self.start_worker()
+            self.receive("invoice 7")
+        print("   A healthy worker received 'invoice 7'.")
+        self.show_metric("amqplug_plugin_consumer_reaper_reaped_total")
+
+    def reconnect(self, outage: Callable[[], None]) -> None:
+        outage()
+        self.publish("after the outage")
+        self.receive("after the outage")
+        print("   That same worker, on the same connection and channel, received 'after the outage'.")
+        self.show_metric("amqplug_plugin_reconnect_clients_restored_total")
+
+    def finish(self) -> None:
+        self.channel.queue_delete(self.queue)
+        self.connection.close()
+
+
+class CarelessClient:
+    """Sends frames by hand, because pika itself refuses to close a channel twice."""
+
+    def __init__(self, parameters: pika.URLParameters) -> None:
+        self.socket = socket.create_connection((parameters.host, parameters.port), PATIENCE)
+        self.unread = b""
+        self.socket.sendall(frame.ProtocolHeader().marshal())
+        self.expect(spec.Connection.Start)
+        login = f"\0{parameters.credentials.username}\0{parameters.credentials.password}"
+        tune = self.ask(0, spec.Connection.StartOk({}, "PLAIN", login), spec.Connection.Tune)
+        self.socket.sendall(frame.Method(0, spec.Connection.TuneOk(tune.channel_max, tune.frame_max, 0)).marshal())
+        self.ask(0, spec.Connection.Open(parameters.virtual_host), spec.Connection.OpenOk)
+
+    def ask(self, channel: int, method: Any, reply: type) -> Any:
+        self.socket.sendall(frame.Method(channel, method).marshal())
+        return self.expect(reply)
+
+    def expect(self, reply: type) -> Any:
+        while True:
+            length, received = frame.decode_frame(self.unread)
+            if received is not None:
+                break
+            data = self.socket.recv(65536)
+            if not data:
+                raise TourError(f"the proxy hung up instead of sending {reply.__name__}")
+            self.unread += data
+        self.unread = self.unread[length:]
+        if not isinstance(received.method, reply):
+            raise TourError(f"expected {reply.__name__}, received {received.method}")
+        return received.method
+
+    def close(self) -> None:
+        self.socket.close()

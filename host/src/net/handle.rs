@@ -10,7 +10,7 @@ use crate::state::{Core, Policy, Settings, Tapped};
 
 pub type Job<P> = Box<dyn FnOnce(&mut Core<P>) + Send>;
 
-/// A bound socket that every worker accepts from.
+/// A bound socket, whose clients are spread over the workers.
 #[derive(Clone)]
 pub struct Listener {
     pub socket: Arc<ListeningSocket>,
@@ -72,7 +72,7 @@ impl<P: Policy> WorkerHandle<P> {
         }
     }
 
-    /// Copies frames to `sink` until its receiver is dropped.
+    /// Copies frames to `sink` until its receiver is dropped. A worker that has too many taps drops `sink`.
     pub async fn tap(&self, sink: mpsc::Sender<TapBatch>) {
         // A worker that has ended has no frames to show.
         let _ = self.commands.send(Command::Tap(sink)).await;

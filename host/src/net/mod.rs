@@ -1,22 +1,61 @@
 //! Sockets, threads and the clock.
 
+mod accept;
+mod admit;
 mod dial;
 mod handle;
+mod ready;
+mod seats;
+mod sockets;
+mod taps;
+mod wire;
+mod worker;
 
 use std::sync::Arc;
 use std::time::Instant;
+use std::{io, thread};
 
 pub use dial::{Dialer, Target};
 pub use handle::{Listener, ListeningSocket, TapBatch, WorkerConfig, WorkerHandle};
+use tokio::sync::mpsc;
 
-use crate::state::{Policy, Shared};
+use self::accept::Acceptor;
+use self::seats::Usher;
+use self::worker::Worker;
+use crate::state::{Core, Policy, Shared};
+
+/// Plugins run on the worker's stack.
+const STACK_SIZE: usize = 8 << 20;
+const QUEUED_COMMANDS: usize = 64;
 
 /// Starts one thread for each policy. The core's `Time` counts from `epoch`.
 pub fn spawn_workers<P: Policy + Send + 'static>(
-    _policies: Vec<P>,
-    _config: WorkerConfig,
-    _shared: Arc<Shared>,
-    _epoch: Instant,
-) -> std::io::Result<Vec<WorkerHandle<P>>> {
-    todo!()
+    policies: Vec<P>,
+    config: WorkerConfig,
+    shared: Arc<Shared>,
+    epoch: Instant,
+) -> io::Result<Vec<WorkerHandle<P>>> {
+    let (usher, arrivals) = Usher::new(policies.len());
+    // The first worker accepts for all, so that a connect wakes one thread and not every one.
+    let mut usher = Some(usher);
+    let mut handles = Vec::new();
+    for (index, (policy, arrivals)) in policies.into_iter().zip(arrivals).enumerate() {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().thread_name("resolver").build()?;
+        let acceptor = {
+            let _context = runtime.enter();
+            usher.take().map(|usher| Acceptor::new(usher, &config.listeners)).transpose()?
+        };
+        let (commands, inbox) = mpsc::channel(QUEUED_COMMANDS);
+        let (settings, dialer, shared) = (config.settings.clone(), config.dialer.clone(), shared.clone());
+        thread::Builder::new().name(format!("worker-{index}")).stack_size(STACK_SIZE).spawn(move || {
+            runtime.block_on(async {
+                let core = Core::new(settings.clone(), shared, policy, fastrand::u64(..));
+                Worker::new(core, &settings, dialer, acceptor, arrivals, inbox, epoch).run().await;
+            });
+            // A name lookup that hangs must not keep the thread.
+            runtime.shutdown_background();
+        })?;
+        handles.push(WorkerHandle { commands });
+    }
+    Ok(handles)
 }

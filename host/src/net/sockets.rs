@@ -1,0 +1,268 @@
+//! A worker's sockets: moves bytes between them and the core, and carries out the core's actions.
+
+use std::io::{self, IoSlice};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use slotmap::SecondaryMap;
+use tokio::task::{AbortHandle, JoinSet};
+
+use super::dial::{Dialer, Dialled};
+use super::ready::{Bell, ReadyQueue};
+use super::seats::Seat;
+use super::wire::{Next, ReadBuffer, Wire};
+use crate::state::{Action, ClientId, Core, Endpoint, LinkId, Peer, Policy};
+
+/// Output waits for the end of the turn so that many clients share a write, but not for longer
+/// than it stays in the processor's cache.
+const FLUSH_AFTER: usize = 64 * 1024;
+const SLICES_PER_WRITE: usize = 64;
+const LINGER: Duration = Duration::from_secs(2);
+const MAX_LINGERING: usize = 1024;
+/// A peer whose last words were longer than a goodbye may have more on the way.
+const GOODBYE_SIZE: usize = 256;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Outflow {
+    Free,
+    /// The waker will be called when there is room.
+    Full,
+    Failed,
+}
+
+struct Socket {
+    wire: Wire,
+    bell: Arc<Bell>,
+    /// Rings `bell`.
+    waker: Waker,
+    outflow: Outflow,
+    talkative: bool,
+    seat: Option<Seat>,
+}
+
+impl Socket {
+    fn poll_send<P: Policy>(&mut self, endpoint: Endpoint, core: &mut Core<P>) -> Poll<io::Result<()>> {
+        let cx = &mut Context::from_waker(&self.waker);
+        while core.output_len(endpoint) > 0 {
+            let mut slices = [IoSlice::new(&[]); SLICES_PER_WRITE];
+            let used = core.output(endpoint, &mut slices);
+            if used == 0 {
+                break;
+            }
+            let count = ready!(self.wire.poll_write(cx, &slices[..used]))?;
+            core.sent(endpoint, count);
+        }
+        self.wire.poll_flush(cx)
+    }
+}
+
+#[derive(Default)]
+struct Table {
+    clients: SecondaryMap<ClientId, Socket>,
+    links: SecondaryMap<LinkId, Socket>,
+}
+
+impl Table {
+    fn insert(&mut self, endpoint: Endpoint, socket: Socket) {
+        match endpoint {
+            Endpoint::Client(id) => self.clients.insert(id, socket),
+            Endpoint::Link(id) => self.links.insert(id, socket),
+        };
+    }
+
+    fn get(&mut self, endpoint: Endpoint) -> Option<&mut Socket> {
+        match endpoint {
+            Endpoint::Client(id) => self.clients.get_mut(id),
+            Endpoint::Link(id) => self.links.get_mut(id),
+        }
+    }
+
+    fn remove(&mut self, endpoint: Endpoint) -> Option<Socket> {
+        match endpoint {
+            Endpoint::Client(id) => self.clients.remove(id),
+            Endpoint::Link(id) => self.links.remove(id),
+        }
+    }
+}
+
+pub(super) struct Sockets<P> {
+    pub core: Core<P>,
+    pub dialer: Arc<Dialer>,
+    table: Table,
+    ready: Arc<ReadyQueue>,
+    batch: Vec<Endpoint>,
+    buffer: ReadBuffer,
+    unwritten: Vec<Endpoint>,
+    read_since_flush: usize,
+    dials: JoinSet<(LinkId, io::Result<Dialled>)>,
+    dialling: SecondaryMap<LinkId, AbortHandle>,
+    lingering: JoinSet<()>,
+}
+
+impl<P: Policy> Sockets<P> {
+    pub fn new(core: Core<P>, dialer: Arc<Dialer>) -> Self {
+        Self {
+            core,
+            dialer,
+            table: Table::default(),
+            ready: Arc::default(),
+            batch: Vec::new(),
+            buffer: ReadBuffer::default(),
+            unwritten: Vec::new(),
+            read_since_flush: 0,
+            dials: JoinSet::new(),
+            dialling: SecondaryMap::new(),
+            lingering: JoinSet::new(),
+        }
+    }
+
+    pub fn add_client(&mut self, wire: Wire, peer: Peer, seat: Seat) {
+        // The core may reuse the slot of a client whose `Close` still waits.
+        self.act();
+        let client = self.core.accept(peer);
+        self.add(Endpoint::Client(client), wire, Some(seat));
+    }
+
+    fn add(&mut self, endpoint: Endpoint, wire: Wire, seat: Option<Seat>) {
+        let bell = Bell::new(endpoint, &self.ready);
+        let waker = Waker::from(bell.clone());
+        waker.wake_by_ref();
+        // Taken as full, so that the first visit sends whatever is waiting.
+        self.table.insert(endpoint, Socket { wire, bell, waker, outflow: Outflow::Full, talkative: false, seat });
+    }
+
+    /// Gives each ready socket one read.
+    pub fn serve_ready(&mut self, cx: &mut Context) {
+        let mut batch = std::mem::take(&mut self.batch);
+        self.ready.take(&mut batch, cx.waker());
+        for endpoint in batch.drain(..) {
+            self.serve(endpoint);
+            if self.read_since_flush >= FLUSH_AFTER {
+                self.flush();
+            }
+        }
+        self.batch = batch;
+    }
+
+    fn serve(&mut self, endpoint: Endpoint) {
+        let Some(socket) = self.table.get(endpoint) else { return };
+        socket.bell.rearm();
+        if socket.outflow == Outflow::Full {
+            Self::send(socket, endpoint, &mut self.core);
+        }
+        if !self.core.may_read(endpoint) {
+            return;
+        }
+        let (bytes, next) = socket.wire.read(&mut Context::from_waker(&socket.waker), &mut self.buffer);
+        if !bytes.is_empty() {
+            socket.talkative = bytes.len() > GOODBYE_SIZE;
+            self.read_since_flush += bytes.len();
+            self.core.receive(endpoint, bytes);
+        }
+        let reason = match next {
+            Next::Wait => return,
+            Next::More => return socket.waker.wake_by_ref(),
+            // The end will be met again once the core has caught up.
+            _ if !bytes.is_empty() && !self.core.may_read(endpoint) => return,
+            Next::End => "closed by the peer".to_owned(),
+            Next::Failed(error) => error.to_string(),
+        };
+        // A peer that has only stopped writing can still read the answer.
+        Self::send(socket, endpoint, &mut self.core);
+        socket.wire.try_finish(&mut Context::from_waker(Waker::noop()));
+        self.table.remove(endpoint);
+        self.core.ended(endpoint, &reason);
+    }
+
+    fn send(socket: &mut Socket, endpoint: Endpoint, core: &mut Core<P>) {
+        if socket.outflow == Outflow::Failed {
+            return;
+        }
+        socket.outflow = match socket.poll_send(endpoint, core) {
+            Poll::Ready(Ok(())) => Outflow::Free,
+            Poll::Pending => Outflow::Full,
+            Poll::Ready(Err(_)) => {
+                // The input may yet hold the reason, or messages that must not be lost.
+                core.write_failed(endpoint);
+                Outflow::Failed
+            }
+        };
+    }
+
+    /// Acts and writes until the core has nothing more to ask.
+    pub fn flush(&mut self) {
+        self.read_since_flush = 0;
+        loop {
+            self.act();
+            if self.unwritten.is_empty() {
+                return;
+            }
+            for endpoint in self.unwritten.drain(..) {
+                if let Some(socket) = self.table.get(endpoint) {
+                    Self::send(socket, endpoint, &mut self.core);
+                }
+            }
+        }
+    }
+
+    fn act(&mut self) {
+        while let Some(action) = self.core.next_action() {
+            match action {
+                Action::Write(endpoint) => self.unwritten.push(endpoint),
+                Action::Read(endpoint) => {
+                    if let Some(socket) = self.table.get(endpoint) {
+                        socket.waker.wake_by_ref();
+                    }
+                }
+                Action::Dial(link, upstream) => {
+                    let dialer = self.dialer.clone();
+                    let dial = self.dials.spawn(async move { (link, dialer.dial(&upstream).await) });
+                    self.dialling.insert(link, dial);
+                }
+                Action::Close(endpoint) => self.close(endpoint),
+            }
+        }
+    }
+
+    fn close(&mut self, endpoint: Endpoint) {
+        if let Endpoint::Link(link) = endpoint
+            && let Some(dial) = self.dialling.remove(link)
+        {
+            dial.abort();
+        }
+        let Some(Socket { mut wire, outflow, talkative, seat, .. }) = self.table.remove(endpoint) else { return };
+        drop(seat);
+        let finished = wire.try_finish(&mut Context::from_waker(Waker::noop())) && !talkative;
+        if !finished && outflow != Outflow::Failed && self.lingering.len() < MAX_LINGERING {
+            self.lingering.spawn(async move {
+                let _ = tokio::time::timeout(LINGER, wire.linger()).await;
+            });
+        }
+    }
+
+    /// Takes in the dials that have ended. True if there were any, and so there may be new actions.
+    pub fn poll_tasks(&mut self, cx: &mut Context) -> bool {
+        while let Poll::Ready(Some(_)) = self.lingering.poll_join_next(cx) {}
+        let mut any = false;
+        while let Poll::Ready(Some(joined)) = self.dials.poll_join_next(cx) {
+            let Ok((link, outcome)) = joined else { continue };
+            if self.dialling.remove(link).is_none() {
+                continue;
+            }
+            any = true;
+            match outcome {
+                Ok(Dialled { wire, local }) => {
+                    self.add(Endpoint::Link(link), wire, None);
+                    self.core.connected(link, local);
+                }
+                Err(error) => self.core.ended(Endpoint::Link(link), &error.to_string()),
+            }
+        }
+        any
+    }
+
+    pub fn is_lingering(&self) -> bool {
+        !self.lingering.is_empty()
+    }
+}

@@ -1,0 +1,204 @@
+//! A worker's event loop: one future that owns the core and every socket.
+
+use std::future::poll_fn;
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::{Sleep, sleep_until, timeout};
+
+use super::accept::Acceptor;
+use super::dial::Dialer;
+use super::handle::Command;
+use super::seats::{Arrival, Seat};
+use super::sockets::Sockets;
+use super::taps::Taps;
+use super::wire::Wire;
+use crate::state::{Core, Peer, Policy, Settings, Time};
+
+const MAX_HANDSHAKES: usize = 4096;
+const COMMANDS_PER_TURN: usize = 16;
+/// How long handshakes and closing sockets may keep a worker whose core has finished.
+const LAST_ORDERS: Duration = Duration::from_secs(1);
+
+pub(super) struct Worker<P> {
+    sockets: Sockets<P>,
+    acceptor: Option<Acceptor>,
+    /// Clients that the first worker accepted for this one.
+    arrivals: mpsc::Receiver<Arrival>,
+    newcomers: Vec<Arrival>,
+    handshakes: JoinSet<Option<(Wire, Peer, Seat)>>,
+    handshake_timeout: Duration,
+    taps: Taps,
+    epoch: Instant,
+    alarm: Alarm,
+    leave_at: Option<Time>,
+    /// Dropped last, because that tells the process that the worker has ended.
+    commands: mpsc::Receiver<Command<P>>,
+}
+
+impl<P: Policy> Worker<P> {
+    pub fn new(
+        core: Core<P>,
+        settings: &Settings,
+        dialer: Arc<Dialer>,
+        acceptor: Option<Acceptor>,
+        arrivals: mpsc::Receiver<Arrival>,
+        commands: mpsc::Receiver<Command<P>>,
+        epoch: Instant,
+    ) -> Self {
+        Self {
+            sockets: Sockets::new(core, dialer),
+            acceptor,
+            arrivals,
+            newcomers: Vec::new(),
+            handshakes: JoinSet::new(),
+            handshake_timeout: settings.limits.handshake_timeout,
+            taps: Taps::default(),
+            epoch,
+            alarm: Alarm { sleep: Box::pin(sleep_until(epoch.into())), set_for: None },
+            leave_at: None,
+            commands,
+        }
+    }
+
+    pub async fn run(mut self) {
+        // A turn is bounded by its own rules. Tokio's budget would cut it short after 128 sockets.
+        tokio::task::coop::unconstrained(poll_fn(|cx| self.turn(cx))).await;
+    }
+
+    /// The runtime looks for events once between two turns.
+    fn turn(&mut self, cx: &mut Context) -> Poll<()> {
+        let now = self.epoch.elapsed();
+        self.sockets.core.advance(now);
+        self.take_clients(cx);
+        self.take_commands(cx);
+        self.sockets.serve_ready(cx);
+        loop {
+            self.sockets.flush();
+            self.sockets.core.end_turn();
+            self.sockets.flush();
+            // Last, so that the tasks that were just started will wake this one.
+            if !self.sockets.poll_tasks(cx) {
+                break;
+            }
+        }
+        self.taps.fan_out(&mut self.sockets.core);
+
+        let mut deadline = self.sockets.core.next_deadline();
+        if self.sockets.core.is_finished() {
+            let leave_at = *self.leave_at.get_or_insert(now + LAST_ORDERS);
+            if now >= leave_at || (self.handshakes.is_empty() && !self.sockets.is_lingering()) {
+                return Poll::Ready(());
+            }
+            deadline = Some(leave_at);
+        }
+        match deadline {
+            Some(deadline) if deadline <= now => cx.waker().wake_by_ref(),
+            deadline => self.alarm.ring_by(deadline.and_then(|time| self.epoch.checked_add(time)), cx),
+        }
+        Poll::Pending
+    }
+
+    fn take_commands(&mut self, cx: &mut Context) {
+        for _ in 0..COMMANDS_PER_TURN {
+            match self.commands.poll_recv(cx) {
+                Poll::Pending | Poll::Ready(None) => return,
+                Poll::Ready(Some(Command::Run(job))) => job(&mut self.sockets.core),
+                Poll::Ready(Some(Command::Tap(sink))) => self.taps.add(sink, &mut self.sockets.core),
+                Poll::Ready(Some(Command::Configure(config))) => {
+                    // Dials that the old settings asked for need the old dialer.
+                    self.sockets.flush();
+                    self.handshake_timeout = config.settings.limits.handshake_timeout;
+                    self.sockets.dialer = config.dialer;
+                    self.sockets.core.reconfigure(config.settings);
+                    if let Some(acceptor) = &mut self.acceptor {
+                        acceptor.replace_listeners(config.listeners, &mut self.newcomers);
+                    }
+                    self.take_clients(cx);
+                }
+            }
+        }
+        cx.waker().wake_by_ref();
+    }
+
+    fn take_clients(&mut self, cx: &mut Context) {
+        match &mut self.acceptor {
+            Some(acceptor) => acceptor.poll(cx, &mut self.newcomers),
+            None => {
+                for _ in 0..self.arrivals.max_capacity() {
+                    let Poll::Ready(Some(arrival)) = self.arrivals.poll_recv(cx) else { break };
+                    self.newcomers.push(arrival);
+                }
+                if self.newcomers.len() == self.arrivals.max_capacity() {
+                    cx.waker().wake_by_ref();
+                }
+            }
+        }
+        for arrival in std::mem::take(&mut self.newcomers) {
+            self.admit(arrival);
+        }
+        while let Poll::Ready(Some(joined)) = self.handshakes.poll_join_next(cx) {
+            if let Ok(Some((wire, peer, seat))) = joined {
+                self.sockets.add_client(wire, peer, seat);
+            }
+        }
+    }
+
+    fn admit(&mut self, (newcomer, seat): Arrival) {
+        let address = newcomer.address;
+        if !newcomer.needs_handshake() {
+            match newcomer.admit_plain() {
+                Ok((wire, peer)) => self.sockets.add_client(wire, peer, seat),
+                Err(error) => log_refusal(address, &error),
+            }
+        } else if self.handshakes.len() >= MAX_HANDSHAKES {
+            log_refusal(address, &io::Error::other("too many TLS or PROXY protocol handshakes at once"));
+        } else {
+            let handshake = timeout(self.handshake_timeout, newcomer.handshake());
+            self.handshakes.spawn(async move {
+                let late = |_| Err(io::Error::new(ErrorKind::TimedOut, "TLS or PROXY protocol handshake timed out"));
+                let admitted = handshake.await.unwrap_or_else(late);
+                let (wire, peer) = admitted.inspect_err(|error| log_refusal(address, error)).ok()?;
+                Some((wire, peer, seat))
+            });
+        }
+    }
+}
+
+fn log_refusal(address: Option<SocketAddr>, error: &io::Error) {
+    let address = address.map_or_else(|| "unix".to_owned(), |address| address.to_string());
+    match error.kind() {
+        // Health checks connect and hang up.
+        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset => tracing::debug!(%address, %error, "client left early"),
+        _ => tracing::warn!(%address, %error, "connection refused"),
+    }
+}
+
+/// A timer that is only ever brought forward. An early ring costs one empty turn, which is less
+/// than moving the timer in every turn.
+struct Alarm {
+    sleep: Pin<Box<Sleep>>,
+    set_for: Option<Instant>,
+}
+
+impl Alarm {
+    fn ring_by(&mut self, deadline: Option<Instant>, cx: &mut Context) {
+        if self.sleep.is_elapsed() {
+            self.set_for = None;
+        }
+        let Some(deadline) = deadline else { return };
+        if self.set_for.is_none_or(|set_for| deadline < set_for) {
+            self.set_for = Some(deadline);
+            self.sleep.as_mut().reset(deadline.into());
+            if self.sleep.as_mut().poll(cx).is_ready() {
+                cx.waker().wake_by_ref();
+            }
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Takes messages back from consumers that hold them and have stopped settling any.
+
+mod remedy;
+mod settings;
+
+use std::time::Duration;
+
+use amqplug_sdk::views::{self, Consumer, ConsumerQuery, ConsumerState};
+use amqplug_sdk::{Millis, Plugin, Reply, Subscriptions, actions, metrics, warn};
+
+use crate::remedy::{Bystanders, Remedy};
+use crate::settings::Settings;
+
+/// A consumer gets one action at most, so this keeps a tick within the limit on actions.
+const PAGES_PER_TICK: usize = actions::MAX_PER_CALL / views::PAGE as usize;
+const LINES_PER_TICK: u32 = 10;
+const MAX_REMEMBERED: usize = 65_536;
+
+/// A dead consumer that has been dealt with.
+#[derive(Clone, Copy)]
+struct Handled {
+    id: u64,
+    /// A higher count means that it has made progress since.
+    settled: u64,
+    only_logged: bool,
+}
+
+/// Sweeps the stalled consumers in order of id, over as many ticks as that takes.
+struct Reaper {
+    settings: Settings,
+    shortest_limit: Millis,
+    cursor: u64,
+    /// In order of id. A sweep carries over those it meets again, which forgets the rest.
+    last_sweep: Vec<Handled>,
+    this_sweep: Vec<Handled>,
+}
+
+#[derive(Default)]
+struct Tick {
+    bystanders: Bystanders,
+    handled: u32,
+}
+
+impl Plugin for Reaper {
+    type Settings = Settings;
+
+    fn configure(settings: Settings) -> Result<(Self, Subscriptions), String> {
+        let shortest_limit = settings.shortest_limit();
+        if shortest_limit == 0 {
+            return Err("stalled_after: must be above 0".into());
+        }
+        for remedy in [Remedy::Cancel, Remedy::CloseChannel, Remedy::CloseConnection, Remedy::Log("")] {
+            metrics::count("reaped_total", &[("action", remedy.label())], 0);
+        }
+        let interval = Duration::from_millis((shortest_limit / 4).clamp(10, 5000));
+        let reaper = Self { settings, shortest_limit, cursor: 0, last_sweep: Vec::new(), this_sweep: Vec::new() };
+        Ok((reaper, Subscriptions::new().tick_every(interval)))
+    }
+
+    fn tick(&mut self) {
+        let mut tick = Tick::default();
+        for _ in 0..PAGES_PER_TICK {
+            let stalled_for = Some(self.shortest_limit);
+            let page = views::list_consumers(ConsumerQuery { after: self.cursor, stalled_for, ..Default::default() });
+            for consumer in &page {
+                self.cursor = consumer.id;
+                if let Some(handled) = self.examine(consumer, &mut tick)
+                    && self.this_sweep.len() < MAX_REMEMBERED
+                {
+                    self.this_sweep.push(handled);
+                }
+            }
+            if page.len() < views::PAGE as usize {
+                self.cursor = 0;
+                self.last_sweep = std::mem::take(&mut self.this_sweep);
+                break;
+            }
+        }
+        if tick.handled > LINES_PER_TICK {
+            warn!("and {} more stalled consumers", tick.handled - LINES_PER_TICK);
+        }
+    }
+}
+
+impl Reaper {
+    /// Deals with a consumer if it is dead, and returns what to remember of it.
+    fn examine(&self, consumer: &Consumer, tick: &mut Tick) -> Option<Handled> {
+        let index = self.last_sweep.binary_search_by_key(&consumer.id, |handled| handled.id).ok();
+        let earlier = index.map(|index| self.last_sweep[index]).filter(|handled| handled.settled == consumer.settled);
+        let (limit, action) = self.settings.for_queue(&consumer.queue);
+        let is_dead = consumer.state == ConsumerState::Active && consumer.stalled_for >= limit;
+        if !is_dead || earlier.is_some_and(|handled| !handled.only_logged) {
+            return earlier;
+        }
+        let remedy = Remedy::choose(consumer, action, &mut tick.bystanders);
+        let only_logged = matches!(remedy, Remedy::Log(_));
+        // One that cannot be remembered would be logged at every sweep.
+        if only_logged && (earlier.is_some() || self.this_sweep.len() == MAX_REMEMBERED) {
+            return earlier;
+        }
+        tick.handled += 1;
+        apply(remedy, consumer, tick.handled <= LINES_PER_TICK);
+        Some(Handled { id: consumer.id, settled: consumer.settled, only_logged })
+    }
+}
+
+fn apply(remedy: Remedy, consumer: &Consumer, log: bool) {
+    let Consumer { handle, queue, unacked, stalled_for, .. } = consumer;
+    let stall = format!("settled none of its {unacked} deliveries for {stalled_for}ms");
+    let reason = |code, name| Reply::new(code, format!("{name} - consumer-reaper: consumer '{}' {stall}", handle.tag));
+    let (outcome, detail) = match remedy {
+        Remedy::Cancel => {
+            actions::cancel_consumer(handle, &reason(406, "PRECONDITION_FAILED"));
+            ("cancelling it and requeueing them", "")
+        }
+        Remedy::CloseChannel => {
+            actions::close_channel(handle.client, handle.channel, &reason(406, "PRECONDITION_FAILED"));
+            ("closing its channel", "")
+        }
+        Remedy::CloseConnection => {
+            actions::close_client(handle.client, &reason(320, "CONNECTION_FORCED"));
+            ("closing its connection", if consumer.not_reading { ", which has stopped reading" } else { "" })
+        }
+        Remedy::Log(why) => ("leaving it alone: ", why),
+    };
+    metrics::count("reaped_total", &[("action", remedy.label())], 1);
+    if log {
+        let (tag, client, channel) = (&handle.tag, handle.client, handle.channel);
+        warn!("consumer '{tag}' of queue '{queue}' (client {client}, channel {channel}) {stall}; {outcome}{detail}");
+    }
+}
+
+amqplug_sdk::export!(Reaper);
+
+#[cfg(test)]
+mod tests;

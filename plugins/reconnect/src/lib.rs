@@ -1,0 +1,187 @@
+//! Holds clients through the loss of their link, and paces the dials that bring them back.
+//!
+//! Every decision follows from its event and the settings, so a swap in mid-outage changes nothing.
+
+mod cause;
+
+use std::time::Duration;
+
+use amqplug_sdk::settings::Span;
+use amqplug_sdk::views::{self, ConsumerQuery, ConsumerState};
+use amqplug_sdk::{
+    CancelEvent, CancelVerdict, Channels, DialFailure, DialPlan, DialVerdict, Links, Loss, Millis, Plugin, Recovery,
+    Restoration, Subscriptions, actions, info, metrics, random, store, warn,
+};
+use serde::Deserialize;
+
+const RESUBSCRIBE_EVERY: Duration = Duration::from_millis(500);
+
+/// An outage brings one event for each link and client. Each kind is logged once in this time.
+const QUIET_AFTER_EVENT: Duration = Duration::from_secs(5);
+const QUIET_AFTER_DIAL: Duration = Duration::from_secs(30);
+
+#[derive(Deserialize)]
+#[serde(default)]
+struct Settings {
+    give_up_after: Span,
+    backoff_min: Span,
+    backoff_max: Span,
+    keep_unconfirmed: bool,
+    resubscribe: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            give_up_after: Span::from_millis(60_000),
+            backoff_min: Span::from_millis(50),
+            backoff_max: Span::from_millis(500),
+            keep_unconfirmed: false,
+            resubscribe: false,
+        }
+    }
+}
+
+struct Reconnect {
+    give_up_after: Millis,
+    backoff_min: Millis,
+    backoff_max: Millis,
+    keep_unconfirmed: bool,
+    /// The last held consumer that was tried, where there are more than one tick takes.
+    cursor: u64,
+}
+
+impl Plugin for Reconnect {
+    type Settings = Settings;
+
+    fn configure(settings: Settings) -> Result<(Self, Subscriptions), String> {
+        let plugin = Self {
+            give_up_after: settings.give_up_after.millis(),
+            backoff_min: settings.backoff_min.millis(),
+            backoff_max: settings.backoff_max.millis(),
+            keep_unconfirmed: settings.keep_unconfirmed,
+            cursor: 0,
+        };
+        if plugin.give_up_after == 0 {
+            return Err("give_up_after: must be above 0".into());
+        }
+        if plugin.backoff_min == 0 {
+            return Err("backoff_min: must be above 0".into());
+        }
+        if plugin.backoff_max < plugin.backoff_min {
+            return Err(format!("backoff_min: must not be above backoff_max, which is {}ms", plugin.backoff_max));
+        }
+        for name in ["losses_total", "clients_held_total", "clients_restored_total", "dial_failures_total"] {
+            count(name, 0);
+        }
+        let mut subscriptions = Subscriptions::new().links();
+        if settings.resubscribe {
+            subscriptions = subscriptions.cancels().tick_every(RESUBSCRIBE_EVERY);
+        }
+        Ok((plugin, subscriptions))
+    }
+
+    fn tick(&mut self) {
+        let query = ConsumerQuery { after: self.cursor, state: Some(ConsumerState::Held), ..ConsumerQuery::default() };
+        let held = views::list_consumers(query);
+        for consumer in &held {
+            actions::resubscribe_consumer(&consumer.handle);
+        }
+        self.cursor = held.get(views::PAGE as usize - 1).map_or(0, |last| last.id);
+    }
+}
+
+impl Reconnect {
+    /// Doubles with each failure. The wait is drawn from the upper half, so that proxies drift apart.
+    fn backoff(&self, attempt: u32) -> Millis {
+        let ceiling = self.backoff_min.saturating_mul(1 << attempt.saturating_sub(1).min(32)).min(self.backoff_max);
+        ceiling - random::next() % (ceiling / 2 + 1)
+    }
+}
+
+impl Links for Reconnect {
+    fn lost(&mut self, loss: Loss) -> Option<Recovery> {
+        let (upstream, why) = (&loss.upstream, cause::describe(&loss.cause));
+        count("losses_total", 1);
+        let is_final = cause::login_was_deleted(&loss.cause);
+        let mut hold = Vec::new();
+        for client in &loss.clients {
+            if is_final || (client.unconfirmed > 0 && !self.keep_unconfirmed) {
+                metrics::count(
+                    "clients_closed_total",
+                    &[("reason", if is_final { "deleted" } else { "unconfirmed" })],
+                    1,
+                );
+            } else {
+                count("clients_held_total", u64::from(!client.held));
+                hold.push(client.client);
+            }
+        }
+        if is_final {
+            if is_news("deleted", upstream, QUIET_AFTER_EVENT) {
+                warn!("lost a link to {upstream} ({why}); closing its clients, as their login is gone");
+            }
+        } else {
+            if !hold.is_empty() && is_news("lost", upstream, QUIET_AFTER_EVENT) {
+                warn!("lost a link to {upstream} ({why}); holding clients for up to {}ms", self.give_up_after);
+            }
+            if hold.len() < loss.clients.len() && is_news("unconfirmed", upstream, QUIET_AFTER_EVENT) {
+                warn!("closing clients whose unconfirmed publishes may not have reached {upstream} ({why})");
+            }
+        }
+        let dial = DialPlan { after: random::next() % self.backoff_min, prefer: None };
+        Some(Recovery { hold, give_up_after: self.give_up_after, dial })
+    }
+
+    fn dial_failed(&mut self, failure: DialFailure) -> DialVerdict {
+        let (upstream, why) = (&failure.upstream, cause::describe(&failure.cause));
+        count("dial_failures_total", 1);
+        if cause::login_was_refused(&failure.cause) {
+            metrics::count("clients_closed_total", &[("reason", "refused")], failure.held.into());
+            if is_news("refused", upstream, QUIET_AFTER_EVENT) {
+                warn!("{upstream} refused a login ({why}); closing the clients that waited for it");
+            }
+            return DialVerdict::GiveUp;
+        }
+        if is_news("dial", upstream, QUIET_AFTER_DIAL) {
+            warn!("cannot reach {upstream} ({why}); still trying");
+        }
+        DialVerdict::Retry(DialPlan { after: self.backoff(failure.attempt), prefer: None })
+    }
+
+    fn restored(&mut self, restoration: Restoration) {
+        count("clients_restored_total", 1);
+        count("pause_milliseconds_total", restoration.pause);
+        count("consumers_lost_total", restoration.consumers_lost.into());
+        if is_news("restored", "", QUIET_AFTER_EVENT) {
+            info!("restoring clients; the first was held for {}ms", restoration.pause);
+        }
+        if restoration.consumers_lost > 0 && is_news("consumers-lost", "", QUIET_AFTER_EVENT) {
+            warn!("some consumers could not be restored, first on client {}; they were cancelled", restoration.client);
+        }
+    }
+}
+
+impl Channels for Reconnect {
+    fn on_cancel(&mut self, event: CancelEvent) -> CancelVerdict {
+        count("consumers_held_total", 1);
+        if is_news("cancelled", "", QUIET_AFTER_EVENT) {
+            info!("the broker cancelled a consumer of '{}'; holding it until the queue is back", event.queue);
+        }
+        CancelVerdict::Hold(self.give_up_after)
+    }
+}
+
+fn count(name: &str, by: u64) {
+    metrics::count(name, &[], by);
+}
+
+/// True for the first caller, on any worker, in each `quiet` period.
+fn is_news(kind: &str, upstream: &str, quiet: Duration) -> bool {
+    store::compare_and_set(&format!("{kind} {upstream}"), None, &[], Some(quiet)).unwrap_or(true)
+}
+
+amqplug_sdk::export!(Reconnect: Links, Channels);
+
+#[cfg(test)]
+mod tests;

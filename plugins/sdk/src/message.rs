@@ -1,0 +1,89 @@
+//! Reading messages and writing verdicts.
+
+use crate::{Change, Field, Message, MessageVerdict, Properties, Rejection, Reply, Value};
+
+impl Message {
+    /// `None` unless the plugin subscribed to properties.
+    pub fn properties(&self) -> Option<&Properties> {
+        self.metadata.as_ref().map(|metadata| &metadata.properties)
+    }
+
+    /// Empty unless the plugin subscribed to properties.
+    pub fn headers(&self) -> &[Field] {
+        self.metadata.as_ref().map_or(&[], |metadata| &metadata.headers)
+    }
+
+    /// The first header of this name.
+    pub fn header(&self, name: &str) -> Option<&Value> {
+        Field::find(self.headers(), name)
+    }
+}
+
+impl Default for Properties {
+    fn default() -> Self {
+        Self {
+            content_type: None,
+            content_encoding: None,
+            delivery_mode: None,
+            priority: None,
+            correlation_id: None,
+            reply_to: None,
+            expiration: None,
+            message_id: None,
+            timestamp: None,
+            kind: None,
+            user_id: None,
+            app_id: None,
+        }
+    }
+}
+
+impl Default for Change {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Change {
+    /// A change that changes nothing yet.
+    pub fn new() -> Self {
+        Self {
+            exchange: None,
+            routing_key: None,
+            properties: None,
+            set_headers: Vec::new(),
+            remove_headers: Vec::new(),
+            body: None,
+        }
+    }
+
+    /// Adds a header, or replaces the one of this name.
+    pub fn set_header(mut self, name: impl Into<String>, value: impl Into<Value>) -> Self {
+        self.set_headers.push(Field::new(name, value));
+        self
+    }
+
+    pub fn remove_header(mut self, name: impl Into<String>) -> Self {
+        self.remove_headers.push(name.into());
+        self
+    }
+}
+
+impl From<Change> for MessageVerdict {
+    fn from(change: Change) -> Self {
+        Self::Change(change)
+    }
+}
+
+impl MessageVerdict {
+    /// Rejects the message. A delivery is not requeued.
+    pub fn reject(code: u16, text: impl Into<String>) -> Self {
+        Self::Reject(Rejection { reply: Reply::new(code, text), requeue: false })
+    }
+}
+
+impl Reply {
+    pub fn new(code: u16, text: impl Into<String>) -> Self {
+        Self { code, text: text.into() }
+    }
+}

@@ -1,0 +1,69 @@
+//! Durations and sizes as people write them.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::de::{Deserialize, Deserializer, Error, Unexpected, Visitor};
+
+use super::de::SCALAR;
+use crate::Millis;
+
+/// A duration: `"250ms"`, `"1.5s"`, `"1h 30m"`, or a number of seconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Span(pub Duration);
+
+impl Span {
+    pub const fn from_millis(millis: Millis) -> Self {
+        Self(Duration::from_millis(millis))
+    }
+
+    /// Rounded up.
+    pub fn millis(self) -> Millis {
+        crate::clock::millis(self.0)
+    }
+}
+
+impl<'de> Deserialize<'de> for Span {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let parse = |text: &str| {
+            let unit = if text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'.')) { "s" } else { "" };
+            humantime::parse_duration(&format!("{text}{unit}")).ok().map(Self)
+        };
+        deserializer.deserialize_newtype_struct(SCALAR, Scalar("a duration such as \"500ms\" or \"10m\"", parse))
+    }
+}
+
+/// A size in bytes: `"64KiB"`, `"1.5 MB"`, or a number.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Size(pub u64);
+
+impl<'de> Deserialize<'de> for Size {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let parse = |text: &str| text.parse::<bytesize::ByteSize>().ok().map(|size| Self(size.as_u64()));
+        deserializer.deserialize_newtype_struct(SCALAR, Scalar("a size such as \"64KiB\" or \"1MB\"", parse))
+    }
+}
+
+/// What is expected, and its parser.
+struct Scalar<F>(&'static str, F);
+
+impl<'de, T, F: FnOnce(&str) -> Option<T>> Visitor<'de> for Scalar<F> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.0)
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<T, E> {
+        (self.1)(text).ok_or_else(|| E::invalid_value(Unexpected::Str(text), &self.0))
+    }
+
+    fn visit_u64<E: Error>(self, number: u64) -> Result<T, E> {
+        self.visit_str(&number.to_string())
+    }
+
+    /// Reached where serde buffers the value first, as for `flatten` and `untagged`.
+    fn visit_newtype_struct<D: Deserializer<'de>>(self, deserializer: D) -> Result<T, D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}

@@ -1,0 +1,71 @@
+//! Read-only views of the calling worker's clients and consumers.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+pub use crate::bindings::base::amqplug::plugin::views::{Consumer, ConsumerQuery, ConsumerState};
+use crate::{Client, ClientId, Field, Value, host};
+
+/// The most entries that one call of [`list_clients`] or [`list_consumers`] returns.
+pub const PAGE: u32 = 256;
+
+/// Together these keep the cache of clients near 2 MiB at worst.
+const CACHE_SLOTS: u64 = 1024;
+const LARGEST_CACHED: usize = 2048;
+
+thread_local! {
+    static CACHE: RefCell<Vec<Option<Rc<Client>>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Who a client is. The answer is cached, so this is cheap enough to call for every message,
+/// and may describe a client that has since left.
+///
+/// During `tick` it finds any client of this worker; during other calls, the client of that event.
+pub fn client(id: ClientId) -> Option<Rc<Client>> {
+    CACHE.with_borrow_mut(|cache| {
+        if cache.is_empty() {
+            cache.resize(CACHE_SLOTS as usize, None);
+        }
+        // Ids are never reused, so an entry cannot go stale.
+        let slot = &mut cache[(id % CACHE_SLOTS) as usize];
+        if let Some(client) = slot.as_ref().filter(|client| client.id == id) {
+            return Some(client.clone());
+        }
+        let client = Rc::new(host::views::find_client(id)?);
+        if client.user.len() + client.properties.iter().map(footprint).sum::<usize>() <= LARGEST_CACHED {
+            *slot = Some(client.clone());
+        }
+        Some(client)
+    })
+}
+
+fn footprint(field: &Field) -> usize {
+    let value = match &field.value {
+        Value::Text(text) => text.len(),
+        Value::Bytes(bytes) | Value::Raw(bytes) => bytes.len(),
+        _ => 0,
+    };
+    size_of::<Field>() + field.name.len() + value
+}
+
+#[cfg(not(target_arch = "wasm32"))]
+pub(crate) fn clear_cache() {
+    CACHE.take();
+}
+
+/// Up to `limit` clients with ids above `after`, in order. Empty outside `tick`.
+pub fn list_clients(after: ClientId, limit: u32) -> Vec<Client> {
+    host::views::list_clients(after, limit)
+}
+
+/// One page of consumers, in order of id. Empty outside `tick`.
+pub fn list_consumers(query: ConsumerQuery) -> Vec<Consumer> {
+    host::views::list_consumers(query)
+}
+
+impl Default for ConsumerQuery {
+    /// The first full page of all consumers.
+    fn default() -> Self {
+        Self { after: 0, limit: PAGE, stalled_for: None, state: None }
+    }
+}

@@ -1,6 +1,13 @@
 //! An AMQP 0-9-1 proxy for RabbitMQ with WebAssembly policy plugins.
 
+mod admin;
+mod cli;
 mod config;
 mod frame;
+mod logging;
 mod net;
+#[path = "unwired/plugin.rs"]
+mod plugin;
 mod state;
+
+pub use cli::run;

@@ -1,3 +1,109 @@
-//! Flags, the environment and files.
+//! Flags, the environment and files, in that order of precedence.
 
+mod explain;
+mod file;
+mod flags;
+mod ini;
+mod resolve;
+mod text;
 pub mod units;
+pub mod upstream;
+pub mod values;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Context;
+use ipnet::IpNet;
+
+pub use explain::{nearest, redact};
+pub use file::{ClientTls, ServerTls};
+pub use flags::{Flags, variable};
+use upstream::UpstreamUrl;
+
+use crate::logging;
+use crate::state::{AuthSettings, Limits, PoolSettings, Route};
+
+pub const DEFAULT_PORT: u16 = 5673;
+
+/// amqproxy reads this file from its working directory when it is given no other.
+const IMPLICIT_FILE: &str = "config.ini";
+
+/// Every setting, checked, with defaults filled in and paths made absolute.
+pub struct Config {
+    pub file: Option<PathBuf>,
+    pub workers: usize,
+    /// Never empty.
+    pub listeners: Vec<Listen>,
+    pub http: Address,
+    pub control_socket: Option<PathBuf>,
+    pub log_level: logging::Level,
+    pub log_format: logging::Format,
+    /// The default group comes first.
+    pub groups: Vec<Group>,
+    pub routes: Vec<Route>,
+    pub auth: AuthSettings,
+    pub pool: PoolSettings,
+    pub limits: Limits,
+    pub shutdown: Shutdown,
+    pub plugins: Vec<crate::plugin::PluginSpec>,
+}
+
+pub struct Listen {
+    pub address: Address,
+    pub tls: Option<ServerTls>,
+    pub trusted_proxies: Vec<IpNet>,
+    pub reuse_port: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Address {
+    Tcp { host: String, port: u16 },
+    Unix(PathBuf),
+}
+
+pub struct Group {
+    pub name: String,
+    pub upstreams: Vec<UpstreamUrl>,
+    pub tls: ClientTls,
+}
+
+#[derive(Clone, Copy)]
+pub struct Shutdown {
+    pub client_close_timeout: Duration,
+    pub timeout: Option<Duration>,
+}
+
+impl Config {
+    pub fn load(flags: &Flags) -> anyhow::Result<Self> {
+        let flags = flags.clone().or_environment()?;
+        let (path, file) = match &flags.config {
+            Some(path) => (Some(path.as_path()), file::File::read(path)?),
+            None => implicit_file(),
+        };
+        let path = path.map(std::path::absolute).transpose().context("cannot find the working directory")?;
+        resolve::resolve(flags, file, path)
+    }
+}
+
+/// Some other program's config.ini must not stop the proxy, so a fault in it is only a warning.
+fn implicit_file() -> (Option<&'static Path>, file::File) {
+    let path = Path::new(IMPLICIT_FILE);
+    if path.is_file() {
+        match file::File::read(path) {
+            Ok(file) => return (Some(path), file),
+            Err(error) => tracing::warn!("ignoring {}", redact(&format!("{error:#}"))),
+        }
+    }
+    Default::default()
+}
+
+impl std::fmt::Display for Address {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Tcp { host, port } if host.contains(':') => write!(out, "[{host}]:{port}"),
+            Self::Tcp { host, port } => write!(out, "{host}:{port}"),
+            Self::Unix(path) => path.display().fmt(out),
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! The control socket. A caller sends one request as a line of JSON and reads one reply, or for a
+//! tap a stream of them. The protocol is private: `--json` is the interface for scripts.
+
+mod client;
+mod session;
+mod socket;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub use client::{Connection, ask_for_socket};
+pub use socket::{ControlSocket, default_path};
+
+use super::plugins::PluginRequest;
+use super::tap;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Status,
+    Clients,
+    Links,
+    Consumers,
+    Close {
+        client: u64,
+    },
+    Drain {
+        upstream: String,
+        undo: bool,
+    },
+    Reload,
+    Tap(tap::Filter),
+    Plugin(PluginRequest),
+    /// Answered with the descriptor of the listening socket at this address. A process sends this
+    /// to its predecessor, which may be an older version.
+    Socket(String),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Reply<T = Value> {
+    Ok(T),
+    Error(String),
+}

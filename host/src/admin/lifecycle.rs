@@ -1,0 +1,193 @@
+//! The life of the process: start, signals and shutdown.
+
+use std::process::ExitCode;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use prometheus::Registry;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::task::{JoinSet, LocalSet, spawn_local};
+use tokio::time::{sleep, timeout};
+use tracing::{error, info, warn};
+
+use super::brokers::Brokers;
+use super::control::{self, ControlSocket};
+use super::metrics::AdminMetrics;
+use super::plugins::PluginAdmin;
+use super::proxy::{Current, Proxy};
+use super::sockets::{BindOptions, Bound, Listening};
+use super::{http, tls};
+use crate::config::{Address, Config, Flags};
+use crate::state::{Core, Metrics, Shared};
+use crate::{logging, net};
+
+const CLIENT_POLL: Duration = Duration::from_millis(50);
+/// Even a timeout of 0 leaves the workers time to send their closes.
+const SHORTEST_SHUTDOWN: Duration = Duration::from_millis(200);
+
+/// Does all that a start does, short of listening.
+pub fn check(config: &Config) -> Result<()> {
+    Brokers::new(config, &[])?;
+    for settings in config.listeners.iter().filter_map(|listen| listen.tls.as_ref()) {
+        tls::toward_clients(settings)?;
+    }
+    PluginAdmin::start(config.plugins.clone(), 1, &Registry::new(), Instant::now()).map(drop)
+}
+
+pub fn serve(flags: Flags) -> Result<ExitCode> {
+    raise_descriptor_limit();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    // From here on an early SIGHUP waits its turn. SIGTERM still ends a slow start at once.
+    let hangup = runtime.block_on(async { signal(SignalKind::hangup()) })?;
+
+    let config = Config::load(&flags)?;
+    logging::configure(config.log_level, config.log_format);
+    let brokers = Brokers::new(&config, &[])?;
+    let (registry, epoch) = (Registry::new(), Instant::now());
+    let shared = Arc::new(Shared::new(Metrics::register(&registry)?));
+    // Before listening, so that no client waits for a compiler and a broken plugin takes no port.
+    let (plugins, chains) = PluginAdmin::start(config.plugins.clone(), config.workers, &registry, epoch)?;
+
+    let outcome = LocalSet::new().block_on(&runtime, async {
+        let stop =
+            StopSignals { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? };
+        let reuse_port = config.listeners.iter().any(|listen| listen.reuse_port);
+        let (listening, http_sockets) = listen(&config, reuse_port)?;
+        let port = listening.bound.iter().find_map(|bound| bound.port()).or(http_sockets.port()).unwrap_or_default();
+        let control = ControlSocket::open(config.control_socket.clone(), port, reuse_port)?;
+
+        let current = Current { config, brokers, listening };
+        let workers = net::spawn_workers(chains, current.worker_config(), shared.clone(), epoch)
+            .context("cannot start the workers")?;
+        plugins.attach(workers.clone());
+        let metrics = AdminMetrics::register(registry)?;
+        let proxy = Rc::new(Proxy::new(flags, current, workers, shared, plugins, metrics, http_sockets));
+        let http = http::serve(&proxy)?;
+        announce(&proxy, &control);
+
+        spawn_local(reload_on(hangup, proxy.clone()));
+        tokio::select! {
+            status = run(&proxy, stop, http) => Ok(status),
+            never = control.serve(&proxy) => match never {},
+        }
+    });
+    // A name lookup or a compilation may still be running.
+    runtime.shutdown_background();
+    outcome
+}
+
+fn listen(config: &Config, reuse_port: bool) -> Result<(Listening, Bound)> {
+    let addresses = config.listeners.iter().map(|listen| &listen.address).chain([&config.http]);
+    let mut ports = addresses.filter_map(|address| match address {
+        Address::Tcp { port, .. } => Some(*port),
+        Address::Unix(_) => None,
+    });
+    let predecessor = config.control_socket.clone().or_else(|| control::default_path(ports.next()?).ok());
+    let predecessor = predecessor.as_deref();
+    let listening = Listening::new(config, &[], predecessor)?;
+    let http = Bound::new(&config.http, BindOptions { reuse_port, predecessor, only_v6: false });
+    Ok((listening, http.context("the HTTP port (--http-port)")?))
+}
+
+fn announce(proxy: &Proxy, control: &ControlSocket) {
+    let current = proxy.current.borrow();
+    if let Some(file) = &current.config.file {
+        info!(file = %file.display(), "read the configuration");
+    }
+    info!(
+        version = env!("CARGO_PKG_VERSION"),
+        on = current.listening.names().join(","),
+        upstream = current.brokers.names(),
+        http = proxy.http_names().join(","),
+        control = %control.path().display(),
+        workers = proxy.workers.len(),
+        "listening"
+    );
+}
+
+fn raise_descriptor_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    // Some systems refuse an unlimited soft limit; the one in force then stays.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+}
+
+async fn reload_on(mut hangup: Signal, proxy: Rc<Proxy>) {
+    while hangup.recv().await.is_some() {
+        // It logs its own outcome.
+        let _ = proxy.reload().await;
+    }
+}
+
+struct StopSignals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl StopSignals {
+    async fn next(&mut self) -> &'static str {
+        tokio::select! {
+            _ = self.terminate.recv() => "SIGTERM",
+            _ = self.interrupt.recv() => "SIGINT",
+        }
+    }
+}
+
+async fn run(proxy: &Proxy, mut stop: StopSignals, http: JoinSet<()>) -> ExitCode {
+    let clients = &proxy.shared.metrics.clients;
+    let mut running = JoinSet::new();
+    for worker in proxy.workers.iter().cloned() {
+        running.spawn_local(async move { worker.ended().await });
+    }
+    let status = tokio::select! {
+        signal = stop.next() => {
+            info!(signal, clients = clients.get(), "shutting down");
+            ExitCode::SUCCESS
+        }
+        _ = running.join_next() => {
+            error!("a worker has failed; shutting down");
+            ExitCode::FAILURE
+        }
+    };
+    tokio::select! {
+        () = shut_down(proxy, running, http, status == ExitCode::SUCCESS) => status,
+        signal = stop.next() => {
+            warn!(signal, clients = clients.get(), "exiting at once");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn shut_down(proxy: &Proxy, running: JoinSet<()>, mut http: JoinSet<()>, wait_for_clients: bool) {
+    let clients = &proxy.shared.metrics.clients;
+    let limits = proxy.current.borrow().config.shutdown;
+    // A successor answers on the same port, and probes must not meet this process's "draining".
+    if proxy.http.borrow_mut().take_if(|sockets| sockets.is_shared()).is_some() {
+        http.abort_all();
+    }
+    let patience = if wait_for_clients { limits.client_close_timeout } else { Duration::ZERO };
+    let close = async {
+        proxy.stop_accepting().await;
+        let all_left = async {
+            // Resting first lets a connection that was accepted at the last moment be counted.
+            sleep(CLIENT_POLL).await;
+            while clients.get() > 0 {
+                sleep(CLIENT_POLL).await;
+            }
+        };
+        if !patience.is_zero() && timeout(patience, all_left).await.is_err() {
+            info!(clients = clients.get(), "closing the clients that stayed");
+        }
+        for worker in &proxy.workers {
+            worker.run(Core::shut_down).await;
+        }
+        running.join_all().await;
+    };
+    let deadline = limits.timeout.map_or(Duration::MAX, |limit| patience + limit.max(SHORTEST_SHUTDOWN));
+    match timeout(deadline, close).await {
+        Ok(()) => info!("stopped"),
+        Err(_) => warn!(clients = clients.get(), links = proxy.shared.metrics.links.get(), "stopped at the timeout"),
+    }
+}

@@ -1,0 +1,197 @@
+//! The running proxy, and what an operator can do to it.
+
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use anyhow::{Result, anyhow, ensure};
+use tracing::{error, info, warn};
+
+use super::brokers::Brokers;
+use super::metrics::AdminMetrics;
+use super::plugins::PluginAdmin;
+use super::readiness::Readiness;
+use super::sockets::{Bound, Listening};
+use crate::config::{Config, Flags, redact};
+use crate::logging;
+use crate::net::{WorkerConfig, WorkerHandle};
+use crate::plugin::Chain;
+use crate::state::report::ClientReport;
+use crate::state::{Core, Shared};
+
+/// Clients described in one visit to a worker, which serves no traffic meanwhile.
+const CLIENT_PAGE: usize = 1000;
+
+pub struct Proxy {
+    flags: Flags,
+    pub current: RefCell<Current>,
+    pub workers: Vec<WorkerHandle<Chain>>,
+    pub shared: Arc<Shared>,
+    pub plugins: PluginAdmin,
+    pub metrics: AdminMetrics,
+    pub readiness: Readiness,
+    /// None once it has been left to a successor.
+    pub http: RefCell<Option<Bound>>,
+    pub started: Instant,
+    pub stopping: Cell<bool>,
+    reloading: tokio::sync::Mutex<()>,
+}
+
+/// What a reload replaces.
+pub struct Current {
+    pub config: Config,
+    pub brokers: Brokers,
+    pub listening: Listening,
+}
+
+impl Current {
+    pub fn worker_config(&self) -> WorkerConfig {
+        let Brokers { settings, dialer } = self.brokers.clone();
+        WorkerConfig { settings, dialer, listeners: self.listening.listeners.clone() }
+    }
+}
+
+impl Proxy {
+    pub fn new(
+        flags: Flags,
+        current: Current,
+        workers: Vec<WorkerHandle<Chain>>,
+        shared: Arc<Shared>,
+        plugins: PluginAdmin,
+        metrics: AdminMetrics,
+        http: Bound,
+    ) -> Self {
+        Self {
+            flags,
+            current: RefCell::new(current),
+            workers,
+            shared,
+            plugins,
+            metrics,
+            readiness: Readiness::default(),
+            http: RefCell::new(Some(http)),
+            started: Instant::now(),
+            stopping: Cell::new(false),
+            reloading: tokio::sync::Mutex::default(),
+        }
+    }
+
+    pub fn brokers(&self) -> Brokers {
+        self.current.borrow().brokers.clone()
+    }
+
+    pub fn http_names(&self) -> Vec<String> {
+        self.http.borrow().iter().flat_map(Bound::names).collect()
+    }
+
+    /// Reads the configuration again, and returns the changed settings that need a restart.
+    /// After an error everything is as it was.
+    pub async fn reload(&self) -> Result<Vec<&'static str>> {
+        let _turn = self.reloading.lock().await;
+        let outcome = self.replace_settings().await.map_err(|error| anyhow!(redact(&format!("{error:#}"))));
+        self.metrics.count_reload(outcome.is_ok());
+        match &outcome {
+            Ok(ignored) if ignored.is_empty() => info!(upstream = self.brokers().names(), "reloaded"),
+            Ok(ignored) => warn!(needs_restart = ignored.join(","), "reloaded, but for some settings"),
+            Err(error) => error!("reload failed, and the old settings stay: {error}"),
+        }
+        outcome
+    }
+
+    async fn replace_settings(&self) -> Result<Vec<&'static str>> {
+        ensure!(!self.stopping.get(), "the proxy is shutting down");
+        let (flags, old) = (self.flags.clone(), self.brokers());
+        let (dialer, bound) = (old.dialer.clone(), self.current.borrow().listening.bound.clone());
+        let mut next = tokio::task::spawn_blocking(move || {
+            let config = Config::load(&flags)?;
+            let brokers = Brokers::new(&config, &dialer.targets)?;
+            let listening = Listening::new(&config, &bound, None)?;
+            anyhow::Ok(Current { config, brokers, listening })
+        })
+        .await??;
+        self.plugins.reload(next.config.plugins.clone()).await?;
+        ensure!(!self.stopping.get(), "the proxy is shutting down");
+
+        let ignored = keep_what_needs_a_restart(&self.current.borrow().config, &mut next.config);
+        logging::configure(next.config.log_level, next.config.log_format);
+        let removed: Vec<_> = old.upstreams().filter(|upstream| !next.brokers.has(upstream)).collect();
+        self.current.replace(next);
+        self.configure_workers().await;
+        // Only now, so that their clients have somewhere to go.
+        removed.iter().for_each(|upstream| upstream.draining.store(true, Relaxed));
+        self.on_each_worker(Core::drain_upstreams).await;
+        Ok(ignored)
+    }
+
+    pub async fn stop_accepting(&self) {
+        self.stopping.set(true);
+        self.current.borrow_mut().listening = Listening::default();
+        self.configure_workers().await;
+    }
+
+    async fn configure_workers(&self) {
+        for worker in &self.workers {
+            // Read anew each time: a shutdown may overtake a reload.
+            let config = self.current.borrow().worker_config();
+            worker.configure(config).await;
+        }
+    }
+
+    /// Takes an upstream out of rotation or puts it back, and returns its name.
+    pub async fn set_draining(&self, wanted: &str, draining: bool) -> Result<String> {
+        let mut name = String::new();
+        for upstream in self.brokers().find(wanted)? {
+            upstream.draining.store(draining, Relaxed);
+            name.clone_from(&upstream.name);
+        }
+        info!(upstream = name, "{}", if draining { "draining an upstream" } else { "an upstream is back in rotation" });
+        self.on_each_worker(Core::drain_upstreams).await;
+        Ok(name)
+    }
+
+    pub async fn close_client(&self, id: u64) -> Result<()> {
+        ensure!(self.on_each_worker(move |core| core.close_client(id)).await.contains(&true), "no client is {id}");
+        info!(client = id, "closed a client for an operator");
+        Ok(())
+    }
+
+    pub async fn clients(&self) -> Vec<ClientReport> {
+        let mut clients = Vec::new();
+        for worker in &self.workers {
+            let mut after = 0;
+            while let Some(page) = worker.run(move |core| core.client_reports(after, CLIENT_PAGE)).await
+                && let Some(last) = page.last()
+            {
+                after = last.id;
+                clients.extend(page);
+            }
+        }
+        clients.sort_by_key(|client| client.id);
+        clients
+    }
+
+    pub async fn on_each_worker<T: Send + 'static>(
+        &self,
+        job: impl Fn(&mut Core<Chain>) -> T + Clone + Send + 'static,
+    ) -> Vec<T> {
+        let mut results = Vec::new();
+        for worker in &self.workers {
+            results.extend(worker.run(job.clone()).await);
+        }
+        results
+    }
+}
+
+fn keep_what_needs_a_restart(running: &Config, next: &mut Config) -> Vec<&'static str> {
+    fn keep<T: Clone + PartialEq>(name: &'static str, running: &T, next: &mut T) -> Option<&'static str> {
+        (std::mem::replace(next, running.clone()) != *running).then_some(name)
+    }
+
+    let changed = [
+        keep("workers", &running.workers, &mut next.workers),
+        keep("http", &running.http, &mut next.http),
+        keep("control.socket", &running.control_socket, &mut next.control_socket),
+    ];
+    changed.into_iter().flatten().collect()
+}

@@ -1,0 +1,46 @@
+//! Error messages that point at the mistake and give no secret away.
+
+/// The known word most like `word`.
+pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.to_lowercase();
+    let likeness = |known: &str| strsim::jaro_winkler(&word, known) + strsim::sorensen_dice(&word, known);
+    known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
+pub(super) fn unknown(what: &str, word: &str, known: &[&str]) -> String {
+    match nearest(word, known.iter().copied()) {
+        Some(guess) => format!("unknown {what} `{word}`; did you mean `{guess}`? (known here: {})", known.join(", ")),
+        None => format!("unknown {what} `{word}`"),
+    }
+}
+
+/// The parser's own rendering quotes the line, which may hold a password.
+pub(super) fn toml_error(error: &toml::de::Error, text: &str) -> String {
+    let message = error.message().trim().replace('\n', "; ");
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let unknown_key = message.starts_with("unknown field");
+    let message = match quoted.next() {
+        Some(key) if unknown_key => unknown("key", key, &quoted.collect::<Vec<_>>()),
+        _ => message.clone(),
+    };
+    let Some(before) = error.span().and_then(|span| text.get(..span.start)) else {
+        return message;
+    };
+    let line = before.matches('\n').count() + 1;
+    let key = before.rsplit('\n').next().and_then(|start| start.split_once('=')).map(|(key, _)| key.trim());
+    match key.filter(|key| !unknown_key && key.chars().all(|c| c.is_alphanumeric() || "_.-".contains(c))) {
+        Some(key) => format!("line {line}: {key}: {message}"),
+        None => format!("line {line}: {message}"),
+    }
+}
+
+/// Takes the login out of any URL that a message quotes.
+pub fn redact(message: &str) -> String {
+    let lines = message.split_inclusive('\n').map(|line| match (line.find("://"), line.rfind('@')) {
+        (Some(scheme), Some(at)) if scheme < at && !line[..at].ends_with(' ') => {
+            format!("{}{}", &line[..scheme + 3], &line[at + 1..])
+        }
+        _ => line.into(),
+    });
+    lines.collect()
+}

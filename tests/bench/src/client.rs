@@ -1,0 +1,186 @@
+//! A blocking client with one channel, which costs much less than what it measures.
+
+use std::io::Write;
+use std::net::{Ipv4Addr, TcpStream};
+use std::ops::Range;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::amqp::Field::*;
+use crate::amqp::*;
+
+pub const PATIENCE: Duration = Duration::from_secs(60);
+const CHANNEL: u16 = 1;
+const WRITE_SIZE: usize = 64 * 1024;
+const HEARTBEAT_SECONDS: u16 = 60;
+
+#[derive(Clone, Copy)]
+pub enum Acks {
+    None,
+    Every { deliveries: u64, prefetch: u16 },
+}
+
+pub struct Client {
+    socket: TcpStream,
+    inbox: Inbox,
+    published: u64,
+    confirmed: u64,
+}
+
+pub fn publication(queue: &str, size: usize) -> Message {
+    Message::new(CHANNEL, PUBLISH, &[Short(0), Name(b""), Name(queue.as_bytes()), Octet(0)], size)
+}
+
+impl Client {
+    /// Logs in as guest and opens a channel.
+    pub fn connect(port: u16) -> Result<Self> {
+        let mut socket = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).context("connecting")?;
+        socket.set_nodelay(true)?;
+        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_write_timeout(Some(PATIENCE))?;
+        socket.write_all(PROTOCOL_HEADER)?;
+        let mut client = Self { socket, inbox: Inbox::new(), published: 0, confirmed: 0 };
+        client.expect(START)?;
+        let properties = b"\x07productS\0\0\0\x0damqplug-bench";
+        client.send(0, START_OK, &[Blob(properties), Name(b"PLAIN"), Blob(b"\0guest\0guest"), Name(b"en_US")])?;
+        let channel_max = client.expect(TUNE)?.short()?;
+        client.send(0, TUNE_OK, &[Short(channel_max), Long(FRAME_MAX as u32), Short(HEARTBEAT_SECONDS)])?;
+        client.call(0, OPEN, &[Name(b"/"), Name(b""), Octet(0)])?;
+        client.call(CHANNEL, CHANNEL_OPEN, &[Name(b"")])?;
+        Ok(client)
+    }
+
+    /// Closes the channel and then the connection.
+    pub fn close(mut self) -> Result<()> {
+        let goodbye = [Short(200), Name(b""), Short(0), Short(0)];
+        self.call(CHANNEL, CHANNEL_CLOSE, &goodbye)?;
+        self.call(0, CLOSE, &goodbye).map(drop)
+    }
+
+    pub fn declare(&mut self, queue: &str) -> Result<()> {
+        const DURABLE: u8 = 2;
+        self.call(CHANNEL, QUEUE_DECLARE, &[Short(0), Name(queue.as_bytes()), Octet(DURABLE), Blob(b"")]).map(drop)
+    }
+
+    pub fn depth(&mut self, queue: &str) -> Result<u64> {
+        const PASSIVE: u8 = 1;
+        let fields = [Short(0), Name(queue.as_bytes()), Octet(PASSIVE), Blob(b"")];
+        let mut reply = self.call(CHANNEL, QUEUE_DECLARE, &fields)?;
+        reply.name()?;
+        Ok(reply.long()?.into())
+    }
+
+    pub fn delete(&mut self, queue: &str) -> Result<()> {
+        self.call(CHANNEL, QUEUE_DELETE, &[Short(0), Name(queue.as_bytes()), Octet(0)]).map(drop)
+    }
+
+    pub fn select_confirms(&mut self) -> Result<()> {
+        self.call(CHANNEL, CONFIRM_SELECT, &[Octet(0)]).map(drop)
+    }
+
+    /// Sends a copy of `message` for each number, waiting for nothing.
+    pub fn publish(&mut self, message: &Message, numbers: Range<u64>) -> Result<()> {
+        let mut out = Vec::new();
+        for number in numbers.clone() {
+            message.put(&mut out, number);
+            self.published += 1;
+            if out.len() >= WRITE_SIZE || number + 1 == numbers.end {
+                self.socket.write_all(&out).context("publishing")?;
+                out.clear();
+            }
+        }
+        Ok(())
+    }
+
+    pub fn await_confirms(&mut self) -> Result<()> {
+        while self.confirmed < self.published {
+            let mut ack = self.expect(ACK)?;
+            let (tag, multiple) = (ack.long_long()?, ack.octet()? != 0);
+            self.confirmed = if multiple { tag } else { self.confirmed + 1 };
+        }
+        Ok(())
+    }
+
+    /// Fails unless messages 0 to `count - 1` arrive, whole and in order.
+    pub fn consume(&mut self, queue: &str, count: u64, size: usize, acks: Acks) -> Result<()> {
+        const NO_ACK: u8 = 2;
+        let flags = match acks {
+            Acks::None => NO_ACK,
+            Acks::Every { prefetch, .. } => {
+                self.call(CHANNEL, QOS, &[Long(0), Short(prefetch), Octet(0)]).map(|_| 0)?
+            }
+        };
+        self.call(CHANNEL, CONSUME, &[Short(0), Name(queue.as_bytes()), Name(b"bench"), Octet(flags), Blob(b"")])?;
+        for number in 0..count {
+            let tag = self.receive(number, size).with_context(|| format!("delivery {number} of {count}"))?;
+            if matches!(acks, Acks::Every { deliveries, .. } if (number + 1) % deliveries == 0 || number + 1 == count) {
+                self.send(CHANNEL, ACK, &[LongLong(tag), Octet(1)])?;
+            }
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, number: u64, size: usize) -> Result<u64> {
+        let mut deliver = self.expect(DELIVER)?;
+        deliver.name()?;
+        let tag = deliver.long_long()?;
+        let mut header = self.inbox.next_busy(&self.socket)?;
+        ensure!(header.kind == HEADER && header.payload.body_size()? == size, "wrong content header");
+        let mut seen = 0;
+        while seen < size {
+            let Frame { kind, payload: Payload(part), .. } = self.inbox.next_busy(&self.socket)?;
+            ensure!(kind == BODY && seen + part.len() <= size, "wrong body frame");
+            ensure!(seen > 0 || part.starts_with(&number.to_be_bytes()), "a message is missing or out of order");
+            seen += part.len();
+        }
+        Ok(tag)
+    }
+
+    fn send(&mut self, channel: u16, method: MethodId, fields: &[Field]) -> Result<()> {
+        let mut out = Vec::with_capacity(128);
+        put_method(&mut out, channel, method, fields);
+        Ok(self.socket.write_all(&out)?)
+    }
+
+    fn call(&mut self, channel: u16, method: MethodId, fields: &[Field]) -> Result<Payload<'_>> {
+        self.send(channel, method, fields)?;
+        self.expect(reply_to(method))
+    }
+
+    fn expect(&mut self, expected: MethodId) -> Result<Payload<'_>> {
+        let Frame { kind, mut payload, .. } = self.inbox.next_busy(&self.socket)?;
+        ensure!(kind == METHOD, "expected method {expected:?}, got a frame of type {kind}");
+        match payload.method()? {
+            method if method == expected => Ok(payload),
+            CLOSE | CHANNEL_CLOSE => bail!("closed with {} {}", payload.short()?, payload.name()?.escape_ascii()),
+            method => bail!("expected method {expected:?}, got {method:?}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_consumer_notices_a_missing_message_and_a_wrong_size() -> Result<()> {
+        let broker = crate::null_broker::start()?;
+        let filled = |queue: &str| -> Result<Client> {
+            let mut client = Client::connect(broker.port)?;
+            client.publish(&publication(queue, 100), 0..3)?;
+            assert_eq!(client.depth(queue)?, 3);
+            Ok(client)
+        };
+        filled("whole")?.consume("whole", 3, 100, Acks::None)?;
+
+        let error = filled("resized")?.consume("resized", 3, 99, Acks::None).unwrap_err();
+        assert_eq!(error.root_cause().to_string(), "wrong content header");
+
+        // Another consumer takes message 0.
+        filled("gap")?.consume("gap", 1, 100, Acks::Every { deliveries: 1, prefetch: 1 })?;
+        let error = Client::connect(broker.port)?.consume("gap", 1, 100, Acks::None).unwrap_err();
+        assert_eq!(error.root_cause().to_string(), "a message is missing or out of order");
+        Ok(())
+    }
+}

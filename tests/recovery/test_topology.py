@@ -1,0 +1,200 @@
+"""The queues, exchanges and bindings that a restored client needs, and the races in declaring them again."""
+
+import pytest
+
+from harness import TO_BROKER, ChannelClosed, eventually, unique
+from harness.outage import begin_outage, is_undisturbed, lose_links, outage, receives
+
+
+def announce(node, exchange, key):
+    """Publishes one message and says whether any queue took it."""
+    with node.connect() as client:
+        channel = client.channel(confirm=True)
+        channel.publish_confirmed(key, b"news", exchange=exchange, mandatory=True)
+        return not client.inbox[channel.number]
+
+
+def subscriber(proxy, name="", **flags):
+    channel, key = proxy.connect().channel(), unique("key")
+    queue = channel.declare(name, **flags)
+    channel.call("queue.bind", queue=queue, exchange="amq.direct", routing_key=key)
+    channel.consume(queue, no_ack=True)
+    return channel, queue, key
+
+
+@pytest.mark.parametrize("flag", ["exclusive", "auto_delete"])
+def test_a_server_named_queue_keeps_the_name_its_client_knows(proxy, relay, node, flag):
+    channel, queue, key = subscriber(proxy, **{flag: True})
+    other = channel.client.channel(confirm=True)
+    for _ in range(2):
+        lose_links(proxy, relay)
+        assert announce(node, "amq.direct", key)
+        assert channel.delivery().body == b"news"
+        assert other.declare(queue, passive=True) == queue
+        other.publish_confirmed(queue, b"to myself", mandatory=True)
+        assert channel.delivery().body == b"to myself"
+    other.call("queue.unbind", queue=queue, exchange="amq.direct", routing_key=key)
+    eventually(lambda: not announce(node, "amq.direct", key))
+    other.call("queue.purge", queue=queue)
+    other.call("queue.delete", queue=queue)
+    channel.expect("basic.cancel")
+
+
+def test_reply_to_is_translated_and_the_old_address_is_gone(proxy, relay, node, queue):
+    channel, inbox, _ = subscriber(proxy, exclusive=True)
+    lose_links(proxy, relay)
+    properties = {"correlation_id": "7", "headers": {"a": 1}, "message_id": "m"}
+    channel.publish(queue, b"request", reply_to=inbox, **properties)
+    request = node.take(queue, 1)[0]
+    address = request.properties.pop("reply_to")
+    assert address != inbox and request.properties == properties
+    receives(channel, node, address)
+    eventually(lambda: not node.exists(inbox))
+
+
+def test_direct_reply_to_works_again(proxy, relay, node, queue):
+    channel = proxy.connect().channel()
+    channel.consume("amq.rabbitmq.reply-to", no_ack=True)
+    lose_links(proxy, relay)
+    channel.publish(queue, b"request", reply_to="amq.rabbitmq.reply-to")
+    receives(channel, node, node.take(queue, 1)[0].properties["reply_to"])
+
+
+def test_an_empty_name_still_means_the_last_queue_declared(proxy, relay, node, queue):
+    channel = proxy.connect().channel()
+    channel.declare(queue, passive=True)
+    lose_links(proxy, relay)
+    channel.consume("")
+    receives(channel, node, queue)
+
+
+@pytest.mark.parametrize("flag", ["exclusive", "auto_delete"])
+def test_a_named_queue_returns_while_the_broker_is_still_removing_it(proxy, relay, node, flag):
+    channel, _, key = subscriber(proxy, unique("queue"), **{flag: True})
+    for losses in range(1, 16):
+        relay.cut()
+        proxy.wait_for_metric("amqplug_recoveries_total", losses)
+        assert announce(node, "amq.direct", key)
+        assert channel.expect().body == b"news"
+
+
+def test_a_locked_exclusive_queue_is_waited_for(proxy, relay, node):
+    channel, queue, key = subscriber(proxy, unique("queue"), exclusive=True)
+    begin_outage(proxy, relay)
+    eventually(lambda: not node.exists(queue))
+    # Stands for the old connection, whose end the broker has not noticed yet.
+    with node.connect() as ghost:
+        ghost.channel().declare(queue, exclusive=True)
+        relay.resume()
+        eventually(lambda: len(relay.received("channel.close", reply_code=405)) >= 3, "several tries")
+    proxy.wait_for_metric("amqplug_held_clients", 0)
+    assert announce(node, "amq.direct", key)
+    assert channel.expect().body == b"news"
+
+
+def test_an_exclusive_consumer_waits_for_its_own_ghost(proxy, relay, node, queue):
+    channel = proxy.connect().channel()
+    channel.consume(queue, exclusive=True)
+    begin_outage(proxy, relay)
+    eventually(lambda: node.consumers(queue) == 0)
+    with node.connect() as ghost:
+        ghost.channel().consume(queue, exclusive=True)
+        relay.resume()
+        eventually(lambda: len(relay.received("channel.close", reply_code=403)) >= 2, "several tries")
+    eventually(lambda: not channel.poll(timeout=0) and proxy.metric("amqplug_held_clients") == 0)
+    receives(channel, node, queue)
+
+
+@pytest.mark.parametrize("step", ["queue.bind", "basic.consume"])
+def test_an_auto_delete_queue_that_vanishes_after_declare_ok_is_declared_again(proxy, relay, node, step):
+    channel, queue, key = subscriber(proxy, unique("queue"), auto_delete=True)
+    direct = node.connect().channel()
+    with outage(proxy, relay):
+        relay.before(TO_BROKER, step, lambda _: direct.call("queue.delete", queue=queue))
+    assert relay.triggered
+    assert announce(node, "amq.direct", key)
+    assert channel.expect().body == b"news"
+
+
+def test_auto_delete_exchanges_and_their_bindings_return(proxy, relay, node):
+    channel, outer, inner = proxy.connect().channel(), unique("outer"), unique("inner")
+    for exchange in (outer, inner):
+        channel.call("exchange.declare", exchange=exchange, type="topic", auto_delete=True)
+    channel.call("exchange.bind", source=outer, destination=inner, routing_key="a.*")
+    queue = channel.declare(exclusive=True, arguments={"x-max-length": 5})
+    channel.call("queue.bind", queue=queue, exchange=inner, routing_key="*.b")
+    channel.consume(queue)
+    with outage(proxy, relay):
+        eventually(lambda: not node.exists(queue))
+    assert [announce(node, outer, key) for key in ("a.b", "a.x", "x.b")] == [True, False, False]
+    assert channel.delivery().routing_key == "a.b"
+    assert relay.sent("queue.declare")[-1].arguments == {"x-max-length": 5}
+
+
+def test_an_exclusive_queue_outlives_its_channel_and_the_loss(proxy, relay, node):
+    client, queue = proxy.connect(), unique("queue")
+    first = client.channel()
+    first.declare(queue, exclusive=True)
+    first.close()
+    with outage(proxy, relay):
+        eventually(lambda: not node.exists(queue))
+    assert node.inspect(queue).code == 405
+    channel = client.channel()
+    channel.consume(queue)
+    receives(channel, node, queue)
+    client.close()
+    eventually(lambda: not node.exists(queue))
+
+
+def test_what_was_deleted_unbound_or_cancelled_stays_so(proxy, relay, node, queue):
+    channel, kept, key = subscriber(proxy, exclusive=True)
+    channel.call("queue.unbind", queue=kept, exchange="amq.direct", routing_key=key)
+    deleted, exchange = channel.declare(unique("deleted"), exclusive=True), unique("exchange")
+    channel.call("queue.delete", queue=deleted)
+    channel.call("exchange.declare", exchange=exchange, type="fanout")
+    channel.call("queue.bind", queue=kept, exchange=exchange)
+    channel.call("exchange.delete", exchange=exchange)
+    spent = channel.declare(unique("spent"), auto_delete=True)
+    for name in (spent, queue):
+        channel.call("basic.cancel", consumer_tag=channel.consume(name))
+    lose_links(proxy, relay)
+    assert is_undisturbed(channel)
+    assert not announce(node, "amq.direct", key)
+    assert not node.exists(deleted) and not node.exists(spent) and node.consumers(queue) == 0
+    with pytest.raises(ChannelClosed, match="404"):
+        channel.call("exchange.declare", exchange=exchange, passive=True)
+
+
+def test_a_consumer_that_cannot_be_restored_is_cancelled_alone(proxy, relay, node, make_queue):
+    before, doomed, after = make_queue(), make_queue(), make_queue()
+    channel = proxy.connect().channel(confirm=True)
+    tags = {queue: channel.consume(queue, prefetch=5) for queue in (before, doomed, after)}
+    with outage(proxy, relay):
+        node.connect().channel().call("queue.delete", queue=doomed)
+    assert channel.expect().fields == {"consumer_tag": tags[doomed], "nowait": True}
+    for queue in (before, after):
+        channel.publish_confirmed(queue)
+        delivery = channel.delivery()
+        assert delivery.consumer_tag == tags[queue]
+        channel.ack(delivery)
+    assert is_undisturbed(channel) and not node.exists(doomed)
+
+
+def test_without_cancel_notify_its_channel_is_closed_instead(proxy, relay, node, make_queue):
+    doomed, healthy, client = make_queue(), make_queue(), proxy.connect(capabilities=[])
+    unlucky, lucky = client.channel(), client.channel()
+    unlucky.consume(doomed)
+    lucky.consume(healthy)
+    with outage(proxy, relay):
+        node.connect().channel().call("queue.delete", queue=doomed)
+    assert unlucky.expect_closed().code == 404
+    receives(lucky, node, healthy)
+
+
+def test_an_updated_secret_is_used_for_the_new_link(proxy, relay, node, queue, user):
+    channel = proxy.connect(**user).channel()
+    channel.consume(queue)
+    node.change_password(user["user"], "renewed")
+    channel.client.call("connection.update-secret", new_secret="renewed", reason="expiry")
+    lose_links(proxy, relay)
+    receives(channel, node, queue)

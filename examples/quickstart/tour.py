@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import sys
 import tempfile
 from collections.abc import Callable
@@ -43,6 +44,10 @@ def own_broker(server: str, folder: Path, cleanup: contextlib.ExitStack) -> tupl
 
 def given_broker(parameters: pika.URLParameters) -> tuple[int, Callable[[], None]]:
     print(f"Using the broker at {parameters.host}:{parameters.port}")
+    try:
+        socket.create_connection((parameters.host, parameters.port), 10).close()
+    except OSError as error:
+        raise TourError(f"cannot reach {parameters.host}:{parameters.port}: {error}") from error
     relay = Relay(parameters.host, parameters.port)
 
     def cut() -> None:

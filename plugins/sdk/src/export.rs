@@ -89,6 +89,11 @@ pub trait Slot {
     }
 }
 
+/// Every string and list of an event is an allocation.
+#[cfg(all(target_arch = "wasm32", feature = "allocator"))]
+#[global_allocator]
+static ALLOCATOR: talc::wasm::WasmDynamicTalc = talc::wasm::new_wasm_dynamic_allocator();
+
 pub struct Guest<S>(PhantomData<S>);
 
 /// A panic is a bare trap to the host, so its text has to go out beforehand.

@@ -17,8 +17,20 @@ impl Message {
     pub fn header(&self, name: &str) -> Option<&Value> {
         Field::find(self.headers(), name)
     }
+
+    /// The further routing keys in the `CC` and `BCC` headers. RabbitMQ routes a publish by these
+    /// too, so a rule about routing keys that overlooks them is easily dodged.
+    pub fn copied_keys(&self) -> impl Iterator<Item = String> {
+        let lists = self.headers().iter().filter(|header| header.name == "CC" || header.name == "BCC");
+        lists.filter_map(|header| header.value.to_array()).flatten().filter_map(|key| match key {
+            Value::Text(key) => Some(key),
+            Value::Bytes(key) => Some(String::from_utf8_lossy(&key).into_owned()),
+            _ => None,
+        })
+    }
 }
 
+#[allow(clippy::derivable_impls, reason = "the type is generated")]
 impl Default for Properties {
     fn default() -> Self {
         Self {

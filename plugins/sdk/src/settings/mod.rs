@@ -8,9 +8,11 @@
 
 mod de;
 mod json;
+mod list;
 mod pattern;
 mod units;
 
+pub use list::OneOrMany;
 pub use pattern::{Pattern, Patterns};
 pub use units::{Size, Span};
 

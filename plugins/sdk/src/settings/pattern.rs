@@ -1,10 +1,8 @@
 //! Patterns for names.
 
-use std::fmt;
+use serde::de::{Deserialize, Deserializer};
 
-use serde::de::{Deserialize, Deserializer, Error, SeqAccess, Visitor};
-
-use super::de::ONE_OR_MANY;
+use super::OneOrMany;
 
 /// A name in which `*` stands for any run of characters, dots included. Nothing else is special.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,34 +63,6 @@ impl Default for Patterns {
 
 impl<'de> Deserialize<'de> for Patterns {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_newtype_struct(ONE_OR_MANY, PatternsVisitor)
-    }
-}
-
-struct PatternsVisitor;
-
-impl<'de> Visitor<'de> for PatternsVisitor {
-    type Value = Patterns;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("a pattern or a list of patterns")
-    }
-
-    fn visit_str<E: Error>(self, pattern: &str) -> Result<Patterns, E> {
-        Ok(Patterns(vec![Pattern::new(pattern)]))
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Patterns, A::Error> {
-        let mut patterns = Vec::new();
-        while let Some(pattern) = items.next_element()? {
-            patterns.push(pattern);
-        }
-        // A rule that can never match is a mistake, and in a rule that denies, a dangerous one.
-        if patterns.is_empty() { Err(Error::custom("expected at least one pattern")) } else { Ok(Patterns(patterns)) }
-    }
-
-    /// Reached where serde buffers the value first, as for `flatten` and `untagged`.
-    fn visit_newtype_struct<D: Deserializer<'de>>(self, deserializer: D) -> Result<Patterns, D::Error> {
-        deserializer.deserialize_any(self)
+        OneOrMany::deserialize(deserializer).map(|patterns| Self(patterns.0))
     }
 }

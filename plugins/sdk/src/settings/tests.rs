@@ -48,7 +48,7 @@ fn errors_name_the_key() {
         (r#"{"name": 1}"#, "name: expected a string"),
         (r#"{"offset": 300}"#, "offset: out of range; expected i8"),
         (r#"{"rules": [{}]}"#, "rules[0]: the setting `queue` is missing"),
-        (r#"{"rules": [{"queue": []}]}"#, "rules[0].queue: expected at least one pattern"),
+        (r#"{"rules": [{"queue": []}]}"#, "rules[0].queue: expected at least one item"),
         (r#"{"rules": [{"mode": "x"}]}"#, "rules[0].mode: unknown value `x`; expected one of: log, limit"),
         (
             r#"{"rules": [{"after": "soon"}]}"#,
@@ -78,6 +78,9 @@ fn durations_and_sizes_have_their_usual_spellings() {
     }
     for (json, bytes) in [(r#""64KiB""#, 65_536), (r#""1.5 MB""#, 1_500_000), ("512", 512)] {
         assert_eq!(from_json(json), Ok(Size(bytes)), "{json}");
+    }
+    for text in ["1h 30", "1.2.3s", "s", "1s!", "99999999999999999999s", "9999999w"] {
+        assert!(from_json::<Span>(&format!("{text:?}")).is_err(), "{text}");
     }
     for json in ["-1", "true", r#""""#, r#""5 parsecs""#] {
         assert!(from_json::<Span>(json).is_err() && from_json::<Size>(json).is_err(), "{json}");

@@ -141,3 +141,10 @@ pub fn method(method: Method) -> MethodEvent {
     };
     MethodEvent { client: 1, channel: 1, direction: Direction::ToBroker, class_id, method_id, prefetch: 0, method }
 }
+
+/// An array of strings, as the `CC` header holds.
+pub fn string_array(items: &[&str]) -> Value {
+    let sized = |kind: u8, bytes: &[u8]| [&[kind][..], &(bytes.len() as u32).to_be_bytes(), bytes].concat();
+    let items: Vec<u8> = items.iter().flat_map(|item| sized(b'S', item.as_bytes())).collect();
+    Value::Raw(sized(b'A', &items))
+}

@@ -24,10 +24,14 @@ def pytest_addoption(parser):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.path.parent.name in BROKER_SENSITIVE:
+def pytest_collection_modifyitems(config, items):
+    for item in list(items):
+        only_on = item.get_closest_marker("only_on")
+        if only_on or item.path.parent.name in BROKER_SENSITIVE:
             item.add_marker(pytest.mark.both_brokers)
+        if only_on and config.getoption("--rabbitmq") not in only_on.args:
+            items.remove(item)
+            config.hook.pytest_deselected(items=[item])
 
 
 @pytest.hookimpl(wrapper=True)

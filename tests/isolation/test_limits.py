@@ -1,0 +1,210 @@
+"""Past each limit comes a clear refusal for that client, before any large allocation."""
+
+import contextlib
+import struct
+import time
+
+import pytest
+
+from harness import Client, ConnectionClosed, body_frames, eventually, header_frame
+from harness.codec import BODY, METHOD, PROTOCOL_HEADER, long_string
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def limited(start_proxy, make_bystander):
+    """Starts a proxy with these limits. Afterwards its bystander must be well, and its memory small."""
+    started = []
+
+    def start(limits="", **options):
+        proxy = start_proxy(f"[limits]\n{limits}", **options)
+        started.append((proxy, make_bystander(proxy), proxy.peak_memory()))
+        return proxy
+
+    yield start
+    for proxy, bystander, memory in started:
+        bystander.check()
+        assert proxy.peak_memory() - memory < 32 * MIB
+
+
+def nested(depth):
+    """A table's entries, with tables inside to that depth."""
+    entries = b""
+    for _ in range(depth - 1):
+        entries = b"\x01kF" + long_string(entries)
+    return entries
+
+
+def admitted(proxy):
+    with contextlib.suppress(ConnectionClosed):
+        return proxy.connect()
+    return None
+
+
+def test_the_defaults_admit_what_users_bring(start_proxy, node, queue):
+    client = start_proxy(upstream=node.url).connect()
+    direct = node.connect().tune
+    assert (client.tune.frame_max, client.tune.channel_max) == (direct.frame_max, direct.channel_max)
+    channels = [client.channel() for _ in range(direct.channel_max)]
+    channels[-1].call("confirm.select")
+    channels[-1].publish_confirmed(queue, bytes(15 * MIB), headers=nested(32))
+    assert len(channels[0].get(queue).body) == 15 * MIB
+
+
+@pytest.mark.parametrize("sent", [b"", PROTOCOL_HEADER[:5], PROTOCOL_HEADER], ids=["nothing", "part", "header"])
+def test_handshake_time(limited, sent):
+    proxy = limited('handshake_timeout = "2s"')
+    client = proxy.connect(handshake=False)
+    client.write(sent)
+    client.expect_hangup(timeout=9)
+    proxy.wait_for_metric("amqplug_clients", 1)
+
+
+def test_handshake_time_is_not_extended_by_a_trickle(limited):
+    client = limited('handshake_timeout = "2s"').connect(handshake=False)
+    client.write(PROTOCOL_HEADER + struct.pack(">BHI", METHOD, 0, 4000))
+    with pytest.raises(ConnectionError):
+        for _ in range(300):
+            client.write(b"\0")
+            time.sleep(0.1)
+
+
+def test_frame_size(limited, queue):
+    proxy = limited('frame_size = "8KiB"')
+    channel = proxy.connect().channel(confirm=True)
+    assert channel.client.tune.frame_max == 8192
+    channel.publish_confirmed(queue, bytes(50_000))
+    # Only the start of the frame: the refusal must not wait for the rest.
+    channel.client.write(struct.pack(">BHI", BODY, 1, 0xFFFF_FFF0) + b"x")
+    assert channel.client.expect_closed().code == 501
+    with pytest.raises(ConnectionClosed):
+        proxy.connect(frame_max=16384)
+
+
+def test_frame_size_before_the_login(limited):
+    client = limited().connect(handshake=False)
+    client.write(PROTOCOL_HEADER + struct.pack(">BHI", METHOD, 0, 1 << 30) + b"x")
+    assert client.expect_closed(timeout=9).code == 501
+
+
+@pytest.mark.parametrize("size", [MIB + 1, 1 << 40, (1 << 64) - 1])
+def test_message_size(limited, node, queue, size):
+    client = limited('message_size = "1MiB"').connect()
+    channel = client.channel(confirm=True)
+    channel.publish_confirmed(queue, bytes(MIB))
+    client.write(channel.frame("basic.publish", routing_key=queue) + header_frame(channel.number, size))
+    close = channel.expect("channel.close")
+    assert (close.reply_code, "size" in close.reply_text) == (406, True)
+    # A library sends the whole body before it looks at the socket.
+    client.write(body_frames(channel.number, bytes(MIB + 1)))
+    channel.send("channel.close-ok")
+    assert client.channel(channel.number).count(queue) == 1
+
+
+def test_an_announced_size_is_not_allocated(limited):
+    client = limited().connect()
+    for _ in range(3):
+        channel = client.channel()
+        client.write(channel.frame("basic.publish") + header_frame(channel.number, 200 * MIB))
+        client.write(body_frames(channel.number, b"a start"))
+    client.channel(confirm=True).publish_confirmed("nowhere")
+
+
+@pytest.mark.parametrize(("limits", "fits", "too_deep"), [("table_depth = 8", 8, 10), ("", 32, 15_000)])
+def test_table_nesting(limited, queue, limits, fits, too_deep):
+    proxy = limited(limits)
+    proxy.connect().channel(confirm=True).publish_confirmed(queue, headers=nested(fits))
+    with pytest.raises(ConnectionClosed, match=r"5\d\d .*(nest|deep|depth)"):
+        proxy.connect().channel(confirm=True).publish_confirmed(queue, headers=nested(too_deep))
+    with pytest.raises(ConnectionClosed, match=r"5\d\d .*(nest|deep|depth)"):
+        proxy.connect().channel().declare(queue, passive=True, arguments=nested(too_deep))
+
+
+def test_channels_per_client(limited):
+    client = limited("channels_per_client = 3").connect(channel_max=0)
+    assert client.tune.channel_max == 3
+    channels = [client.channel() for _ in range(3)]
+    channels[0].close()
+    client.channel()
+    with pytest.raises(ConnectionClosed, match="530"):
+        client.channel()
+
+
+def test_clients(limited, workers):
+    proxy = limited("clients = 4", workers=workers)
+    clients = [proxy.connect() for _ in range(3)]
+    for _ in range(3):
+        with pytest.raises(ConnectionClosed, match=r"506 .*clients"):
+            proxy.connect()
+    clients[0].close()
+    eventually(lambda: admitted(proxy))
+
+
+def test_links(limited, relay, queue):
+    proxy = limited("links = 3", workers=1)
+    consumers = [proxy.connect().channel() for _ in range(3)]
+    consumers[0].consume(queue)
+    consumers[1].consume(queue)
+    with pytest.raises(ConnectionClosed, match=r"506 .*links"):
+        consumers[2].consume(queue)
+    assert len(relay.open_links) == 3
+    proxy.connect().channel(confirm=True).publish_confirmed(queue, b"publishers still fit")
+    assert consumers[0].delivery().body == b"publishers still fit"
+
+
+def test_an_idle_link_makes_room_for_another_login(limited, node, user, queue):
+    proxy = limited("links = 2", workers=1)
+    with proxy.connect() as client:
+        client.channel().get(queue)
+    eventually(lambda: len([link for link in proxy.json("links") if link["role"] == "idle"]) == 1)
+    proxy.connect(**user).channel(confirm=True).publish_confirmed(queue)
+
+
+def start_messages(client, count, size):
+    """Leaves a message unfinished on each of `count` channels, until the proxy objects."""
+    with contextlib.suppress(OSError):
+        for channel in [client.channel() for _ in range(count)]:
+            client.write(channel.frame("basic.publish") + header_frame(channel.number, size + 1))
+            client.write(body_frames(channel.number, bytes(size)))
+
+
+def test_buffer_per_client(limited, queue):
+    proxy = limited('buffer_per_client = "1MiB"')
+    # One message in transit may be larger than the buffer.
+    proxy.connect().channel(confirm=True).publish_confirmed(queue, bytes(3 * MIB))
+    client = proxy.connect()
+    start_messages(client, 100, MIB // 2)
+    assert client.expect_closed().code == 506
+
+
+def test_buffer_total(limited, workers):
+    proxy = limited('buffer_total = "8MiB"', workers=workers)
+    clients = [proxy.connect() for _ in range(24)]
+    for client in clients:
+        start_messages(client, 1, 2 * MIB)
+    eventually(lambda: proxy.metric("amqplug_clients_closed_total", code="506") >= 18)
+    assert proxy.metric("amqplug_buffered_bytes") <= 12 * MIB
+    for client in clients:
+        client.drop()
+    eventually(lambda: proxy.metric("amqplug_buffered_bytes") < MIB)
+
+
+def test_running_out_of_descriptors_neither_crashes_nor_spins(start_proxy, make_bystander, queue, workers):
+    proxy = start_proxy('[limits]\nhandshake_timeout = "60s"', descriptors=64, workers=workers)
+    bystander = make_bystander(proxy)
+    needs_a_link = proxy.connect().channel()
+    crowd = [Client(proxy.port, handshake=False) for _ in range(100)]
+    eventually(lambda: proxy.descriptors() >= 60, "the descriptors to run out")
+    needs_a_link.send("basic.get", queue=queue)
+    cpu, lines = proxy.cpu_seconds(), len(proxy.log.splitlines())
+    time.sleep(2)
+    assert proxy.cpu_seconds() - cpu < 0.4
+    assert len(proxy.log.splitlines()) - lines < 10
+    bystander.check()
+    for client in crowd:
+        client.drop()
+    # An answer or a refusal, but no hang.
+    with contextlib.suppress(ConnectionClosed):
+        needs_a_link.expect("basic.get-empty")
+    assert eventually(lambda: admitted(proxy)).channel().get(queue) is None

@@ -1,0 +1,179 @@
+"""A client that stops reading delays nobody, loses nothing and costs bounded memory."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness import PATIENCE, TO_BROKER, eventually, unique
+
+MIB = 1 << 20
+COUNT, SIZE = 512, 128 * 1024
+# Well under the 64 MiB that is on its way, and well over the default buffer_per_client.
+ALLOWED_GROWTH = 28 * MIB
+
+
+def bodies():
+    return (b"%08d" % index * (SIZE // 8) for index in range(COUNT))
+
+
+def wait_until_stuck(progress):
+    """Waits until something has begun and then stood still for half a second."""
+
+    def stuck():
+        before = progress()
+        time.sleep(0.5)
+        return before and progress() == before
+
+    eventually(stuck, "the flow to stop")
+
+
+def neighbours_work(proxy, bystanders, make_queue):
+    bystanders.check()
+    queue = make_queue()
+    with proxy.connect() as client:
+        channel = client.channel(confirm=True)
+        channel.consume(queue, no_ack=True)
+        channel.publish_confirmed(queue, b"through")
+        assert channel.delivery().body == b"through"
+
+
+@pytest.mark.parametrize(
+    ("prefetch", "no_ack"),
+    [(None, True), (None, False), (400, False), (1, True)],
+    ids=["no-ack", "no prefetch", "large prefetch", "no-ack ignores its prefetch"],
+)
+def test_a_consumer_that_stops_reading(proxy, relay, node, make_queue, bystanders, prefetch, no_ack):
+    queue = make_queue()
+    node.fill(queue, list(bodies()))
+    before = proxy.memory()
+    channel = proxy.connect(receive_buffer=65536).channel()
+    channel.consume(queue, prefetch=prefetch, no_ack=no_ack)
+    wait_until_stuck(lambda: len(relay.received("basic.deliver")))
+    neighbours_work(proxy, bystanders, make_queue)
+    for body in bodies():
+        delivery = channel.delivery()
+        assert (delivery.body == body, delivery.redelivered) == (True, False)
+        if not no_ack:
+            channel.ack(delivery)
+    assert proxy.peak_memory() - before < ALLOWED_GROWTH
+    channel.client.close()
+    assert node.count(queue) == 0
+
+
+def test_a_stalled_consumer_outlasts_the_links_heartbeat_timeout(start_proxy, relay, node, queue):
+    proxy = start_proxy("[pool]\nheartbeat = 1")
+    node.fill(queue, list(bodies()))
+    channel = proxy.connect(receive_buffer=65536).channel()
+    channel.consume(queue, no_ack=True)
+    wait_until_stuck(lambda: len(relay.received("basic.deliver")))
+    # Longer than the three intervals after which either side gives up.
+    time.sleep(4)
+    assert all(channel.delivery().body == body for body in bodies())
+    assert len(relay.sent("basic.consume")) == 1
+
+
+def test_a_stalled_consumer_that_crashes_gives_everything_back(proxy, relay, node, queue, make_queue, bystanders):
+    node.fill(queue, list(bodies()))
+    channel = proxy.connect(receive_buffer=65536).channel()
+    channel.consume(queue)
+    wait_until_stuck(lambda: len(relay.received("basic.deliver")))
+    channel.client.crash()
+    neighbours_work(proxy, bystanders, make_queue)
+    eventually(lambda: node.count(queue) == COUNT)
+    proxy.wait_for_metric("amqplug_consumers", 0)
+    eventually(lambda: proxy.metric("amqplug_buffered_bytes") < MIB)
+
+
+def test_a_client_that_sends_gets_and_reads_nothing(proxy, relay, node, queue, make_queue, bystanders):
+    node.fill(queue, list(bodies()))
+    before = proxy.memory()
+    channel = proxy.connect(receive_buffer=65536).channel()
+    channel.client.write(channel.frame("basic.get", queue=queue, no_ack=True) * COUNT)
+    wait_until_stuck(lambda: len(relay.received("basic.get-ok")))
+    neighbours_work(proxy, bystanders, make_queue)
+    assert all(channel.expect().body == body for body in bodies())
+    assert proxy.peak_memory() - before < ALLOWED_GROWTH
+
+
+def test_a_publisher_that_never_reads_its_returns(proxy, make_queue, bystanders):
+    before = proxy.memory()
+    channel = proxy.connect(receive_buffer=65536).channel(confirm=True)
+    nowhere = unique("nowhere")
+    with ThreadPoolExecutor(1) as pool:
+        publishing = pool.submit(lambda: [channel.publish(nowhere, body, mandatory=True) for body in bodies()])
+        wait_until_stuck(lambda: channel.published)
+        neighbours_work(proxy, bystanders, make_queue)
+        assert all(channel.expect("basic.return").body == body for body in bodies())
+        publishing.result(PATIENCE)
+    assert channel.confirms() == dict.fromkeys(range(1, COUNT + 1), True)
+    assert proxy.peak_memory() - before < ALLOWED_GROWTH
+
+
+def test_a_publisher_that_never_reads_its_confirms(start_proxy, node, queue, make_bystander):
+    proxy = start_proxy('[limits]\nbuffer_per_client = "256KiB"')
+    bystander = make_bystander(proxy)
+    channel = proxy.connect(receive_buffer=4096).channel(confirm=True)
+    with ThreadPoolExecutor(1) as pool:
+        publishing = pool.submit(lambda: [channel.publish_all(queue, [b"x"] * 100) for _ in range(100)])
+        wait_until_stuck(lambda: node.count(queue))
+        bystander.check()
+        confirms = channel.confirms(until=lambda: len(channel.settled) == 10_000)
+        publishing.result(PATIENCE)
+    assert all(confirms.values())
+    assert node.count(queue) == 10_000
+
+
+def test_a_client_that_asks_for_local_replies_and_reads_nothing(start_proxy, make_bystander):
+    proxy = start_proxy('[limits]\nbuffer_per_client = "256KiB"')
+    bystander = make_bystander(proxy)
+    channel = proxy.connect(receive_buffer=4096).channel()
+    requests = (channel.frame("channel.close") + channel.frame("channel.open")) * 1000
+    channel.client.socket.settimeout(1)
+    with pytest.raises(TimeoutError):
+        for _ in range(64 * MIB // len(requests)):
+            channel.client.write(requests)
+    assert proxy.metric("amqplug_buffered_bytes") < 2 * MIB
+    bystander.check()
+
+
+def test_a_flat_out_publisher_does_not_starve_its_neighbours(proxy, make_queue, bystanders):
+    queue = make_queue(arguments={"x-max-length": 10})
+    before = proxy.memory()
+    flooder = proxy.connect().channel()
+    burst = flooder.message(queue, bytes(16384)) * 64
+    stop, written = threading.Event(), []
+
+    def flood():
+        while not stop.is_set():
+            flooder.client.write(burst)
+            written.append(len(burst))
+
+    with ThreadPoolExecutor(1) as pool:
+        flooding = pool.submit(flood)
+        try:
+            eventually(lambda: sum(written) > 32 * MIB, "the flood to fill every buffer")
+            for _ in range(10):
+                bystanders.check()
+            neighbours_work(proxy, bystanders, make_queue)
+        finally:
+            stop.set()
+        flooding.result(PATIENCE)
+    assert proxy.peak_memory() - before < ALLOWED_GROWTH
+    flooder.client.close()
+
+
+def test_neighbours_leave_a_link_that_a_publisher_has_saturated(start_proxy, relay, queue, make_bystander):
+    proxy = start_proxy(workers=1)
+    bystander = make_bystander(proxy)
+    flooder = proxy.connect().channel()
+    flooder.count(queue)
+    # The broker stops reading this link, as it does when a queue cannot keep up.
+    bystander.link.hold(TO_BROKER)
+    flooder.client.socket.settimeout(1)
+    with pytest.raises(TimeoutError):
+        for body in bodies():
+            flooder.publish("nowhere", body)
+    bystander.check()
+    proxy.connect().channel(confirm=True).publish_confirmed(queue)

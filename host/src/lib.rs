@@ -6,7 +6,6 @@ mod config;
 mod frame;
 mod logging;
 mod net;
-#[path = "unwired/plugin.rs"]
 mod plugin;
 mod state;
 

@@ -7,7 +7,6 @@ pub mod control;
 mod http;
 mod lifecycle;
 mod metrics;
-#[path = "../unwired/admin.rs"]
 pub mod plugins;
 mod proxy;
 mod readiness;

@@ -8,7 +8,6 @@ mod consumers;
 mod control;
 mod drain;
 mod links;
-#[path = "../unwired/cli.rs"]
 pub mod plugin;
 mod reload;
 mod status;

@@ -76,7 +76,7 @@ pub fn resolve(flags: Flags, mut file: File, path: Option<PathBuf>) -> Result<Co
             client_close_timeout: file.shutdown.client_close_timeout.and_then(|wait| wait.0).unwrap_or_default(),
             timeout: file.shutdown.timeout.map_or(Some(DEFAULT_SHUTDOWN_TIMEOUT), |wait| wait.0),
         },
-        plugins: crate::plugin::resolve(file.plugin.0, folder, &flags.plugins, flags.watch)?,
+        plugins: crate::plugin::resolve(&file.plugin.0, folder, &flags.plugins, flags.watch)?,
         file: path,
     })
 }

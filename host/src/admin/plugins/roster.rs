@@ -1,0 +1,128 @@
+//! The first step of a change: all that is slow or can fail.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use crate::plugin::{Clock, Code, Home, Loader, PluginSpec, Seat, Slot, Stamp, Subscribed, Version};
+
+const MAX_PLUGINS: usize = 64;
+/// Each compiler uses every core by itself; this only overlaps their serial parts.
+const PARALLEL_LOADS: usize = 4;
+
+/// A plugin in the chain.
+#[derive(Clone)]
+pub struct Running {
+    pub version: Arc<Version>,
+    pub previous: Option<Arc<Version>>,
+    pub subscribed: Subscribed,
+    pub since: Instant,
+    /// Its file, as it was when last read.
+    pub stamp: Option<Stamp>,
+}
+
+impl Running {
+    pub fn name(&self) -> &str {
+        &self.version.spec.name
+    }
+}
+
+/// What is wanted for one place in the chain.
+pub enum Wish {
+    Keep(Box<Running>),
+    /// A new version, even of the same file.
+    Load(PluginSpec),
+    /// A new version only if the file or the spec differs from what runs.
+    Refresh(PluginSpec),
+    Restore(Arc<Version>),
+}
+
+pub struct Change {
+    pub running: Vec<Running>,
+    /// For each worker.
+    pub seats: Vec<Vec<Seat>>,
+}
+
+pub struct Workshop {
+    pub loader: Loader,
+    pub workers: usize,
+    pub epoch: Instant,
+}
+
+/// A plugin, with a slot for each worker unless it is running already.
+type Prepared = (Running, Vec<Slot>);
+
+impl Workshop {
+    pub fn prepare(&self, wishes: Vec<Wish>, running: &[Running], under_traffic: bool) -> Result<Change> {
+        ensure!(wishes.len() <= MAX_PLUGINS, "there can be {MAX_PLUGINS} plugins at most");
+        let mut change = Change { running: Vec::new(), seats: (0..self.workers).map(|_| Vec::new()).collect() };
+        for batch in wishes.chunks(PARALLEL_LOADS) {
+            let outcomes: Vec<Result<Prepared>> = thread::scope(|scope| {
+                let begin = |wish| {
+                    thread::Builder::new().spawn_scoped(scope, move || self.fulfil(wish, running, under_traffic))
+                };
+                let threads: Vec<_> = batch.iter().map(begin).collect();
+                threads
+                    .into_iter()
+                    .map(|thread| thread?.join().map_err(|_| anyhow!("loading a plugin failed"))?)
+                    .collect()
+            });
+            for outcome in outcomes {
+                let (plugin, slots) = outcome?;
+                let mut slots = slots.into_iter().map(Box::new);
+                for seats in &mut change.seats {
+                    seats.push(slots.next().map_or_else(|| Seat::Kept(plugin.name().into()), Seat::New));
+                }
+                change.running.push(plugin);
+            }
+        }
+        Ok(change)
+    }
+
+    fn fulfil(&self, wish: &Wish, running: &[Running], under_traffic: bool) -> Result<Prepared> {
+        let spec = match wish {
+            Wish::Keep(plugin) => return Ok(((**plugin).clone(), Vec::new())),
+            Wish::Load(spec) | Wish::Refresh(spec) => spec,
+            Wish::Restore(version) => &version.spec,
+        };
+        let old = running.iter().find(|plugin| plugin.name() == spec.name);
+        // Taken first, so that a write during the load counts as a further change.
+        let stamp = Stamp::of(&spec.source);
+        let code = match wish {
+            Wish::Restore(version) => Ok(version.code.clone()),
+            _ => self.loader.load(&spec.source, &compiled(running), under_traffic),
+        };
+        let prepared = code.and_then(|code| match (wish, old) {
+            (Wish::Refresh(_), Some(old)) if old.version.spec == *spec && old.version.code.digest == code.digest => {
+                Ok((Running { stamp, ..old.clone() }, Vec::new()))
+            }
+            _ => self.start(spec, code, old, stamp),
+        });
+        prepared.with_context(|| format!("plugin {}", spec.name))
+    }
+
+    fn start(
+        &self,
+        spec: &PluginSpec,
+        code: Arc<Code>,
+        old: Option<&Running>,
+        stamp: Option<Stamp>,
+    ) -> Result<Prepared> {
+        let previous = old.map(|old| old.version.clone());
+        let home = match &previous {
+            Some(version) => version.home.clone(),
+            None => Home::new(&spec.name, self.workers, Clock::Running(self.epoch)),
+        };
+        let version = Version::new(spec.clone(), code, home);
+        let slots = (0..self.workers).map(|worker| Slot::start(&version, worker)).collect::<Result<Vec<_>>>()?;
+        let subscribed = slots.first().context("there is no worker")?.subscribed.clone();
+        Ok((Running { version, previous, subscribed, since: Instant::now(), stamp }, slots))
+    }
+}
+
+fn compiled(running: &[Running]) -> Vec<Arc<Code>> {
+    let versions = running.iter().flat_map(|plugin| [&plugin.version].into_iter().chain(&plugin.previous));
+    versions.map(|version| version.code.clone()).collect()
+}

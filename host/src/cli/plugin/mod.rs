@@ -1,0 +1,67 @@
+//! `amqplug plugin`: one file for each subcommand.
+
+mod check;
+mod list;
+mod load;
+mod options;
+mod test;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use super::ControlArgs;
+use crate::admin::control::Request;
+use crate::admin::plugins::{PluginReport, PluginRequest};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show a plugin's interfaces and subscriptions, or why it cannot load
+    Check(Box<check::Args>),
+    /// Play events against a plugin, with no broker, and compare its verdicts
+    Test(Box<test::Args>),
+    /// Add a plugin to a running proxy, or swap the one of its name
+    Load(Box<load::Args>),
+    /// Remove a plugin, with its store, from a running proxy
+    Unload(Named),
+    /// Go back to the version that a plugin's last swap replaced
+    Rollback(Named),
+    /// List a running proxy's plugins, in the order that they are asked
+    List(ControlArgs),
+    /// The proxy runs this to compile a plugin in a process of its own.
+    #[command(hide = true)]
+    Compile {
+        #[arg(long)]
+        background: bool,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Named {
+    /// The plugin's name
+    name: String,
+
+    #[command(flatten)]
+    control: ControlArgs,
+}
+
+impl Command {
+    pub fn run(self) -> Result<ExitCode> {
+        match self {
+            Self::Check(args) => check::run(&args),
+            Self::Test(args) => return test::run(&args),
+            Self::Load(args) => load::run(*args),
+            Self::Unload(Named { name, control }) => {
+                let request = Request::Plugin(PluginRequest::Unload { name: name.clone() });
+                control.show(request, |_: Vec<PluginReport>| format!("unloaded {name}\n"))
+            }
+            Self::Rollback(Named { name, control }) => {
+                let request = Request::Plugin(PluginRequest::Rollback { name: name.clone() });
+                control.show(request, |chain: Vec<_>| load::outcome("rolled back", &name, &chain))
+            }
+            Self::List(control) => list::run(&control),
+            Self::Compile { background } => crate::plugin::compile_for_parent(background),
+        }?;
+        Ok(ExitCode::SUCCESS)
+    }
+}

@@ -1,0 +1,204 @@
+//! What came of an event, in the shape that `expect` is written in.
+
+use std::time::Duration;
+
+use serde_json::{Map, Value as Json, json};
+
+use crate::frame::{Method, Properties, Table, Value, flag};
+use crate::plugin::convert::text;
+use crate::state::policy::*;
+
+pub fn verdict(name: &str) -> Json {
+    json!({ "verdict": name })
+}
+
+pub fn merged(mut first: Json, second: Json) -> Json {
+    if let (Json::Object(first), Json::Object(second)) = (&mut first, second) {
+        first.extend(second);
+    }
+    first
+}
+
+pub fn duration(span: Duration) -> Json {
+    humantime::format_duration(span).to_string().into()
+}
+
+fn reply(reply: &Reply) -> Json {
+    json!({ "code": reply.code, "text": reply.text })
+}
+
+pub fn login(given: LoginVerdict) -> Json {
+    match given {
+        LoginVerdict::Allow { group: Some(group), .. } => json!({ "verdict": "route", "group": group }),
+        LoginVerdict::Allow { delay: Duration::ZERO, .. } => verdict("allow"),
+        LoginVerdict::Allow { delay, .. } => json!({ "verdict": "delay", "duration": duration(delay) }),
+        LoginVerdict::Refuse(why) => merged(verdict("refuse"), reply(&why)),
+    }
+}
+
+pub fn method(given: MethodVerdict) -> Json {
+    match given {
+        MethodVerdict::Forward => verdict("forward"),
+        MethodVerdict::Refuse(why) => merged(verdict("refuse"), reply(&why)),
+        MethodVerdict::Replace(payload) => merged(verdict("replace"), replacement(&payload)),
+    }
+}
+
+fn replacement(payload: &[u8]) -> Json {
+    let binding = |to: &[u8], from: &[u8], key: &[u8], arguments| json!({ "destination": text(to), "source": text(from), "routing_key": text(key), "arguments": table(arguments) });
+    let declared = |flags: u8, arguments| json!({ "passive": flags & flag::PASSIVE != 0, "durable": flags & flag::DURABLE != 0, "arguments": table(arguments) });
+    match Method::parse(payload) {
+        Ok(Method::ExchangeDeclare { exchange, kind, flags, arguments, .. }) => {
+            let (auto_delete, internal) =
+                (flags & flag::EXCHANGE_AUTO_DELETE != 0, flags & flag::EXCHANGE_INTERNAL != 0);
+            let own = json!({ "exchange": text(exchange), "kind": text(kind), "auto_delete": auto_delete, "internal": internal });
+            merged(own, declared(flags, arguments))
+        }
+        Ok(Method::QueueDeclare { queue, flags, arguments, .. }) => {
+            let (exclusive, auto_delete) = (flags & flag::QUEUE_EXCLUSIVE != 0, flags & flag::QUEUE_AUTO_DELETE != 0);
+            let own = json!({ "queue": text(queue), "exclusive": exclusive, "auto_delete": auto_delete });
+            merged(own, declared(flags, arguments))
+        }
+        Ok(
+            Method::ExchangeBind { destination, source, routing_key, arguments, .. }
+            | Method::ExchangeUnbind { destination, source, routing_key, arguments, .. },
+        ) => binding(destination, source, routing_key, arguments),
+        Ok(
+            Method::QueueBind { queue, exchange, routing_key, arguments, .. }
+            | Method::QueueUnbind { queue, exchange, routing_key, arguments, .. },
+        ) => merged(
+            json!({ "queue": text(queue), "exchange": text(exchange) }),
+            binding(queue, exchange, routing_key, arguments),
+        ),
+        Ok(Method::BasicQos { prefetch, flags, .. }) => {
+            json!({ "prefetch": prefetch, "global": flags & flag::QOS_GLOBAL != 0 })
+        }
+        Ok(Method::BasicConsume { queue, tag, flags, arguments, .. }) => json!({
+            "queue": text(queue),
+            "tag": text(tag),
+            "no_ack": flags & flag::CONSUME_NO_ACK != 0,
+            "exclusive": flags & flag::CONSUME_EXCLUSIVE != 0,
+            "arguments": table(arguments),
+        }),
+        _ => json!({}),
+    }
+}
+
+/// With the message as it goes on.
+pub fn message(event: &MessageEvent, given: MessageVerdict) -> Json {
+    let (head, rewrite) = match given {
+        MessageVerdict::Forward => (verdict("forward"), None),
+        MessageVerdict::Amend { rewrite: None, hold } => {
+            (json!({ "verdict": "hold", "duration": duration(hold) }), None)
+        }
+        MessageVerdict::Amend { rewrite, .. } => (verdict("change"), rewrite),
+        MessageVerdict::Reject { reply: why, requeue } => {
+            return merged(json!({ "verdict": "reject", "requeue": requeue }), reply(&why));
+        }
+    };
+    let Rewrite { exchange, routing_key, properties, body } = rewrite.map_or_else(
+        || Rewrite {
+            exchange: event.exchange.into(),
+            routing_key: event.routing_key.into(),
+            properties: event.properties.into(),
+            body: None,
+        },
+        |rewrite| *rewrite,
+    );
+    let (wire, body) =
+        (Properties::parse(&properties).unwrap_or_default(), body.unwrap_or_else(|| event.body.to_vec()));
+    let mut properties = json!({
+        "content_type": wire.content_type.map(text),
+        "content_encoding": wire.content_encoding.map(text),
+        "delivery_mode": wire.delivery_mode,
+        "priority": wire.priority,
+        "correlation_id": wire.correlation_id.map(text),
+        "reply_to": wire.reply_to.map(text),
+        "expiration": wire.expiration.map(text),
+        "message_id": wire.message_id.map(text),
+        "timestamp": wire.timestamp,
+        "kind": wire.kind.map(text),
+        "type": wire.kind.map(text),
+        "user_id": wire.user_id.map(text),
+        "app_id": wire.app_id.map(text),
+    });
+    if let Json::Object(properties) = &mut properties {
+        properties.retain(|_, value| !value.is_null());
+    }
+    let message = json!({
+        "exchange": text(&exchange),
+        "routing_key": text(&routing_key),
+        "properties": properties,
+        "headers": table(wire.headers.unwrap_or_default()),
+        "size": body.len(),
+        "body": bytes(&body),
+    });
+    merged(head, message)
+}
+
+fn bytes(bytes: &[u8]) -> Json {
+    str::from_utf8(bytes).map_or_else(|_| bytes.into(), Json::from)
+}
+
+fn table(entries: Table) -> Json {
+    Json::Object(entries.entries().map(|entry| (text(entry.name).into(), value(entry.value))).collect::<Map<_, _>>())
+}
+
+fn value(given: Value) -> Json {
+    match given {
+        Value::Void => Json::Null,
+        Value::Bool(flag) => flag.into(),
+        Value::Int(number) => number.into(),
+        Value::Float(number) => number.into(),
+        Value::Decimal(scale, digits) => (f64::from(digits) / 10f64.powi(scale.into())).into(),
+        Value::Timestamp(seconds) => seconds.into(),
+        Value::Text(content) | Value::Bytes(content) => bytes(content),
+        Value::Table(entries) => table(entries),
+        Value::Array(mut rest) => std::iter::from_fn(|| {
+            // An array's element reads like a table's entry with an empty name.
+            let entry = [&[0], rest].concat();
+            let first = Table(&entry).entries().next()?;
+            rest = &rest[first.encoded.len()..];
+            Some(value(first.value))
+        })
+        .collect(),
+    }
+}
+
+fn dial_plan(plan: &DialPlan) -> Json {
+    json!({ "after": duration(plan.after), "prefer": plan.prefer })
+}
+
+pub fn recovery(plan: Option<RecoveryPlan>) -> Json {
+    let Some(RecoveryPlan { hold, give_up_after, dial }) = plan else { return verdict("pass") };
+    merged(json!({ "verdict": "recover", "hold": hold, "give_up_after": duration(give_up_after) }), dial_plan(&dial))
+}
+
+pub fn dial(given: DialVerdict) -> Json {
+    match given {
+        DialVerdict::Pass => verdict("pass"),
+        DialVerdict::Retry(plan) => merged(verdict("retry"), dial_plan(&plan)),
+        DialVerdict::GiveUp => verdict("give-up"),
+    }
+}
+
+/// None for what the host orders by itself.
+pub fn action(Order { client, kind }: Order) -> Option<Json> {
+    let action = match kind {
+        OrderKind::CancelConsumer { channel, tag, reason } => {
+            merged(json!({ "action": "cancel-consumer", "channel": channel, "tag": tag }), reply(&reason))
+        }
+        OrderKind::Resubscribe { channel, tag } => {
+            json!({ "action": "resubscribe-consumer", "channel": channel, "tag": tag })
+        }
+        OrderKind::SetPrefetch { channel, prefetch } => {
+            json!({ "action": "set-prefetch", "channel": channel, "prefetch": prefetch })
+        }
+        OrderKind::CloseChannel { channel, reason } => {
+            merged(json!({ "action": "close-channel", "channel": channel }), reply(&reason))
+        }
+        OrderKind::CloseClient { reason } => merged(json!({ "action": "close-client" }), reply(&reason)),
+        OrderKind::Slow(_) => return None,
+    };
+    Some(merged(action, json!({ "client": client })))
+}

@@ -1,0 +1,120 @@
+//! A guest's answers as the metrics and the shadow log name them.
+
+use crate::plugin::bindings::channels::{CancelVerdict, CloseVerdict};
+use crate::plugin::bindings::clients::LoginVerdict;
+use crate::plugin::bindings::frames::MethodVerdict;
+use crate::plugin::bindings::links::{DialVerdict, Recovery};
+use crate::plugin::bindings::messages::MessageVerdict;
+use crate::plugin::bindings::types::Reply;
+use crate::plugin::stats::Verdict;
+
+pub trait Ruling {
+    /// None for a call that returns nothing.
+    fn kind(&self) -> Option<Verdict>;
+
+    /// Holds nothing from a message's body or headers.
+    fn detail(&self) -> String {
+        String::new()
+    }
+}
+
+fn with(reply: &Reply) -> String {
+    format!("with {} {}", reply.code, reply.text)
+}
+
+impl Ruling for () {
+    fn kind(&self) -> Option<Verdict> {
+        None
+    }
+}
+
+impl Ruling for LoginVerdict {
+    fn kind(&self) -> Option<Verdict> {
+        Some(match self {
+            Self::Allow => Verdict::Allow,
+            Self::Delay(_) => Verdict::Delay,
+            Self::Refuse(_) => Verdict::Refuse,
+            Self::Route(_) => Verdict::Route,
+        })
+    }
+
+    fn detail(&self) -> String {
+        match self {
+            Self::Allow => String::new(),
+            Self::Delay(millis) => format!("for {millis} ms"),
+            Self::Refuse(reply) => with(reply),
+            Self::Route(group) => format!("to {group}"),
+        }
+    }
+}
+
+impl Ruling for MethodVerdict {
+    fn kind(&self) -> Option<Verdict> {
+        Some(match self {
+            Self::Forward => Verdict::Forward,
+            Self::Replace(_) => Verdict::Replace,
+            Self::Refuse(_) => Verdict::Refuse,
+        })
+    }
+
+    fn detail(&self) -> String {
+        if let Self::Refuse(reply) = self { with(reply) } else { String::new() }
+    }
+}
+
+/// Left in the tuple that the call returns, because it is large and moving it shows in a profile.
+impl Ruling for (MessageVerdict,) {
+    #[inline]
+    fn kind(&self) -> Option<Verdict> {
+        Some(match self.0 {
+            MessageVerdict::Forward => Verdict::Forward,
+            MessageVerdict::Change(_) => Verdict::Change,
+            MessageVerdict::Reject(_) => Verdict::Reject,
+            MessageVerdict::Hold(_) => Verdict::Hold,
+        })
+    }
+
+    fn detail(&self) -> String {
+        match &self.0 {
+            MessageVerdict::Reject(rejection) => with(&rejection.reply),
+            MessageVerdict::Hold(millis) => format!("for {millis} ms"),
+            MessageVerdict::Forward | MessageVerdict::Change(_) => String::new(),
+        }
+    }
+}
+
+impl Ruling for CloseVerdict {
+    fn kind(&self) -> Option<Verdict> {
+        Some(match self {
+            Self::Forward => Verdict::Forward,
+            Self::Suppress => Verdict::Suppress,
+            Self::Answer => Verdict::Answer,
+        })
+    }
+}
+
+impl Ruling for CancelVerdict {
+    fn kind(&self) -> Option<Verdict> {
+        Some(if *self == Self::Forward { Verdict::Forward } else { Verdict::Hold })
+    }
+}
+
+impl Ruling for Option<Recovery> {
+    fn kind(&self) -> Option<Verdict> {
+        Some(if self.is_some() { Verdict::Recover } else { Verdict::Pass })
+    }
+
+    fn detail(&self) -> String {
+        self.as_ref().map(|plan| format!("{} clients", plan.hold.len())).unwrap_or_default()
+    }
+}
+
+impl Ruling for DialVerdict {
+    fn kind(&self) -> Option<Verdict> {
+        Some(match self {
+            Self::Pass => Verdict::Pass,
+            Self::Retry(_) => Verdict::Retry,
+            Self::GiveUp => Verdict::GiveUp,
+        })
+    }
+}

@@ -1,0 +1,139 @@
+//! The plugins' part of `/metrics`, gathered at each scrape.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex};
+
+use prometheus::core::{Collector, Desc};
+use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
+
+use super::home::{Home, lock};
+use super::host::metrics::Reading;
+use super::spec::Mode;
+use super::stats::{Action, Cause, Event, Stats, Verdict};
+
+type Kind = (&'static str, &'static str);
+
+const CALLS: Kind = ("amqplug_plugins_calls_total", "Calls into a plugin");
+const SECONDS: Kind = ("amqplug_plugins_call_seconds_total", "Time spent in a plugin; quick calls are sampled");
+const VERDICTS: Kind = ("amqplug_plugins_verdicts_total", "Verdicts that a plugin gave");
+const ACTIONS: Kind = ("amqplug_plugins_actions_total", "Actions that a plugin asked for");
+const FAULTS: Kind = ("amqplug_plugins_faults_total", "Calls into a plugin that failed");
+const SKIPPED: Kind = ("amqplug_plugins_skipped_total", "Events left to on_error because a plugin keeps failing");
+const DROPPED: Kind =
+    ("amqplug_plugins_dropped_updates_total", "A plugin's metric updates that broke a rule or its cap");
+const STORE: Kind = ("amqplug_plugins_store_bytes", "The size of a plugin's store");
+
+#[derive(Clone)]
+pub struct Exposition {
+    homes: Arc<Mutex<Vec<Arc<Home>>>>,
+    description: Desc,
+}
+
+impl Exposition {
+    pub fn new() -> prometheus::Result<Self> {
+        let description = Desc::new(CALLS.0.into(), CALLS.1.into(), Vec::new(), HashMap::new())?;
+        Ok(Self { homes: Arc::default(), description })
+    }
+
+    pub fn show(&self, homes: Vec<Arc<Home>>) {
+        *lock(&self.homes) = homes;
+    }
+}
+
+impl Collector for Exposition {
+    fn desc(&self) -> Vec<&Desc> {
+        vec![&self.description]
+    }
+
+    fn collect(&self) -> Vec<MetricFamily> {
+        let mut families = Families::default();
+        let homes = lock(&self.homes).clone();
+        for home in &homes {
+            families.add_counts(home);
+            families.add_series(home);
+        }
+        families.0.into_values().collect()
+    }
+}
+
+#[derive(Default)]
+struct Families(BTreeMap<String, MetricFamily>);
+
+impl Families {
+    fn add_counts(&mut self, home: &Home) {
+        let total = |count: &dyn Fn(&Stats) -> u64| home.stats.iter().map(|stats| count(stats)).sum::<u64>() as f64;
+        let plugin = ("plugin", home.name.as_str());
+        let mut count = |(name, help): Kind, labels: &[(&str, &str)], value: f64, show_zero: bool| {
+            if show_zero || value > 0.0 {
+                self.add(name, help, labels.iter().copied(), Reading::Counter(value));
+            }
+        };
+        for (index, event) in Event::NAMES.iter().enumerate() {
+            count(CALLS, &[("event", event), plugin], total(&|stats| stats.calls[index].get()), false);
+        }
+        for (way, mode) in [Mode::Enforce, Mode::Shadow].map(|mode| (mode as usize, mode.name())) {
+            for (index, verdict) in Verdict::NAMES.iter().enumerate() {
+                let given = total(&|stats| stats.verdicts[way][index].get());
+                count(VERDICTS, &[("mode", mode), plugin, ("verdict", verdict)], given, false);
+            }
+            for (index, action) in Action::NAMES.iter().enumerate() {
+                let asked = total(&|stats| stats.actions[way][index].get());
+                count(ACTIONS, &[("action", action), ("mode", mode), plugin], asked, false);
+            }
+        }
+        // An alert on a rate misses a series that starts at 1, so these start at 0.
+        for (index, cause) in Cause::NAMES.iter().enumerate() {
+            count(FAULTS, &[("cause", cause), plugin], total(&|stats| stats.faults[index].get()), true);
+        }
+        count(SECONDS, &[plugin], total(&|stats| stats.nanos.get()) / 1e9, true);
+        count(SKIPPED, &[plugin], total(&|stats| stats.skipped.get()), true);
+        count(DROPPED, &[plugin], lock(&home.series).dropped as f64, true);
+        self.add(STORE.0, STORE.1, [plugin].into_iter(), Reading::Gauge(home.store_bytes() as f64));
+    }
+
+    fn add_series(&mut self, home: &Home) {
+        let help = format!("Reported by the plugin {}", home.name);
+        let families = lock(&home.series).snapshot();
+        for (name, family) in families {
+            let name = format!("amqplug_plugin_{}_{name}", home.name.replace('-', "_"));
+            // Plugin `a` with `b_c` and plugin `a-b` with `c` make one name. The earlier plugin keeps it.
+            if !self.0.contains_key(&name) {
+                for (labels, reading) in family.readings() {
+                    self.add(&name, &help, labels, reading);
+                }
+            }
+        }
+    }
+
+    fn add<'a>(&mut self, name: &str, help: &str, labels: impl Iterator<Item = (&'a str, &'a str)>, reading: Reading) {
+        let pairs = labels.map(|(name, value)| {
+            let mut pair = LabelPair::default();
+            pair.set_name(name.into());
+            pair.set_value(value.into());
+            pair
+        });
+        let mut metric = Metric::from_label(pairs.collect());
+        let kind = match reading {
+            Reading::Counter(value) => {
+                let mut counter = Counter::default();
+                counter.set_value(value);
+                metric.set_counter(counter);
+                MetricType::COUNTER
+            }
+            Reading::Gauge(value) => {
+                let mut gauge = Gauge::default();
+                gauge.set_value(value);
+                metric.set_gauge(gauge);
+                MetricType::GAUGE
+            }
+        };
+        let family = self.0.entry(name.into()).or_insert_with(|| {
+            let mut family = MetricFamily::default();
+            family.set_name(name.into());
+            family.set_help(help.into());
+            family.set_field_type(kind);
+            family
+        });
+        family.mut_metric().push(metric);
+    }
+}

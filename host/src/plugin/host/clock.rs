@@ -1,0 +1,49 @@
+//! The `clock` import.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant, SystemTime};
+
+use super::Host;
+use crate::plugin::bindings::clock;
+use crate::state::Time;
+
+pub enum Clock {
+    /// Counts from the moment that the workers count from.
+    Running(Instant),
+    /// Moves only when told to, so that test cases repeat exactly.
+    Still { started: SystemTime, micros: AtomicU64 },
+}
+
+impl Clock {
+    pub fn still() -> Self {
+        // Not 0, which guests like to use for "never".
+        Self::Still { started: SystemTime::now(), micros: AtomicU64::new(1_000_000) }
+    }
+
+    pub fn now(&self) -> Time {
+        match self {
+            Self::Running(epoch) => epoch.elapsed(),
+            Self::Still { micros, .. } => Duration::from_micros(micros.load(Relaxed)),
+        }
+    }
+
+    pub fn advance(&self, by: Duration) {
+        if let Self::Still { micros, .. } = self {
+            micros.fetch_add(by.as_micros() as u64, Relaxed);
+        }
+    }
+}
+
+impl clock::Host for Host {
+    fn monotonic_micros(&mut self) -> u64 {
+        self.version.home.clock.now().as_micros() as u64
+    }
+
+    fn unix_millis(&mut self) -> u64 {
+        let now = match &self.version.home.clock {
+            Clock::Running(_) => SystemTime::now(),
+            still @ Clock::Still { started, .. } => *started + still.now(),
+        };
+        now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as u64
+    }
+}

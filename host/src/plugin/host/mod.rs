@@ -1,0 +1,58 @@
+//! What a guest can reach: one module for each import.
+
+mod actions;
+pub mod clock;
+pub mod log;
+mod memory;
+pub mod metrics;
+pub mod store;
+pub mod views;
+pub mod wasi;
+
+use std::sync::Arc;
+
+use super::bindings::{random, types};
+use super::deadline::Watch;
+use super::version::Version;
+use crate::state::policy::{ClientInfo, Order};
+
+/// The host's side of one instance.
+pub struct Host {
+    version: Arc<Version>,
+    pub watch: Watch,
+    pub memory: memory::Budget,
+    /// The client of the running call.
+    pub client: Option<Arc<ClientInfo>>,
+    /// Present during a tick.
+    pub sight: Option<Box<views::Sight>>,
+    /// What the running call has asked for.
+    pub orders: Vec<Order>,
+    pub wasi: wasi::Sandbox,
+    /// The latest error that the guest logged. A panic hook writes its message just before the trap.
+    pub last_error: Option<(std::time::Instant, String)>,
+    random: fastrand::Rng,
+}
+
+impl Host {
+    pub fn new(version: Arc<Version>) -> Self {
+        Self {
+            watch: Watch::new(version.code.ticker.clone(), version.spec.deadline),
+            memory: memory::Budget::new(version.spec.memory),
+            client: None,
+            sight: None,
+            orders: Vec::new(),
+            wasi: wasi::Sandbox::new(version.home.clone()),
+            last_error: None,
+            random: fastrand::Rng::new(),
+            version,
+        }
+    }
+}
+
+impl types::Host for Host {}
+
+impl random::Host for Host {
+    fn next(&mut self) -> u64 {
+        self.random.u64(..)
+    }
+}

@@ -1,0 +1,166 @@
+//! The `store` import.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use super::Host;
+use crate::plugin::bindings::store::{self, StoreError};
+use crate::plugin::convert::span;
+use crate::plugin::home::lock;
+use crate::state::Time;
+
+/// What an entry is charged beyond its key and value.
+const ENTRY_OVERHEAD: u64 = 64;
+
+struct Entry {
+    value: Box<[u8]>,
+    expires: Option<Time>,
+}
+
+#[derive(Default)]
+pub struct Store {
+    entries: HashMap<Arc<str>, Entry>,
+    expiries: BTreeSet<(Time, Arc<str>)>,
+    size: u64,
+}
+
+/// The terms of one write.
+#[derive(Clone, Copy)]
+struct Terms {
+    expires: Option<Time>,
+    cap: u64,
+}
+
+fn cost(key: &str, value: &[u8]) -> u64 {
+    (key.len() + value.len()) as u64 + ENTRY_OVERHEAD
+}
+
+impl Store {
+    pub fn size(&mut self, now: Time) -> u64 {
+        self.expire(now);
+        self.size
+    }
+
+    fn expire(&mut self, now: Time) {
+        while let Some((_, key)) = self.expiries.first().filter(|(expires, _)| *expires <= now) {
+            self.delete(&key.clone());
+        }
+    }
+
+    fn get(&self, key: &str) -> Option<&[u8]> {
+        self.entries.get(key).map(|entry| &*entry.value)
+    }
+
+    /// Returns the key as it was stored.
+    fn delete(&mut self, key: &str) -> Option<Arc<str>> {
+        let (key, entry) = self.entries.remove_entry(key)?;
+        self.size -= cost(&key, &entry.value);
+        if let Some(expires) = entry.expires {
+            self.expiries.remove(&(expires, key.clone()));
+        }
+        Some(key)
+    }
+
+    fn set(&mut self, key: &str, value: Vec<u8>, Terms { expires, cap }: Terms) -> Result<(), StoreError> {
+        let (old, new) = (self.get(key).map_or(0, |value| cost(key, value)), cost(key, &value));
+        // A swap may have lowered the cap; writes that do not grow the store go on.
+        if new > old && self.size - old + new > cap {
+            return Err(StoreError::Full);
+        }
+        let key = self.delete(key).unwrap_or_else(|| key.into());
+        if let Some(expires) = expires {
+            self.expiries.insert((expires, key.clone()));
+        }
+        self.entries.insert(key, Entry { value: value.into(), expires });
+        self.size += new;
+        Ok(())
+    }
+
+    fn add(&mut self, key: &str, amount: i64, terms: Terms) -> Result<i64, StoreError> {
+        let bytes = self.get(key).map_or(Ok([0; 8]), <[u8; 8]>::try_from).map_err(|_| StoreError::NotANumber)?;
+        let sum = i64::from_le_bytes(bytes).saturating_add(amount);
+        self.set(key, sum.to_le_bytes().into(), terms).map(|()| sum)
+    }
+}
+
+impl Host {
+    fn with_store<T>(&self, lifetime: Option<u64>, operation: impl FnOnce(&mut Store, Terms) -> T) -> T {
+        let home = &self.version.home;
+        let now = home.clock.now();
+        let terms = Terms { expires: lifetime.map(|millis| now + span(millis)), cap: self.version.spec.store_size };
+        let mut store = lock(&home.store);
+        store.expire(now);
+        operation(&mut store, terms)
+    }
+}
+
+impl store::Host for Host {
+    fn get(&mut self, key: String) -> Option<Vec<u8>> {
+        self.with_store(None, |store, _| store.get(&key).map(Vec::from))
+    }
+
+    fn set(&mut self, key: String, value: Vec<u8>, lifetime: Option<u64>) -> Result<(), StoreError> {
+        self.with_store(lifetime, |store, terms| store.set(&key, value, terms))
+    }
+
+    fn delete(&mut self, key: String) {
+        self.with_store(None, |store, _| store.delete(&key));
+    }
+
+    fn compare_and_set(
+        &mut self,
+        key: String,
+        expected: Option<Vec<u8>>,
+        value: Vec<u8>,
+        lifetime: Option<u64>,
+    ) -> Result<bool, StoreError> {
+        self.with_store(lifetime, |store, terms| {
+            if store.get(&key) == expected.as_deref() {
+                store.set(&key, value, terms).map(|()| true)
+            } else {
+                Ok(false)
+            }
+        })
+    }
+
+    fn add(&mut self, key: String, amount: i64, lifetime: Option<u64>) -> Result<i64, StoreError> {
+        self.with_store(lifetime, |store, terms| store.add(&key, amount, terms))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn terms(expires: Option<u64>) -> Terms {
+        Terms { expires: expires.map(Time::from_secs), cap: 200 }
+    }
+
+    #[test]
+    fn expiry_frees_room_and_follows_the_latest_write() {
+        let mut store = Store::default();
+        store.set("a", vec![0; 30], terms(Some(1))).unwrap();
+        store.set("b", vec![0; 30], terms(Some(1))).unwrap();
+        assert_eq!(store.set("c", vec![], terms(None)), Err(StoreError::Full));
+        store.set("b", vec![1], terms(None)).unwrap();
+        assert_eq!(store.size(Time::from_secs(1)), 66);
+        assert_eq!((store.get("a"), store.get("b")), (None, Some(&[1][..])));
+        assert!(store.expiries.is_empty());
+    }
+
+    #[test]
+    fn a_refused_write_keeps_the_old_value() {
+        let mut store = Store::default();
+        store.set("a", vec![7], terms(None)).unwrap();
+        assert_eq!(store.set("a", vec![0; 200], terms(None)), Err(StoreError::Full));
+        assert_eq!(store.add("a", 1, terms(None)), Err(StoreError::NotANumber));
+        assert_eq!(store.get("a"), Some(&[7][..]));
+    }
+
+    #[test]
+    fn sums_saturate() {
+        let mut store = Store::default();
+        assert_eq!(store.add("n", i64::MAX, terms(None)), Ok(i64::MAX));
+        assert_eq!(store.add("n", 1, terms(None)), Ok(i64::MAX));
+    }
+}

@@ -1,0 +1,90 @@
+//! The `views` import.
+
+use std::sync::Arc;
+
+use super::Host;
+use crate::plugin::bindings::types::{Client, ConsumerRef};
+use crate::plugin::bindings::views::{self, Consumer, ConsumerState};
+use crate::plugin::convert::{self, millis, span};
+use crate::state::policy::{ClientInfo, ConsumerQuery, ConsumerStatus, ConsumerView};
+use crate::state::{Census, Time};
+
+const MAX_PAGE: u32 = 256;
+
+/// What a tick can see.
+pub enum Sight {
+    Live(Box<Census>, Time),
+    /// Given by a test case, in order of id.
+    Staged(Vec<Arc<ClientInfo>>, Vec<ConsumerView>),
+}
+
+impl views::Host for Host {
+    fn find_client(&mut self, id: u64) -> Option<Client> {
+        let found = match self.sight.as_deref() {
+            Some(Sight::Live(census, _)) => census.client(id),
+            Some(Sight::Staged(clients, _)) => clients.iter().find(|client| client.id == id),
+            None => self.client.as_ref().filter(|client| client.id == id),
+        };
+        found.map(|client| convert::client(client))
+    }
+
+    fn list_clients(&mut self, after: u64, limit: u32) -> Vec<Client> {
+        let limit = limit.min(MAX_PAGE) as usize;
+        let page = match self.sight.as_deref() {
+            Some(Sight::Live(census, _)) => census.clients_after(after, limit),
+            Some(Sight::Staged(clients, _)) => clients.iter().filter(|client| client.id > after).take(limit).collect(),
+            None => Vec::new(),
+        };
+        page.into_iter().map(|client| convert::client(client)).collect()
+    }
+
+    fn list_consumers(&mut self, query: views::ConsumerQuery) -> Vec<Consumer> {
+        let query = ConsumerQuery {
+            after: query.after,
+            limit: query.limit.min(MAX_PAGE) as usize,
+            stalled_for: query.stalled_for.map(span),
+            status: query.state.map(|state| match state {
+                ConsumerState::Active => ConsumerStatus::Active,
+                ConsumerState::Waiting => ConsumerStatus::Waiting,
+                ConsumerState::Held => ConsumerStatus::Held,
+                ConsumerState::Ending => ConsumerStatus::Ending,
+            }),
+        };
+        let matches = |view: &&ConsumerView| {
+            view.id > query.after
+                && query.stalled_for.is_none_or(|least| view.stalled_for >= least)
+                && query.status.is_none_or(|status| view.status == status)
+        };
+        let page = match self.sight.as_deref() {
+            Some(Sight::Live(census, now)) => census.consumers(*now, query),
+            Some(Sight::Staged(_, consumers)) => consumers.iter().filter(matches).take(query.limit).cloned().collect(),
+            None => Vec::new(),
+        };
+        page.into_iter().map(consumer).collect()
+    }
+}
+
+fn consumer(view: ConsumerView) -> Consumer {
+    Consumer {
+        id: view.id,
+        handle: ConsumerRef { client: view.client, channel: view.channel, tag: view.tag },
+        queue: view.queue,
+        state: match view.status {
+            ConsumerStatus::Active => ConsumerState::Active,
+            ConsumerStatus::Waiting => ConsumerState::Waiting,
+            ConsumerStatus::Held => ConsumerState::Held,
+            ConsumerStatus::Ending => ConsumerState::Ending,
+        },
+        prefetch: view.prefetch,
+        no_ack: view.no_ack,
+        unacked: view.unacked,
+        settled: view.settled,
+        stalled_for: millis(view.stalled_for),
+        stream: view.traits.stream,
+        auto_delete: view.traits.auto_delete,
+        exclusive: view.traits.exclusive,
+        transactional: view.transactional,
+        cancel_notify: view.cancel_notify,
+        not_reading: view.not_reading,
+    }
+}

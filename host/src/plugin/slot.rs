@@ -1,0 +1,325 @@
+//! One plugin on one worker: calls it, counts, and deals with its faults.
+
+use std::collections::{HashSet, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+
+use super::breaker::{Breaker, pause};
+use super::convert::Ruling;
+use super::deadline::cpu_time;
+use super::fault::Fault;
+use super::home::lock;
+use super::host::log::clip;
+use super::host::views::Sight;
+use super::instance::Instance;
+use super::spec::{Mode, OnError};
+use super::stats::{Action, Event, Stats};
+use super::version::{Subscribed, Version};
+use crate::state::Time;
+use crate::state::policy::{ClientInfo, Order, OrderKind};
+
+/// The least time that a first `configure` gets. It runs off the data path.
+const LOAD_DEADLINE: Duration = Duration::from_secs(5);
+/// Two clock reads would add a tenth to a call that is quicker than this, so most go untimed.
+const QUICK_CALL: Duration = Duration::from_micros(5);
+const SAMPLE_EVERY: u32 = 64;
+
+/// What the slots of a chain have in common.
+#[derive(Default)]
+pub struct Desk {
+    pub orders: VecDeque<Order>,
+    pub newest_client: u64,
+}
+
+/// What a call is about.
+#[derive(Clone, Copy)]
+pub struct Occasion<'a> {
+    pub event: Event,
+    pub client: Option<&'a Arc<ClientInfo>>,
+    /// Details for the log.
+    pub about: &'a dyn Fn() -> String,
+}
+
+impl Occasion<'_> {
+    fn describe(&self) -> String {
+        let client = self.client.map(|client| format!("of client {} (user {:?})", client.id, client.user));
+        let parts = [self.event.name().into(), (self.about)(), client.unwrap_or_default()];
+        parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(" ")
+    }
+}
+
+pub enum Answer<V> {
+    Given(V),
+    /// The plugin is in shadow mode, or failed and may be skipped.
+    Ignored,
+    /// It failed, and the operation must fail with it.
+    Refused,
+}
+
+impl<V> Answer<V> {
+    pub fn given(self) -> Option<V> {
+        if let Self::Given(verdict) = self { Some(verdict) } else { None }
+    }
+}
+
+pub struct Slot {
+    pub(super) version: Arc<Version>,
+    /// As of the first `configure`. The core has been told, so later instances cannot change it.
+    pub subscribed: Subscribed,
+    stats: Arc<Stats>,
+    /// None after a rebuild that failed.
+    instance: Option<Instance>,
+    startup_time: Duration,
+    failed_rebuilds: u32,
+    rebuild_at: Time,
+    pub(super) breaker: Breaker,
+    pub(super) next_tick: Option<Time>,
+    failed_ticks: u32,
+    /// The clients whose login this plugin saw, and whose leaving it is therefore told of.
+    pub(super) greeted: HashSet<u64>,
+    /// The next timed call stands for this many.
+    sample_weight: u32,
+    until_sample: u32,
+}
+
+impl Slot {
+    /// Instantiates and configures the plugin for a worker. It blocks, and may run on any thread.
+    pub fn start(version: &Arc<Version>, worker: usize) -> Result<Self> {
+        let before = cpu_time();
+        let started = Instance::start(version, version.spec.deadline.max(LOAD_DEADLINE));
+        let (instance, wanted) = started.map_err(|fault| anyhow!(clip(&fault.text)))?;
+        let mut slot = Self {
+            version: version.clone(),
+            subscribed: Subscribed::check(wanted, &version.code)?,
+            stats: version.home.stats[worker].clone(),
+            instance: None,
+            startup_time: cpu_time() - before,
+            failed_rebuilds: 0,
+            rebuild_at: Time::ZERO,
+            breaker: Breaker::new(version.spec.deadline),
+            next_tick: None,
+            failed_ticks: 0,
+            greeted: HashSet::new(),
+            sample_weight: 1,
+            until_sample: 0,
+        };
+        slot.adopt(instance);
+        Ok(slot)
+    }
+
+    /// Begins work on the worker, in place of `old`.
+    pub(super) fn take_over(&mut self, old: Option<&mut Self>) {
+        self.stats.calls[Event::Configure as usize].add(1);
+        self.stats.nanos.add(self.startup_time.as_nanos() as u64);
+        self.next_tick = self.subscribed.tick.map(|every| self.now() + every);
+        let Some(old) = old else { return };
+        // Frequent swaps must not put the tick off for ever.
+        self.next_tick = self.next_tick.map(|due| old.next_tick.map_or(due, |earlier| earlier.min(due)));
+        if self.subscribed.clients {
+            self.greeted = std::mem::take(&mut old.greeted);
+        }
+    }
+
+    /// Readies the plugin for a test case: its faults are forgiven, its tick is due, and it knows `client`.
+    pub(super) fn rehearse(&mut self, client: u64) {
+        (self.breaker, self.rebuild_at) = (Breaker::new(self.version.spec.deadline), Time::ZERO);
+        self.next_tick = self.next_tick.and(Some(Time::ZERO));
+        self.greeted.extend(self.subscribed.clients.then_some(client));
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.version.spec.name
+    }
+
+    pub(super) fn now(&self) -> Time {
+        self.version.home.clock.now()
+    }
+
+    fn adopt(&mut self, mut instance: Instance) {
+        if self.subscribed.wants_bodies() {
+            instance.allow_bodies(self.version.spec.memory);
+        }
+        self.instance = Some(instance);
+    }
+
+    /// Makes one call. `check` turns the guest's answer into a verdict that the core can trust.
+    #[inline]
+    pub(super) fn ask<W: Ruling, V>(
+        &mut self,
+        desk: &mut Desk,
+        occasion: &Occasion,
+        call: impl FnOnce(&mut Instance) -> wasmtime::Result<W>,
+        check: impl FnOnce(&mut W) -> Result<V, Fault>,
+    ) -> Answer<V> {
+        let is_healthy = self.breaker.is_at_rest() && self.instance.is_some();
+        if !is_healthy && !self.recuperate(desk, occasion) {
+            self.stats.skipped.add(1);
+            return self.failure();
+        }
+        let Some(instance) = &mut self.instance else { return self.failure() };
+        let host = instance.host();
+        if host.client.as_ref().map(Arc::as_ptr) != occasion.client.map(Arc::as_ptr) {
+            host.client = occasion.client.cloned();
+        }
+        self.stats.calls[occasion.event as usize].add(1);
+        let started = (self.until_sample == 0).then(Instant::now);
+        let mut answer = call(instance);
+        let checked_in = instance.host().watch.stop();
+        let has_orders = !instance.host().orders.is_empty();
+        match started {
+            Some(started) => self.note_time(started.elapsed(), answer.is_ok()),
+            None => self.until_sample -= 1,
+        }
+        let ruling = match answer {
+            Ok(ref mut ruling) => ruling,
+            Err(error) => return self.fail(desk, occasion, error.into(), checked_in),
+        };
+        let verdict = match check(ruling) {
+            Ok(verdict) => verdict,
+            Err(fault) => return self.fail(desk, occasion, fault, checked_in),
+        };
+        let mode = self.version.spec.mode;
+        if has_orders {
+            self.pass_orders(desk);
+        }
+        if let Some(kind) = ruling.kind() {
+            self.stats.verdicts[mode as usize][kind as usize].add(1);
+            if mode == Mode::Shadow && kind.has_effect() {
+                self.version
+                    .home
+                    .log
+                    .shadow(|| format!("{}: {} {}", occasion.describe(), kind.name(), ruling.detail()));
+            }
+        }
+        if mode == Mode::Shadow { Answer::Ignored } else { Answer::Given(verdict) }
+    }
+
+    pub(super) fn tick(&mut self, desk: &mut Desk, now: Time, sight: &mut Option<Box<Sight>>) {
+        let (before, mut failed) = (cpu_time(), false);
+        let call = |instance: &mut Instance| {
+            instance.host().sight = sight.take();
+            let answer = instance.call(instance.exports.tick, ());
+            *sight = instance.host().sight.take();
+            failed = answer.is_err();
+            answer
+        };
+        self.ask(desk, &Occasion { event: Event::Tick, client: None, about: &String::new }, call, |()| Ok(()));
+        self.failed_ticks = if failed { self.failed_ticks.saturating_add(1) } else { 0 };
+        let rest = if failed { pause(cpu_time() - before, self.failed_ticks) } else { Duration::ZERO };
+        // Counted from the end of the call, so that a slow tick leaves time for traffic.
+        self.next_tick = self.subscribed.tick.map(|every| self.now().max(now) + every.max(rest));
+    }
+
+    fn note_time(&mut self, took: Duration, succeeded: bool) {
+        // A fault says nothing about the calls that went untimed before it.
+        let weight = if succeeded { self.sample_weight } else { 1 };
+        self.stats.nanos.add(took.as_nanos() as u64 * u64::from(weight));
+        self.sample_weight = if took < QUICK_CALL { SAMPLE_EVERY } else { 1 };
+        self.until_sample = self.sample_weight - 1;
+    }
+
+    fn pass_orders(&mut self, desk: &mut Desk) {
+        let orders = self.instance.as_mut().map(|instance| std::mem::take(&mut instance.host().orders));
+        let mode = self.version.spec.mode;
+        for order in orders.into_iter().flatten() {
+            let action = match order.kind {
+                OrderKind::CancelConsumer { .. } => Action::CancelConsumer,
+                OrderKind::Resubscribe { .. } => Action::ResubscribeConsumer,
+                OrderKind::SetPrefetch { .. } => Action::SetPrefetch,
+                OrderKind::CloseChannel { .. } => Action::CloseChannel,
+                OrderKind::CloseClient { .. } => Action::CloseClient,
+                OrderKind::Slow(_) => continue,
+            };
+            self.stats.actions[mode as usize][action as usize].add(1);
+            match mode {
+                Mode::Enforce => desk.orders.push_back(order),
+                Mode::Shadow => self.version.home.log.shadow(|| format!("client {}: {}", order.client, action.name())),
+            }
+        }
+    }
+
+    fn failure<V>(&self) -> Answer<V> {
+        match (self.version.spec.mode, self.version.spec.on_error) {
+            (Mode::Enforce, OnError::Refuse) => Answer::Refused,
+            _ => Answer::Ignored,
+        }
+    }
+
+    /// `checked_in` is the CPU time at which the call was first seen running.
+    #[cold]
+    fn fail<V>(
+        &mut self,
+        desk: &mut Desk,
+        occasion: &Occasion,
+        fault: Fault,
+        checked_in: Option<Duration>,
+    ) -> Answer<V> {
+        let since = checked_in.unwrap_or_else(cpu_time);
+        let fault = match self.instance.take() {
+            Some(mut instance) => instance.explain(fault),
+            None => fault,
+        };
+        self.report(&fault, &occasion.describe());
+        self.rebuild();
+        let (now, burnt) = (self.now(), cpu_time().saturating_sub(since));
+        self.breaker.charge(now, burnt, desk.newest_client);
+        if let Some(client) = occasion.client.filter(|_| occasion.event != Event::Gone) {
+            let slow = self.breaker.blame(now, burnt, client);
+            if self.version.spec.mode == Mode::Enforce {
+                desk.orders.push_back(Order { client: client.id, kind: OrderKind::Slow(slow) });
+            }
+        }
+        self.failure()
+    }
+
+    fn report(&self, fault: &Fault, during: &str) {
+        let home = &self.version.home;
+        self.stats.faults[fault.cause as usize].add(1);
+        *lock(&home.last_fault) = Some(clip(&fault.text));
+        home.log.fault(&format!("fault ({}) in {during}: {fault}", fault.cause.name()));
+    }
+
+    fn rebuild(&mut self) {
+        let before = cpu_time();
+        self.stats.calls[Event::Configure as usize].add(1);
+        let limit = Duration::from_millis((self.version.spec.deadline + self.startup_time * 4).as_millis() as u64);
+        let started = Instance::start(&self.version, limit);
+        let took = cpu_time() - before;
+        self.stats.nanos.add(took.as_nanos() as u64);
+        match started {
+            Ok((instance, _)) => {
+                self.failed_rebuilds = 0;
+                self.adopt(instance);
+            }
+            Err(fault) => {
+                self.report(&fault, "restart");
+                self.failed_rebuilds = self.failed_rebuilds.saturating_add(1);
+                self.rebuild_at = self.now() + pause(took + Duration::from_millis(25), self.failed_rebuilds);
+            }
+        }
+    }
+
+    /// Says whether a plugin that has failed lately is to be called.
+    #[cold]
+    fn recuperate(&mut self, desk: &Desk, occasion: &Occasion) -> bool {
+        let now = self.now();
+        if !self.breaker.admits(now, occasion.client.map(|client| client.id)) {
+            // Once, and then ever more rarely.
+            if (self.stats.skipped.get() + 1).is_power_of_two() {
+                self.version
+                    .home
+                    .log
+                    .fault(&format!("it keeps failing, so on_error decides the {}", occasion.describe()));
+            }
+            return false;
+        }
+        if self.instance.is_none() && now >= self.rebuild_at {
+            let before = cpu_time();
+            self.rebuild();
+            self.breaker.charge(self.now(), cpu_time() - before, desk.newest_client);
+        }
+        self.instance.is_some()
+    }
+}

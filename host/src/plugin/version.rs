@@ -1,0 +1,106 @@
+//! One compiled file with its settings, and what it subscribes to.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+
+use super::bindings::lifecycle::{MessageParts, Subscriptions};
+use super::bindings::types;
+use super::convert::span;
+use super::home::Home;
+use super::load::Code;
+use super::spec::PluginSpec;
+use crate::frame::MethodId;
+use crate::state::policy::{Direction, Interests};
+
+const MIN_TICK: Duration = Duration::from_millis(10);
+const MAX_METHOD_FILTERS: usize = 256;
+
+pub struct Version {
+    pub spec: PluginSpec,
+    pub code: Arc<Code>,
+    pub home: Arc<Home>,
+    /// Rises with each version of its name.
+    pub(super) serial: u64,
+}
+
+impl Version {
+    pub fn new(spec: PluginSpec, code: Arc<Code>, home: Arc<Home>) -> Arc<Self> {
+        Arc::new(Self { serial: home.next_serial(), spec, code, home })
+    }
+}
+
+/// Checked subscriptions.
+#[derive(Clone, Debug)]
+pub struct Subscribed {
+    pub(super) clients: bool,
+    pub(super) frames: Interests,
+    pub(super) publishes: Option<MessageParts>,
+    pub(super) deliveries: Option<MessageParts>,
+    pub(super) closes: bool,
+    pub(super) cancels: bool,
+    pub(super) links: bool,
+    pub(super) tick: Option<Duration>,
+}
+
+impl Subscribed {
+    pub(super) fn check(wanted: Subscriptions, code: &Code) -> Result<Self> {
+        let Subscriptions { clients, methods, publishes, deliveries, closes, cancels, links, tick_every } = wanted;
+        for (subscription, is_wanted, interface) in [
+            ("clients", clients, "clients"),
+            ("methods", !methods.is_empty(), "frames"),
+            ("publishes", publishes.is_some(), "messages"),
+            ("deliveries", deliveries.is_some(), "messages"),
+            ("closes", closes, "channels"),
+            ("cancels", cancels, "channels"),
+            ("links", links, "links"),
+        ] {
+            if is_wanted && !code.exports.contains(&interface) {
+                bail!("it subscribes to {subscription} but does not export the interface {interface}");
+            }
+        }
+        let tick = tick_every.map(span);
+        ensure!(tick.is_none_or(|every| every >= MIN_TICK), "its tick-every is under {MIN_TICK:?}");
+        ensure!(methods.len() <= MAX_METHOD_FILTERS, "it has more than {MAX_METHOD_FILTERS} method filters");
+        let methods = methods.iter().map(|filter| {
+            let direction = match filter.direction {
+                types::Direction::ToBroker => Direction::ToBroker,
+                types::Direction::ToClient => Direction::ToClient,
+            };
+            (direction, MethodId(filter.class_id, filter.method_id))
+        });
+        let frames =
+            Interests { publishes: publishes.is_some(), deliveries: deliveries.is_some(), methods: methods.collect() };
+        Ok(Self { clients, frames, publishes, deliveries, closes, cancels, links, tick })
+    }
+
+    pub(super) fn wants_bodies(&self) -> bool {
+        [self.publishes, self.deliveries].iter().flatten().any(|parts| parts.body)
+    }
+
+    /// One entry for each subscription, for people.
+    pub fn describe(&self) -> Vec<String> {
+        let flags =
+            [("clients", self.clients), ("closes", self.closes), ("cancels", self.cancels), ("links", self.links)];
+        let mut entries: Vec<_> = flags.iter().filter(|(_, on)| *on).map(|(name, _)| name.to_string()).collect();
+        for (name, parts) in [("publishes", self.publishes), ("deliveries", self.deliveries)] {
+            entries.extend(parts.map(|parts| match (parts.properties, parts.body) {
+                (false, false) => name.into(),
+                (true, false) => format!("{name} with properties"),
+                (false, true) => format!("{name} with body"),
+                (true, true) => format!("{name} with properties and body"),
+            }));
+        }
+        entries.extend(self.frames.methods.iter().map(|&(direction, id)| {
+            let target = if direction == Direction::ToBroker { "broker" } else { "client" };
+            match id {
+                MethodId(0, 0) => format!("all methods to {target}"),
+                MethodId(class, 0) => format!("class {class} to {target}"),
+                id => format!("{id} to {target}"),
+            }
+        }));
+        entries.extend(self.tick.map(|every| format!("tick every {}", humantime::format_duration(every))));
+        entries
+    }
+}

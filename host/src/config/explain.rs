@@ -3,7 +3,9 @@
 /// The known word most like `word`.
 pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();
-    let likeness = |known: &str| strsim::jaro_winkler(&word, known) + strsim::sorensen_dice(&word, known);
+    // A slip of the finger is likelier than a half-remembered name.
+    let slip = |known: &str| 3usize.saturating_sub(strsim::damerau_levenshtein(&word, known)) as f64;
+    let likeness = |known: &str| slip(known) + strsim::jaro_winkler(&word, known) + strsim::sorensen_dice(&word, known);
     known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
@@ -27,6 +29,8 @@ pub(super) fn toml_error(error: &toml::de::Error, text: &str) -> String {
         return message;
     };
     let line = before.matches('\n').count() + 1;
+    let pasted = text.lines().nth(line - 1).is_some_and(|line| line.contains(['\u{a0}', '“', '”', '‘', '’']));
+    let message = if pasted { message + "; the line has a no-break space or curly quotes" } else { message };
     let key = before.rsplit('\n').next().and_then(|start| start.split_once('=')).map(|(key, _)| key.trim());
     match key.filter(|key| !unknown_key && key.chars().all(|c| c.is_alphanumeric() || "_.-".contains(c))) {
         Some(key) => format!("line {line}: {key}: {message}"),

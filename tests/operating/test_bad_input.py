@@ -1,0 +1,126 @@
+"""Every mistake at start-up gives one message that names its cause."""
+
+import socket
+
+import pytest
+
+from harness import free_port, run_amqplug
+
+URL = "amqp://127.0.0.1:1"
+
+
+def refusal(*arguments, **options):
+    done = run_amqplug(*arguments, **options)
+    assert done.returncode in (1, 2) and done.stdout == ""
+    assert done.stderr.count("error:") == 1, done.stderr
+    assert "hunter2" not in done.stderr
+    return done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "no upstream"),
+        (["--frobnicate", URL], "--frobnicate"),
+        (["-p", "70000", URL], '"70000" is not a port'),
+        (["-p"], "--port"),
+        (["-t", "soon", URL], '"soon" is not a duration'),
+        (["-t", "-5", URL], '"-5" is not a duration'),
+        (["--workers", "0", URL], "workers must be from 1"),
+        (["--max-upstream-channels", "65536", URL], "--max-upstream-channels"),
+        (["-l", "0.0.0.0:5673", URL], "the port is a setting of its own"),
+        (["-p", "6000", "-b", "6000", URL], "localhost:6000 is given twice"),
+        (["-c", "absent.toml", URL], "cannot read absent.toml: No such file"),
+        (["-c", "/", URL], "Is a directory"),
+        (["-c", "/dev/zero", URL], "larger than 4 MiB"),
+        (["-p0", "-b0", "--plugin", "absent.wasm", URL], "absent.wasm"),
+        (["-p0", "-b0", "--plugin", __file__, URL], "test_bad_input"),
+        (["localhost:5672"], "must start with amqp://"),
+        (["http://user:hunter2@localhost"], "scheme must be amqp or amqps"),
+        (["amqp://user:hunter2@localhost:99999"], "invalid port"),
+        (["amqp://user:1/hunter2@localhost"], "unescaped"),
+        (["amqp://"], "no host"),
+        (["-p", "amqp://user:hunter2@localhost"], "is not a port"),
+        (["status", "amqp://user:hunter2@localhost"], "unexpected argument"),
+        (["stauts"], "did you mean `amqplug status`"),
+        (["-p", "5000", "status"], "the command comes before its flags"),
+        (["tap", "--method", "basic.pubish"], "did you mean basic.publish"),
+    ],
+)
+def test_arguments(arguments, cause, tmp_path):
+    assert cause in refusal(*arguments, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("AMQP_URL", "amqp://user:hunter2@"),
+        ("HTTP_PORT", "tcp://10.0.0.1:80"),
+        ("LOG_LEVEL", "loud"),
+        ("TERM_TIMEOUT", "1 fortnight"),
+        ("AMQPLUG_WORKERS", "many"),
+    ],
+)
+def test_variables(name, value):
+    assert f"error: {name}: " in refusal("check", env={"AMQP_URL": URL, name: value})
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('\nupsteam = "amqp://user:hunter2@a"', "line 2: unknown key `upsteam`; did you mean `upstream`?"),
+        ("[pool]\r\n\r\nidle_timout = 5", "line 3: unknown key `idle_timout`; did you mean `idle_timeout`?"),
+        ("[limit]\nclients = 5", "line 1: unknown key `limit`; did you mean `limits`?"),
+        ("[[listen]]\n[[listen]]\nprot = 1", "line 3: unknown key `prot`; did you mean `port`?"),
+        ('[listen]\ntls = { crt = "a", key = "b" }', "line 2: unknown key `crt`; did you mean `cert`?"),
+        ('[[plugin]]\nname = "reconnect"\nenable = false', "line 3: unknown key `enable`; did you mean `enabled`?"),
+        ('upstream = "amqp://user:hunter2@a', "line 1"),
+        ('workers = "amqp://user:hunter2@a"', "line 1: workers"),
+        ('upstream = [\n"amqp://a",\n"ftp://user:hunter2@b",\n]', "line 3"),
+        ('[pool]\nidle_timeout = "5 parsecs"', 'line 2: idle_timeout: "5 parsecs" is not a duration'),
+        ('[limits]\nmessage_size = "1,5 MB"', 'line 2: message_size: "1,5 MB" is not a size'),
+        ("workers\u00a0= 2", "no-break space"),
+        ("[limits]\nclients = -1", "line 2: clients"),
+        ('[limits]\nframe_size = "4kB"', "limits.frame_size, in bytes, must be from 4096"),
+        ("[limits]\ntable_depth = 100000", "limits.table_depth must be from 2 to 1000"),
+        ("[limits]\nhandshake_timeout = 0", "limits.handshake_timeout must be at least 1ms"),
+        ('[pool]\nheartbeat = "500ms"', "whole number of seconds"),
+        ('[groups.europe]\nupstream = "amqp://a"\n[[route]]\nvhost = "*"\ngroup = "eu"', "did you mean `europe`?"),
+        ("[groups.eu]\nupstream = []", "groups.eu: upstream is empty"),
+        ('[listen]\nunix = "a.sock"\nport = 1', "give `unix`, or `address` and `port`"),
+        ('[listen]\nproxy_protocol = ["10.0.0.0/33"]', "is not an IP address or a network"),
+        ('[listen]\ntls = { cert = "absent.pem", key = "k" }', "absent.pem: No such file"),
+        ('[upstream_tls]\nca = "bad.toml"', "bad.toml holds no certificate"),
+        ('[upstream_tls]\ncert = "a.pem"', "cert and key go together"),
+        ('[[plugin]]\nname = "no-such-plugin"', "no-such-plugin"),
+        ('[[plugin]]\nname = "reconnect"\nconfig = { give_up_after = "whenever" }', "give_up_after"),
+        ("[main]\n; a note\nlog_levl = info", "line 3: unknown key `log_levl`; did you mean `log_level`?"),
+        ("[main]\n[listener]", "line 2: unknown section `listener`; did you mean `listen`?"),
+        ("[main]\nterm_timeout = soon", "line 2: term_timeout"),
+        ("[main]\nupstream amqp", "line 2: expected `key = value`"),
+        ("\0asm\1\0\0\0", "line 1 is not UTF-8 text"),
+    ],
+)
+def test_files(text, cause, tmp_path):
+    (tmp_path / "bad.toml").write_bytes(text.encode())
+    assert cause in refusal("check", "-c", tmp_path / "bad.toml", URL)
+
+
+@pytest.mark.parametrize(("flag", "other"), [("-p", "-b"), ("-b", "-p")])
+def test_a_port_in_use(flag, other, folder):
+    with socket.create_server(("127.0.0.1", free_port())) as taken:
+        port = taken.getsockname()[1]
+        message = refusal(flag, str(port), other, "0", URL, env={"TMPDIR": str(folder)})
+    assert f"cannot listen on localhost:{port}: Address already in use" in message
+
+
+def test_a_file_in_the_way_of_a_socket_is_left_alone(folder):
+    (folder / "precious").write_text("keep me")
+    (folder / "amqplug.toml").write_text('[listen]\nunix = "precious"')
+    for arguments in ["-c", folder / "amqplug.toml"], ["--control-socket", folder / "precious"]:
+        assert "not a socket" in refusal(*arguments, "-p", "0", "-b", "0", URL, env={"TMPDIR": str(folder)})
+    assert (folder / "precious").read_text() == "keep me"
+
+
+def test_a_command_with_no_proxy_to_ask(folder):
+    assert "no proxy is running" in refusal("status", "-p", "1", env={"TMPDIR": str(folder)})

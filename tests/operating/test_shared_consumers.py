@@ -1,0 +1,66 @@
+"""pool.share_consumers, for brokers that cap connections."""
+
+import pytest
+
+from harness import ConnectionClosed, Disconnected, eventually
+
+SHARING = "[pool]\nshare_consumers = true\n"
+
+
+def consume(proxy, relay, queue, prefetch, receive_buffer=None, **fields):
+    channel = proxy.connect(receive_buffer=receive_buffer).channel()
+    channel.consume(queue, prefetch=prefetch, **fields)
+    return channel, relay.link_of("basic.consume", queue=queue)
+
+
+def test_acking_consumers_share_a_link_apart_from_publishers(start_proxy, relay, make_queue, make_bystander):
+    proxy = start_proxy(SHARING)
+    publisher = make_bystander(proxy)
+    queues = [make_queue() for _ in range(5)]
+    channels, links = zip(*(consume(proxy, relay, queue, 10) for queue in queues), strict=True)
+    assert len(set(links)) == 1 and publisher.link not in links
+    for queue, channel in zip(queues, channels, strict=True):
+        publisher.channel.publish_confirmed(queue, queue.encode())
+        delivery = channel.delivery()
+        assert (delivery.body, delivery.delivery_tag) == (queue.encode(), 1)
+        channel.ack(delivery)
+    assert sorted(link["role"] for link in proxy.json("links") if link["channels"]) == ["consumers", "shared"]
+
+
+@pytest.mark.parametrize(("config", "prefetch", "no_ack"), [("", 10, False), (SHARING, 0, False), (SHARING, 10, True)])
+def test_other_consumers_keep_a_link_each(start_proxy, relay, make_queue, config, prefetch, no_ack):
+    proxy = start_proxy(config)
+    assert len({consume(proxy, relay, make_queue(), prefetch, no_ack=no_ack)[1] for _ in range(3)}) == 3
+
+
+@pytest.mark.parametrize("how", ["crash", "bad ack"])
+def test_a_neighbours_trouble_requeues_only_its_own(start_proxy, relay, node, make_queue, how):
+    proxy = start_proxy(SHARING)
+    theirs, ours = make_queue(), make_queue()
+    node.fill(theirs, [b"theirs"])
+    node.fill(ours, [b"first", b"second"])
+    (neighbour, shared), (channel, link) = consume(proxy, relay, theirs, 1), consume(proxy, relay, ours, 1)
+    assert shared is link
+    neighbour.delivery()
+    if how == "crash":
+        neighbour.client.crash()
+    else:
+        neighbour.ack(99)
+        assert neighbour.expect_closed().code == 406
+    eventually(lambda: node.count(theirs) == 1)
+    channel.ack(channel.delivery())
+    assert channel.delivery().body == b"second" and link.open
+
+
+def test_one_that_overruns_its_buffer_is_disconnected_and_requeued(start_proxy, relay, node, make_queue):
+    proxy = start_proxy(SHARING + '[limits]\nbuffer_per_client = "256KiB"')
+    flooded, calm = make_queue(), make_queue()
+    channel, link = consume(proxy, relay, calm, 1)
+    stuck, shared = consume(proxy, relay, flooded, 1000, receive_buffer=4096)
+    assert shared is link
+    node.fill(flooded, [bytes(100_000)] * 200)
+    eventually(lambda: (node.consumers(flooded), node.count(flooded)) == (0, 200), "the messages to be requeued")
+    node.fill(calm, [b"still here"])
+    assert channel.delivery().body == b"still here" and link.open
+    with pytest.raises((ConnectionClosed, Disconnected)):
+        stuck.deliveries(201)

@@ -103,7 +103,8 @@ class CarelessClient:
         self.unread = b""
         self.socket.sendall(frame.ProtocolHeader().marshal())
         self.expect(spec.Connection.Start)
-        login = f"\0{parameters.credentials.username}\0{parameters.credentials.password}"
+        credentials: Any = parameters.credentials
+        login = f"\0{credentials.username}\0{credentials.password}"
         tune = self.ask(0, spec.Connection.StartOk({}, "PLAIN", login), spec.Connection.Tune)
         self.socket.sendall(frame.Method(0, spec.Connection.TuneOk(tune.channel_max, tune.frame_max, 0)).marshal())
         self.ask(0, spec.Connection.Open(parameters.virtual_host), spec.Connection.OpenOk)
@@ -122,8 +123,8 @@ class CarelessClient:
                 raise TourError(f"the proxy hung up instead of sending {reply.__name__}")
             self.unread += data
         self.unread = self.unread[length:]
-        if not isinstance(received.method, reply):
-            raise TourError(f"expected {reply.__name__}, received {received.method}")
+        if not isinstance(received, frame.Method) or not isinstance(received.method, reply):
+            raise TourError(f"expected {reply.__name__}, received {received}")
         return received.method
 
     def close(self) -> None:

@@ -50,11 +50,13 @@ fn nanos(mut text: &[u8]) -> Option<u64> {
     loop {
         let number = take(&mut text, |byte| byte.is_ascii_digit() || byte == b'.');
         let name = take(&mut text, |byte| byte.is_ascii_alphabetic() || !byte.is_ascii());
-        let unit = match UNITS.iter().find(|(names, _)| names.iter().any(|known| known.as_bytes() == name)) {
-            Some(&(_, unit)) => unit,
-            None if name.is_empty() && total.is_none() && text.is_empty() => SECOND,
-            None => return None,
-        };
+        let unit =
+            match UNITS.iter().find(|(names, _)| names.iter().any(|known| known.as_bytes().eq_ignore_ascii_case(name)))
+            {
+                Some(&(_, unit)) => unit,
+                None if name.is_empty() && total.is_none() && text.is_empty() => SECOND,
+                None => return None,
+            };
         total = Some(scale(number, unit)?.checked_add(total.unwrap_or(0))?);
         if text.is_empty() {
             return total;
@@ -89,7 +91,11 @@ pub struct Size(pub u64);
 
 impl<'de> Deserialize<'de> for Size {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let parse = |text: &str| text.parse::<bytesize::ByteSize>().ok().map(|size| Self(size.as_u64()));
+        let parse = |text: &str| {
+            let plain = text.trim().to_ascii_lowercase().replace('_', "").replace("bytes", "b");
+            // The conversion saturates, so the largest value means an overflow.
+            plain.parse::<bytesize::ByteSize>().ok().map(|size| Self(size.as_u64())).filter(|size| size.0 < u64::MAX)
+        };
         deserializer.deserialize_newtype_struct(SCALAR, Scalar("a size such as \"64KiB\" or \"1MB\"", parse))
     }
 }

@@ -3,6 +3,7 @@
 mod check;
 mod list;
 mod load;
+mod new;
 mod options;
 mod test;
 
@@ -16,6 +17,8 @@ use crate::admin::plugins::{PluginReport, PluginRequest};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Write a small plugin project in Rust, Python, JavaScript or C
+    New(new::Args),
     /// Show a plugin's interfaces and subscriptions, or why it cannot load
     Check(Box<check::Args>),
     /// Play events against a plugin, with no broker, and compare its verdicts
@@ -48,6 +51,7 @@ pub struct Named {
 impl Command {
     pub fn run(self) -> Result<ExitCode> {
         match self {
+            Self::New(args) => args.run(),
             Self::Check(args) => check::run(&args),
             Self::Test(args) => return test::run(&args),
             Self::Load(args) => load::run(*args),

@@ -1,0 +1,40 @@
+import "./runtime.js";
+
+const settings = { max_size: 1 << 20 };
+
+export const lifecycle = {
+  configure(config) {
+    for (const [key, value] of Object.entries(JSON.parse(config))) {
+      if (!Object.hasOwn(settings, key)) throw `unknown setting \`${key}\``;
+      if (!Number.isInteger(value)) throw `${key}: expected a whole number`;
+      settings[key] = value;
+    }
+    return {
+      publishes: { properties: false, body: false },
+      deliveries: null,
+      clients: false,
+      methods: [],
+      closes: false,
+      cancels: false,
+      links: false,
+      tickEvery: null,
+    };
+  },
+
+  tick() {},
+};
+
+export const messages = {
+  onPublish(message) {
+    if (message.size > settings.max_size) {
+      console.log(`rejected ${message.size} bytes for ${message.routingKey}`);
+      return { tag: "reject", val: { reply: { code: 406, text: "the message is too large" }, requeue: false } };
+    }
+    const mark = { name: "checked-by", value: { tag: "text", val: "{{name}}" } };
+    return { tag: "change", val: { setHeaders: [mark], removeHeaders: [] } };
+  },
+
+  onDelivery(message, delivery) {
+    return { tag: "forward" };
+  },
+};

@@ -1,0 +1,103 @@
+"""Runs the commands of docs/writing-plugins.md outside the repository, and checks the output that it shows."""
+
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+import types
+from pathlib import Path
+
+import pytest
+
+from harness import BINARY, ROOT, eventually, free_port, run_amqplug, unique
+from harness.client import Client
+from harness.proxy import environment
+from harness.support import is_listening
+
+pytestmark = pytest.mark.timeout(1200)
+
+TUTORIAL = (ROOT / "docs/writing-plugins.md").read_text()
+SECTIONS = dict(re.findall(r"^## (.+?)\n(.*?)(?=^## |\Z)", TUTORIAL, re.MULTILINE | re.DOTALL))
+LANGUAGES = {"Rust": "in-rust", "Python": "in-python", "JavaScript": "in-js", "C": "in-c"}
+
+
+def blocks(section, kind):
+    return re.findall(rf"^```{kind}\n(.*?)^```", SECTIONS[section], re.MULTILINE | re.DOTALL)
+
+
+def steps(section):
+    """Each command, with the lines that it is shown to print."""
+    for step in re.split(r"^\$ ", "".join(blocks(section, "console")), flags=re.MULTILINE)[1:]:
+        command, *shown = step.splitlines()
+        yield command, shown
+
+
+def run(shell, command, shown):
+    done = subprocess.run(["bash", "-c", command], cwd=shell.folder, env=shell.env, capture_output=True, text=True)
+    report = f"$ {command}\n{done.stdout}{done.stderr}"
+    assert done.returncode == 0 and set(shown) <= set(done.stdout.splitlines()), report
+
+
+@pytest.fixture(scope="module")
+def shell(broker, build_env):
+    """The reader's terminal after the first section. Only the ports differ from the page."""
+    with tempfile.TemporaryDirectory(prefix="amqplug-") as name:
+        folder, port = Path(name), free_port()
+        (folder / "bin").mkdir()
+        (folder / "bin/amqplug").symlink_to(BINARY)
+        (folder / "send.py").write_text(blocks("Start a proxy", "python")[0].replace("5673", str(port)))
+        settings = {"LISTEN_PORT": str(port), "HTTP_PORT": str(free_port())}
+        settings |= {"AMQPLUG_CONTROL_SOCKET": f"{folder}/control.sock", "PATH": f"{folder}/bin:{os.environ['PATH']}"}
+        shell = types.SimpleNamespace(folder=folder, port=port, env=environment(build_env | settings))
+        proxy = None
+        try:
+            for command, shown in steps("Start a proxy"):
+                if command.endswith("&"):
+                    arguments = shlex.split(command[:-1].replace("amqp://localhost", broker.url))
+                    with (folder / "log").open("w") as log:
+                        proxy = subprocess.Popen(arguments, cwd=folder, env=shell.env, stdout=log, stderr=log)
+                    eventually(lambda: is_listening(port), "the proxy to listen", timeout=180)
+                else:
+                    run(shell, command, shown)
+            yield shell
+        finally:
+            if proxy:
+                proxy.kill()
+                proxy.wait()
+
+
+def test_no_section_with_commands_is_left_out():
+    assert {title for title in SECTIONS if blocks(title, "console")} == {"Start a proxy", *LANGUAGES}
+
+
+@pytest.mark.parametrize(("language", "name"), LANGUAGES.items())
+def test_from_nothing_to_a_hot_swap(shell, language, name):
+    # One connection, opened before the first load, must see each version in turn.
+    channel = Client(shell.port).channel(confirm=True)
+    accepted = []
+    for command, shown in steps(language):
+        run(shell, command, shown)
+        if command.startswith("amqplug plugin new"):
+            for excerpt in blocks(language, "rust"):
+                assert excerpt in (shell.folder / name / "src/lib.rs").read_text()
+        if re.match("amqplug plugin (load|unload)", command):
+            channel.publish(unique("nowhere"), b"hello again")
+            accepted.append(channel.confirms()[channel.published])
+    assert accepted == [False, True, True]
+    assert any(name in line and "rejected 11 bytes" in line for line in (shell.folder / "log").read_text().splitlines())
+
+
+@pytest.mark.parametrize("name", ["My Filter", "9lives", 'a"b', "..", "x" * 65])
+def test_new_refuses_a_name_that_would_not_build(tmp_path, name):
+    done = run_amqplug("plugin", "new", name, cwd=tmp_path)
+    assert done.returncode != 0 and "cannot name a plugin" in done.stderr
+    assert not any(tmp_path.iterdir())
+
+
+def test_new_overwrites_nothing(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/build").write_text("my work")
+    done = run_amqplug("plugin", "new", tmp_path / "mine")
+    assert done.returncode != 0 and "already exists" in done.stderr
+    assert (tmp_path / "mine/build").read_text() == "my work"

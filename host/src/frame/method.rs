@@ -22,6 +22,19 @@ impl MethodId {
             _ => Self(0, 0),
         }
     }
+
+    /// The broker's answer, if this is a request that a client can make on an open channel.
+    pub fn answer(self) -> Option<Self> {
+        match self {
+            Self::EXCHANGE_UNBIND => Some(Self::EXCHANGE_UNBIND_OK),
+            Self(20, 20)
+            | Self(30 | 85, 10)
+            | Self(40 | 90, 10 | 20 | 30)
+            | Self(50, 10 | 20 | 30 | 40 | 50)
+            | Self(60, 10 | 20 | 30 | 70 | 110) => Some(Self(self.0, self.1 + 1)),
+            _ => None,
+        }
+    }
 }
 
 impl fmt::Display for MethodId {

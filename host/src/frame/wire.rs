@@ -17,7 +17,6 @@ pub enum Malformed {
     TooDeep,
     NotUtf8,
     ContentClass,
-    StringTooLong,
 }
 
 impl fmt::Display for Malformed {
@@ -34,7 +33,6 @@ impl fmt::Display for Malformed {
             Self::TooDeep => f.write_str("tables are nested deeper than limits.table_depth"),
             Self::NotUtf8 => f.write_str("Malformed UTF-8 in shortstr"),
             Self::ContentClass => f.write_str("expected content header for class 60 with weight 0"),
-            Self::StringTooLong => f.write_str("a short string is longer than 255 bytes"),
         }
     }
 }

@@ -3,6 +3,8 @@
 use prometheus::core::Collector;
 use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry};
 
+use super::policy::Direction;
+
 pub struct Metrics {
     pub clients: IntGauge,
     pub links: IntGauge,
@@ -27,8 +29,16 @@ pub struct Metrics {
 /// Per-message counts, kept on the worker and added to the shared series once a turn.
 #[derive(Default)]
 pub(super) struct Tally {
-    pub messages: [u64; 2],
-    pub bytes: [u64; 2],
+    messages: [u64; 2],
+    bytes: [u64; 2],
+}
+
+impl Tally {
+    #[inline]
+    pub fn count(&mut self, direction: Direction, bytes: u64) {
+        self.messages[direction as usize] += 1;
+        self.bytes[direction as usize] += bytes;
+    }
 }
 
 impl Metrics {

@@ -1,17 +1,38 @@
 //! The channel-state core. Bytes, events and the time go in; bytes, actions and a deadline come out.
-#![allow(unused_variables, dead_code)]
+//!
+//! A client has channels; a link has lanes, which are broker-side channels; a pool has the links of
+//! one login. Handlers change state and queue `Work`, and `run` does that work before a call returns.
+//! Clients, channels and pools are removed only by their own work or frames, so a handler may hold
+//! their ids throughout. An id that waited in a queue or a timer may be stale, and is looked up.
 
+mod buffer;
 mod census;
+mod channel;
+mod client;
+mod inspect;
+mod io;
+mod journal;
+mod ledger;
+mod link;
+mod message;
 mod metrics;
+mod operate;
 pub mod policy;
+mod pool;
+mod recovery;
 pub mod report;
 mod settings;
 mod shared;
+mod socket;
+mod timers;
 
-use std::io::IoSlice;
-use std::net::SocketAddr;
+use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
+
+use foldhash::HashMap;
+use slotmap::SlotMap;
 
 pub use census::Census;
 pub use metrics::Metrics;
@@ -19,13 +40,20 @@ pub use policy::{Peer, Policy};
 pub use report::Tapped;
 pub use settings::*;
 pub use shared::{Shared, Upstream};
+use timers::Timer;
 
 /// The time since a moment that all workers agree on.
 pub type Time = Duration;
 
+const TRIM_EVERY: Duration = Duration::from_secs(1);
+
 slotmap::new_key_type! {
     pub struct ClientId;
     pub struct LinkId;
+    pub struct ChannelId;
+    pub struct LaneId;
+    pub struct ConsumerId;
+    pub struct PoolId;
 }
 
 /// One socket. Calls that name one which has been closed do nothing.
@@ -47,47 +75,129 @@ pub enum Action {
     Close(Endpoint),
 }
 
+/// Something that may be able to take its next step. Doing it needlessly is harmless.
+#[derive(Clone, Copy, Debug)]
+enum Work {
+    Client(ClientId),
+    Channel(ChannelId),
+    Lane(LaneId),
+    Pool(PoolId),
+}
+
 pub struct Core<P> {
+    settings: Arc<Settings>,
+    shared: Arc<Shared>,
     policy: P,
+    interests: policy::Interests,
+    now: Time,
+    census: Census,
+    links: SlotMap<LinkId, link::Link>,
+    lanes: SlotMap<LaneId, link::Lane>,
+    pools: SlotMap<PoolId, pool::Pool>,
+    pool_index: HashMap<pool::PoolKey, PoolId>,
+    salt: u64,
+    health: HashMap<String, pool::Health>,
+    greeting: pool::Greeting,
+    timers: timers::Timers,
+    work: VecDeque<Work>,
+    actions: socket::Actions,
+    blocked_links: usize,
+    stopping: bool,
+    undelivered_at_shutdown: u64,
+    /// No-ack consumers that lost their lane since that was last logged.
+    gaps_to_log: u64,
+    tally: metrics::Tally,
+    /// This worker's part of `Shared::buffered`.
+    reported_bytes: usize,
+    trimming: bool,
+    shed_at: Time,
+    tapped: Option<inspect::TapBuffer>,
+    scratch: Vec<u8>,
 }
 
 impl<P: Policy> Core<P> {
-    pub fn new(settings: Arc<Settings>, shared: Arc<Shared>, policy: P, seed: u64) -> Self { todo!() }
+    /// `seed` salts the digests of logins, and should be random.
+    pub fn new(settings: Arc<Settings>, shared: Arc<Shared>, policy: P, seed: u64) -> Self {
+        shared.workers.fetch_add(1, Relaxed);
+        Self {
+            settings,
+            shared,
+            interests: policy.interests(),
+            policy,
+            now: Time::ZERO,
+            census: Census::default(),
+            links: SlotMap::default(),
+            lanes: SlotMap::default(),
+            pools: SlotMap::default(),
+            pool_index: HashMap::default(),
+            salt: seed,
+            health: HashMap::default(),
+            greeting: pool::Greeting::default(),
+            timers: timers::Timers::default(),
+            work: VecDeque::new(),
+            actions: VecDeque::new(),
+            blocked_links: 0,
+            stopping: false,
+            undelivered_at_shutdown: 0,
+            gaps_to_log: 0,
+            tally: metrics::Tally::default(),
+            reported_bytes: 0,
+            trimming: false,
+            shed_at: Time::ZERO,
+            tapped: None,
+            scratch: Vec::new(),
+        }
+    }
+
     /// Sets the time for the calls that follow, and runs what is due.
-    pub fn advance(&mut self, now: Time) { todo!() }
-    pub fn next_deadline(&self) -> Option<Time> { todo!() }
-    pub fn next_action(&mut self) -> Option<Action> { todo!() }
-    /// Publishes counters and enforces the total buffer limit. Call it before the turn's last actions.
-    pub fn end_turn(&mut self) { todo!() }
-    pub fn accept(&mut self, peer: Peer) -> ClientId { todo!() }
-    pub fn connected(&mut self, link: LinkId, local: Option<SocketAddr>) { todo!() }
-    /// Ask before each read. After a no, an `Action::Read` follows when it is worth asking again.
-    pub fn may_read(&mut self, from: Endpoint) -> bool { todo!() }
-    /// Takes all of `bytes`.
-    pub fn receive(&mut self, from: Endpoint, bytes: &[u8]) { todo!() }
-    /// Fills `slices` with the start of the output, and returns how many it used.
-    pub fn output<'a>(&'a self, to: Endpoint, slices: &mut [IoSlice<'a>]) -> usize { todo!() }
-    pub fn output_len(&self, to: Endpoint) -> usize { todo!() }
-    pub fn sent(&mut self, to: Endpoint, count: usize) { todo!() }
-    /// A write failed. Output is dropped from now on; keep reading until the input ends.
-    pub fn write_failed(&mut self, to: Endpoint) { todo!() }
-    /// The input ended or the dial failed. No `Close` follows.
-    pub fn ended(&mut self, endpoint: Endpoint, reason: &str) { todo!() }
-    pub fn reconfigure(&mut self, settings: Arc<Settings>) { todo!() }
-    /// Changes the policy between two events.
-    pub fn change_policy<T>(&mut self, change: impl FnOnce(&mut P) -> T) -> T { todo!() }
-    /// Lets confirms in flight arrive, closes clients with 320, then closes links. Idempotent.
-    pub fn shut_down(&mut self) { todo!() }
-    /// Shut down, with nothing left open.
-    pub fn is_finished(&self) -> bool { todo!() }
-    /// Closes a client with 320, if it is on this worker.
-    pub fn close_client(&mut self, id: u64) -> bool { todo!() }
-    /// Moves clients off the upstreams whose `draining` flag is set.
-    pub fn drain_upstreams(&mut self) { todo!() }
-    pub fn client_reports(&self, after: u64, limit: usize) -> Vec<report::ClientReport> { todo!() }
-    pub fn link_reports(&self) -> Vec<report::LinkReport> { todo!() }
-    pub fn consumer_reports(&self) -> Vec<report::ConsumerReport> { todo!() }
-    pub fn set_tapping(&mut self, on: bool) { todo!() }
-    /// The frames seen since the last call, and how many more there were no room for.
-    pub fn take_tapped(&mut self) -> (Vec<Tapped>, u64) { todo!() }
+    pub fn advance(&mut self, now: Time) {
+        self.now = self.now.max(now);
+        while let Some(timer) = self.timers.pop_due(self.now) {
+            match timer {
+                Timer::Client(id) => self.client_timer(id),
+                Timer::Channel(id) => self.channel_timer(id),
+                Timer::Lane(id) => self.lane_timer(id),
+                Timer::Link(id) => self.link_timer(id),
+                Timer::Pool(id) => self.work.push_back(Work::Pool(id)),
+                Timer::TrimBuffers => self.housekeeping(),
+            }
+            self.run();
+        }
+        if self.policy.next_tick().is_some_and(|due| due <= self.now) {
+            self.policy.tick(self.now, &mut self.census);
+            self.run();
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.timers.next().into_iter().chain(self.policy.next_tick()).min()
+    }
+
+    #[inline]
+    pub fn next_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    #[inline]
+    fn run(&mut self) {
+        while !self.work.is_empty() || self.obey_orders() {
+            match self.work.pop_front() {
+                Some(Work::Client(id)) => self.review_client(id),
+                Some(Work::Channel(id)) => self.run_channel(id),
+                Some(Work::Lane(id)) => self.review_lane(id),
+                Some(Work::Pool(id)) => self.review_pool(id),
+                None => {}
+            }
+        }
+    }
+
+    fn housekeeping(&mut self) {
+        self.trimming = false;
+        buffer::trim();
+        self.report_held_bytes();
+        let consumers = std::mem::take(&mut self.gaps_to_log);
+        if consumers > 0 && !self.stopping {
+            tracing::warn!(consumers, "no-ack consumers lost their link, and with it any messages on the way");
+        }
+    }
 }

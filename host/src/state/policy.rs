@@ -165,8 +165,14 @@ pub struct Delivery<'a> {
 pub enum MessageVerdict {
     Forward,
     /// Forward after `hold`, which may be zero.
-    Amend { rewrite: Option<Box<Rewrite>>, hold: Duration },
-    Reject { reply: Reply, requeue: bool },
+    Amend {
+        rewrite: Option<Box<Rewrite>>,
+        hold: Duration,
+    },
+    Reject {
+        reply: Reply,
+        requeue: bool,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -222,6 +228,17 @@ pub enum Cause {
     Dropped(String),
     Silent,
     Drained,
+}
+
+impl std::fmt::Display for Cause {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Closed(reply) => &reply.text,
+            Self::Dropped(reason) => reason,
+            Self::Silent => "its heartbeats stopped",
+            Self::Drained => "it was taken out of rotation",
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -284,11 +301,26 @@ pub struct Order {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum OrderKind {
-    CancelConsumer { channel: u16, tag: String, reason: Reply },
-    Resubscribe { channel: u16, tag: String },
-    SetPrefetch { channel: u16, prefetch: u16 },
-    CloseChannel { channel: u16, reason: Reply },
-    CloseClient { reason: Reply },
+    CancelConsumer {
+        channel: u16,
+        tag: String,
+        reason: Reply,
+    },
+    Resubscribe {
+        channel: u16,
+        tag: String,
+    },
+    SetPrefetch {
+        channel: u16,
+        prefetch: u16,
+    },
+    CloseChannel {
+        channel: u16,
+        reason: Reply,
+    },
+    CloseClient {
+        reason: Reply,
+    },
     /// The client's event made a plugin fault: its next events, in both directions, wait this long.
     Slow(Duration),
 }

@@ -16,8 +16,8 @@ use super::policy::QueueTraits;
 pub struct Upstream {
     /// `host:port`, with an IPv6 address in brackets.
     pub name: String,
-    /// A loopback address or `localhost`.
-    pub loopback: bool,
+    /// Its name is a loopback address, or a dial has led to one.
+    pub loopback: AtomicBool,
     /// The last dial failed or a link was lost, and no dial has succeeded since.
     pub down: AtomicBool,
     /// Out of rotation.
@@ -30,7 +30,7 @@ pub struct Upstream {
 
 impl Upstream {
     pub fn new(name: String, loopback: bool) -> Self {
-        Self { name, loopback, ..Self::default() }
+        Self { name, loopback: loopback.into(), ..Self::default() }
     }
 
     pub(super) fn enter_gate(&self) -> bool {
@@ -45,6 +45,7 @@ impl Upstream {
 pub struct Shared {
     pub metrics: Metrics,
     pub(super) last_id: AtomicU64,
+    pub(super) workers: AtomicUsize,
     pub(super) clients: AtomicUsize,
     pub(super) links: AtomicUsize,
     pub(super) buffered: AtomicUsize,
@@ -56,6 +57,7 @@ impl Shared {
         Self {
             metrics,
             last_id: AtomicU64::new(0),
+            workers: AtomicUsize::new(0),
             clients: AtomicUsize::new(0),
             links: AtomicUsize::new(0),
             buffered: AtomicUsize::new(0),

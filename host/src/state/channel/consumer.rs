@@ -1,0 +1,292 @@
+//! Consumers, and the chores that bring the broker's view of them in line with the client's.
+
+use super::delivery::STREAM_OFFSET;
+use super::{Mode, Qos};
+use crate::frame::{Method, Table, TableBuilder, Value, code, flag};
+use crate::state::client::Notice;
+use crate::state::journal::Name;
+use crate::state::link::Awaited;
+use crate::state::policy::{CancelEvent, CloseOrigin, QueueTraits, Reply};
+use crate::state::timers::Timer;
+use crate::state::{ChannelId, ConsumerId, Core, Policy, Time, Work};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ConsumerState {
+    Live,
+    /// The broker does not have it, and should.
+    Detached,
+    /// The broker cancelled it; the client is told at this time unless it is attached again.
+    Held(Time),
+    /// To be cancelled and have its deliveries requeued.
+    Reaping,
+    /// To be cancelled because its client is on the way out.
+    Stopping,
+}
+
+pub struct Consumer {
+    pub serial: u64,
+    pub channel: ChannelId,
+    pub tag: Name,
+    pub queue: Name,
+    flags: u8,
+    arguments: Name,
+    /// As it was when the consumer started.
+    pub qos: Qos,
+    pub traits: QueueTraits,
+    pub state: ConsumerState,
+    pub unacked: u64,
+    pub settled: u64,
+    pub progress_at: Time,
+    pub has_delivered: bool,
+    pub last_offset: Option<i64>,
+    /// When the broker first refused to attach it again.
+    pub troubled_since: Option<Time>,
+}
+
+impl Consumer {
+    #[inline]
+    pub fn no_ack(&self) -> bool {
+        self.flags & flag::CONSUME_NO_ACK != 0
+    }
+
+    /// A message copied from a stream can carry an offset into a queue that takes none.
+    pub fn doubt_offset(&mut self) {
+        if Table(&self.arguments).get(STREAM_OFFSET).is_none() {
+            (self.last_offset, self.traits.stream) = (None, false);
+        }
+    }
+
+    fn resuming_arguments(&self) -> TableBuilder {
+        let moved = |name: &[u8]| self.last_offset.is_some() && name == STREAM_OFFSET.as_bytes();
+        let arguments = TableBuilder::filtered(Table(&self.arguments), |name| !moved(name));
+        match self.last_offset {
+            Some(offset) => arguments.with(STREAM_OFFSET, Value::Int(offset.saturating_add(1))),
+            None => arguments,
+        }
+    }
+}
+
+impl<P: Policy> Core<P> {
+    pub(super) fn add_consumer(&mut self, id: ChannelId, tag: &[u8], request: Method) {
+        let Method::BasicConsume { queue, flags, arguments, .. } = request else { return };
+        if let Some(&twin) = self.census.channels[id].consumers.get(tag) {
+            self.remove_consumer(twin);
+        }
+        let channel = &mut self.census.channels[id];
+        let client = &mut self.census.clients[channel.client];
+        let mut traits = self.shared.known_queues.traits(&client.info.vhost, queue);
+        if let Some(journal) = &mut client.journal {
+            journal.consumer_started(queue);
+            let own = journal.traits(queue);
+            (traits.auto_delete, traits.exclusive) = (traits.auto_delete || own.auto_delete, own.exclusive);
+        }
+        traits.stream |= arguments.get(STREAM_OFFSET).is_some();
+        self.census.last_consumer += 1;
+        let serial = self.census.last_consumer;
+        let wanted = client.is_present() && !client.socket.mute;
+        let consumer = self.census.consumers.insert(Consumer {
+            serial,
+            channel: id,
+            tag: tag.into(),
+            queue: queue.into(),
+            flags,
+            arguments: arguments.0.into(),
+            qos: channel.qos,
+            traits,
+            state: if wanted { ConsumerState::Live } else { ConsumerState::Stopping },
+            unacked: 0,
+            settled: 0,
+            progress_at: self.now,
+            has_delivered: false,
+            last_offset: None,
+            troubled_since: None,
+        });
+        channel.has_chores |= !wanted;
+        channel.consumers.insert(tag.into(), consumer);
+        self.census.consumer_index.insert(serial, consumer);
+        self.shared.metrics.consumers.inc();
+    }
+
+    pub(in crate::state) fn remove_consumer(&mut self, id: ConsumerId) -> Option<Consumer> {
+        let consumer = self.census.consumers.remove(id)?;
+        self.census.consumer_index.remove(&consumer.serial);
+        let channel = &mut self.census.channels[consumer.channel];
+        channel.consumers.remove(&consumer.tag);
+        if let Some(journal) = &mut self.census.clients[channel.client].journal {
+            journal.consumer_ended(&consumer.queue);
+        }
+        self.shared.metrics.consumers.dec();
+        Some(consumer)
+    }
+
+    pub(in crate::state) fn consumers_of(&self, id: ChannelId) -> Vec<ConsumerId> {
+        self.census.channels[id].consumers.values().copied().collect()
+    }
+
+    pub(in crate::state) fn set_consumer_state(&mut self, id: ConsumerId, state: ConsumerState) {
+        let consumer = &mut self.census.consumers[id];
+        consumer.state = state;
+        self.census.channels[consumer.channel].has_chores = true;
+        self.work.push_back(Work::Channel(consumer.channel));
+    }
+
+    /// Starts the next chore. True if none is left.
+    pub(super) fn do_chores(&mut self, id: ChannelId) -> bool {
+        // A failed attach closes the lane, so the doubtful go first, before others hold deliveries.
+        let rank = |consumer: &Consumer| match consumer.state {
+            ConsumerState::Reaping | ConsumerState::Stopping => Some((0, consumer.serial)),
+            ConsumerState::Detached => Some((1 + u8::from(consumer.troubled_since.is_none()), consumer.serial)),
+            ConsumerState::Live | ConsumerState::Held(_) => None,
+        };
+        let channel = &self.census.channels[id];
+        let ranked = channel.consumers.values().filter_map(|&id| Some((rank(&self.census.consumers[id])?, id)));
+        let Some((_, next)) = ranked.min() else {
+            if let Some(lane) = channel.consuming_lane().filter(|_| !channel.consumers.is_empty()) {
+                self.sync_qos(lane, channel.qos);
+            }
+            self.census.channels[id].has_chores = false;
+            return true;
+        };
+        if self.census.consumers[next].state == ConsumerState::Detached {
+            self.attach_consumer(id, next);
+        } else if let Some(lane) = channel.consuming_lane() {
+            let tag = self.census.consumers[next].tag.clone();
+            self.send_request(lane, &Method::BasicCancel { tag: &tag, flags: 0 }, Awaited::Cancel(next));
+            self.census.channels[id].busy = true;
+        } else {
+            self.consumer_cancelled(next, true);
+            self.work.push_back(Work::Channel(id));
+        }
+        false
+    }
+
+    fn attach_consumer(&mut self, id: ChannelId, consumer_id: ConsumerId) {
+        let Some(lane) = self.lane_for_consumers(id) else { return };
+        let consumer = &self.census.consumers[consumer_id];
+        let (tag, flags, arguments) = (consumer.tag.clone(), consumer.flags, consumer.resuming_arguments());
+        let queue = self.broker_name(id, &consumer.queue).unwrap_or_else(|| consumer.queue.to_vec());
+        // A quorum queue refuses a consumer under a global limit, so only those that began under one get it.
+        let global = if consumer.qos.global > 0 { self.census.channels[id].qos.global } else { 0 };
+        self.sync_qos(lane, Qos { global, ..consumer.qos });
+        let consume = Method::BasicConsume { ticket: 0, queue: &queue, tag: &tag, flags, arguments: arguments.table() };
+        self.send_request(lane, &consume, Awaited::Consume(consumer_id));
+        self.census.consumers[consumer_id].state = ConsumerState::Live;
+        self.census.channels[id].busy = true;
+    }
+
+    /// The broker has answered a chore.
+    pub(in crate::state) fn chore_done(&mut self, id: ChannelId, awaited: Awaited) {
+        self.census.channels[id].busy = false;
+        self.work.push_back(Work::Channel(id));
+        match awaited {
+            Awaited::Cancel(consumer) => self.consumer_cancelled(consumer, true),
+            Awaited::Consume(consumer) => {
+                if let Some(consumer) = self.census.consumers.get_mut(consumer) {
+                    (consumer.troubled_since, consumer.progress_at) = (None, self.now);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// The broker no longer has the consumer. `by_us` is false if the client asked for that.
+    pub(in crate::state) fn consumer_cancelled(&mut self, id: ConsumerId, by_us: bool) {
+        let Some(consumer) = self.remove_consumer(id) else { return };
+        let channel = &mut self.census.channels[consumer.channel];
+        if consumer.state != ConsumerState::Reaping || channel.ending.releasing {
+            return;
+        }
+        if channel.mode == Mode::Transaction {
+            let notice = Notice::general(code::PRECONDITION_FAILED, "a consumer was cancelled during a transaction");
+            return self.close_channel(consumer.channel, notice, CloseOrigin::Plugin);
+        }
+        let held = channel.unacked.take_held_by(id);
+        self.requeue(consumer.channel, held, consumer.traits.stream);
+        if by_us {
+            self.tell_cancelled(&consumer);
+        }
+    }
+
+    fn tell_cancelled(&mut self, consumer: &Consumer) {
+        let channel = &self.census.channels[consumer.channel];
+        if self.census.clients[channel.client].understands_cancel && !channel.ending.sealed {
+            self.tell(consumer.channel, &Method::BasicCancel { tag: &consumer.tag, flags: flag::CANCEL_NO_WAIT });
+        }
+    }
+
+    /// Tells the client that a consumer which the broker does not have is gone for good.
+    pub(in crate::state) fn lose_consumer(&mut self, id: ConsumerId, reason: &Reply) {
+        let Some(consumer) = self.remove_consumer(id) else { return };
+        let client = &mut self.census.clients[self.census.channels[consumer.channel].client];
+        let queue = String::from_utf8_lossy(&consumer.queue);
+        tracing::warn!(client = client.info.id, ?queue, reason = ?reason.text, "a consumer cannot be restored");
+        if let Some(recovery) = &mut client.recovery {
+            recovery.consumers_lost += 1;
+        }
+        if client.understands_cancel {
+            self.tell_cancelled(&consumer);
+        } else {
+            self.close_channel(consumer.channel, Notice::of(reason.clone()), CloseOrigin::Broker);
+        }
+        self.work.push_back(Work::Channel(consumer.channel));
+    }
+
+    pub(in crate::state) fn reap(&mut self, id: ConsumerId, reason: Reply) {
+        let consumer = &self.census.consumers[id];
+        let channel = &self.census.channels[consumer.channel];
+        match consumer.state {
+            ConsumerState::Reaping | ConsumerState::Stopping => {}
+            _ if channel.mode == Mode::Transaction || !self.census.clients[channel.client].understands_cancel => {
+                self.close_channel(consumer.channel, Notice::of(reason), CloseOrigin::Plugin);
+            }
+            ConsumerState::Live => self.set_consumer_state(id, ConsumerState::Reaping),
+            ConsumerState::Detached | ConsumerState::Held(_) => self.lose_consumer(id, &reason),
+        }
+    }
+
+    /// Keeps further messages from a client that will not take them.
+    pub(in crate::state) fn stop_consumers(&mut self, id: ChannelId) {
+        for consumer in self.consumers_of(id) {
+            match self.census.consumers[consumer].state {
+                ConsumerState::Live => self.set_consumer_state(consumer, ConsumerState::Stopping),
+                ConsumerState::Detached | ConsumerState::Held(_) => drop(self.remove_consumer(consumer)),
+                ConsumerState::Reaping | ConsumerState::Stopping => {}
+            }
+        }
+    }
+
+    pub(in crate::state) fn broker_cancels(&mut self, id: ChannelId, tag: &[u8]) {
+        let channel = &self.census.channels[id];
+        let live = |&consumer: &ConsumerId| self.census.consumers[consumer].state == ConsumerState::Live;
+        let Some(consumer_id) = channel.consumers.get(tag).copied().filter(live) else { return };
+        let (client, consumer) = (&mut self.census.clients[channel.client], &mut self.census.consumers[consumer_id]);
+        if let Some(journal) = &mut client.journal {
+            journal.forget_queue(&consumer.queue);
+        }
+        let event = CancelEvent { client: &client.info, channel: channel.number, tag, queue: &consumer.queue };
+        match self.policy.cancel(&event) {
+            Some(hold) => {
+                let until = self.now + hold.min(self.settings.limits.max_hold);
+                // A queue of the same name would be a new one, with new offsets.
+                (consumer.state, consumer.last_offset) = (ConsumerState::Held(until), None);
+                self.timers.arm(Timer::Channel(id), until);
+            }
+            None => self.remove_consumer(consumer_id).iter().for_each(|consumer| self.tell_cancelled(consumer)),
+        }
+    }
+
+    pub(super) fn expire_held_consumers(&mut self, id: ChannelId) {
+        for consumer in self.consumers_of(id) {
+            match self.census.consumers.get(consumer).map(|consumer| consumer.state) {
+                Some(ConsumerState::Held(until)) if until > self.now => self.timers.arm(Timer::Channel(id), until),
+                Some(ConsumerState::Held(_)) => {
+                    self.lose_consumer(
+                        consumer,
+                        &Notice::general(code::NOT_FOUND, "the consumer's queue did not come back").reply,
+                    );
+                }
+                _ => {}
+            }
+        }
+    }
+}

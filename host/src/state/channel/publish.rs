@@ -1,0 +1,196 @@
+//! Publishes on their way to the broker, and their confirms and returns on the way back.
+
+use memchr::memmem;
+
+use super::vetting::{Amendment, Ruling};
+use super::{Command, Mode, Pin, REPLY_TO};
+use crate::frame::{Method, MethodId, Properties, Publish, code, flag};
+use crate::state::buffer;
+use crate::state::client::Notice;
+use crate::state::journal::Journal;
+use crate::state::ledger::Side;
+use crate::state::message::Content;
+use crate::state::policy::{CloseOrigin, Direction, Reply};
+use crate::state::timers::Timer;
+use crate::state::{ChannelId, Core, LaneId, Policy};
+
+/// Open tags are kept as runs, so only a pathological order of settling comes near this.
+pub(super) const MOST_RUNS: usize = 1 << 20;
+
+impl<P: Policy> Core<P> {
+    /// Returns the message if it has to wait.
+    #[inline]
+    pub(super) fn publish(&mut self, id: ChannelId, content: Content, vetted: bool) -> Option<Command> {
+        let publish = Publish::parse(content.method).ok()?;
+        if vetted || (!self.interests.publishes && self.interests.methods.is_empty()) {
+            return self.forward_publish(id, publish, content);
+        }
+        let (amendment, hold) = match self.vet_message(id, &content, (publish.exchange, publish.routing_key), None) {
+            Ruling::Pass(amendment, hold) => (amendment, hold),
+            Ruling::Void => return None,
+            Ruling::Reject { reply, .. } => {
+                self.reject_publish(id, reply);
+                return None;
+            }
+        };
+        let content = match &amendment {
+            Some(amendment) => amendment.apply(content),
+            None => content,
+        };
+        if hold.is_zero() {
+            return self.forward_publish(id, Publish::parse(content.method).ok()?, content);
+        }
+        self.census.channels[id].held_until = self.now + hold;
+        self.timers.arm(Timer::Channel(id), self.now + hold);
+        Some(Command::Publish { message: content.into_owned(), vetted: true })
+    }
+
+    fn reject_publish(&mut self, id: ChannelId, reply: Reply) {
+        let channel = &mut self.census.channels[id];
+        if channel.mode == Mode::Confirm {
+            let delivery_tag = channel.confirms.skip();
+            self.tell(id, &Method::BasicNack { delivery_tag, flags: 0 });
+        } else {
+            self.fail_channel(id, Box::new(Notice { reply, about: MethodId::BASIC_PUBLISH }), CloseOrigin::Plugin);
+        }
+    }
+
+    #[inline]
+    fn forward_publish(&mut self, id: ChannelId, publish: Publish, content: Content) -> Option<Command> {
+        let pin = pin_for_publish(publish, content.properties);
+        if let Some(pin) = pin {
+            self.pin(id, pin);
+        }
+        let Some(lane) = self.lane_for_publish(id, content.size) else {
+            return Some(Command::Publish { message: content.into_owned(), vetted: true });
+        };
+        let renames = self.census.clients[self.census.channels[id].client].renames();
+        let renamed = renames.and_then(|journal| with_broker_names(journal, &content));
+        let content = match &renamed {
+            Some(renamed) => renamed.apply(content),
+            None => content,
+        };
+        if !self.fits_link(id, lane, content.header_len(), MethodId::BASIC_PUBLISH) {
+            return None;
+        }
+        let (channel, state) = (&mut self.census.channels[id], &mut self.lanes[lane]);
+        match channel.mode {
+            Mode::Plain => {}
+            Mode::Confirm => {
+                state.confirm_number += 1;
+                channel.confirms.issue(state.confirm_number, None);
+            }
+            Mode::Transaction => channel.tx_dirty = true,
+        }
+        state.risky |= pin.is_some();
+        let client = &mut self.census.clients[channel.client];
+        client.published += 1;
+        client.publishes_to = Some(state.link);
+        self.tally.count(Direction::ToBroker, content.size);
+        self.send_publish(lane, content);
+        None
+    }
+
+    #[inline]
+    fn lane_for_publish(&mut self, id: ChannelId, size: u64) -> Option<LaneId> {
+        let channel = &self.census.channels[id];
+        let client = channel.client;
+        // In an alarm, publishers wait here together instead of blocking one shared link after another.
+        if self.blocked_links > 0
+            && channel.pin.is_none()
+            && self.pool_of(client).is_some_and(|pool| pool.blocked_links > 0)
+        {
+            self.await_all_clear(client);
+            return None;
+        }
+        let Some(lane) = self.main_lane(id) else {
+            self.note_waiting_publish(client);
+            return None;
+        };
+        // Small messages are bounded by not reading their client; see `may_read`.
+        let link = self.lanes[lane].link;
+        if size > buffer::LARGE as u64 && self.links[link].is_congested() {
+            self.stall(client, link);
+            return None;
+        }
+        Some(lane)
+    }
+
+    /// The broker's basic.ack or basic.nack, in the client's numbers.
+    pub(in crate::state) fn confirmed(&mut self, id: ChannelId, lane: LaneId, tag: u64, flags: u8, ack: bool) {
+        let channel = &mut self.census.channels[id];
+        let multiple = flags & flag::MULTIPLE != 0;
+        let tag = if multiple && tag == 0 { u64::MAX } else { tag };
+        let Some(run) = channel.confirms.settle(Side::Broker, tag, multiple, drop) else { return };
+        if channel.confirms.is_empty() {
+            self.lanes[lane].risky = false;
+            if self.lanes[lane].leave_by.is_some() {
+                self.work.push_back(crate::state::Work::Channel(id));
+            }
+        }
+        let scattered = channel.confirms.run_count() > MOST_RUNS;
+        let delivery_tag = run.last(Side::Client);
+        self.tell(
+            id,
+            &if ack { Method::BasicAck { delivery_tag, flags } } else { Method::BasicNack { delivery_tag, flags } },
+        );
+        if scattered {
+            let notice = Notice::general(code::PRECONDITION_FAILED, "too many publishes await their confirms");
+            self.fail_channel(id, notice, CloseOrigin::Broker);
+        }
+    }
+
+    /// One nack each, because some libraries mishandle a multiple nack.
+    pub(in crate::state) fn nack_unconfirmed(&mut self, id: ChannelId) {
+        for run in self.census.channels[id].confirms.take_all() {
+            for delivery_tag in run.tags(Side::Client) {
+                self.tell(id, &Method::BasicNack { delivery_tag, flags: 0 });
+            }
+        }
+    }
+
+    pub(in crate::state) fn returned(&mut self, id: ChannelId, content: Content) {
+        let client = self.census.channels[id].client;
+        if self.census.clients[client].listens() && !self.is_refused(id, Direction::ToClient, content.method) {
+            self.census.clients[client].unread_replies +=
+                content.size as usize + content.header_len() + content.method.len();
+            self.send_content_to_client(id, content);
+        }
+    }
+}
+
+/// A made-up reply-to address crashes RabbitMQ 3.10's channel, also from a CC or BCC header.
+#[inline(always)]
+fn pin_for_publish(publish: Publish, properties: &[u8]) -> Option<Pin> {
+    const HAS_HEADERS: u8 = 0x20;
+    if !publish.exchange.is_empty() && publish.exchange != b"amq.default" {
+        let is_text = publish.exchange.is_ascii() || str::from_utf8(publish.exchange).is_ok();
+        return (!is_text).then_some(Pin::Unusual);
+    }
+    let copied_to_reply = || {
+        let mut headers = Properties::parse(properties).ok().and_then(|all| all.headers).unwrap_or_default().entries();
+        headers.any(|entry| matches!(entry.name, b"CC" | b"BCC") && memmem::find(entry.encoded, REPLY_TO).is_some())
+    };
+    let has_headers = properties.first().is_some_and(|flags| flags & HAS_HEADERS != 0);
+    (publish.routing_key.starts_with(REPLY_TO) || (has_headers && copied_to_reply())).then_some(Pin::ReplyTo)
+}
+
+#[cold]
+fn with_broker_names(journal: &Journal, content: &Content) -> Option<Amendment> {
+    Amendment::renaming(content, |name| journal.broker_name(name))
+}
+
+impl Amendment {
+    /// Translates a queue's name where a message can hold one. None if it holds none.
+    pub(super) fn renaming<'a>(content: &'a Content, translate: impl Fn(&[u8]) -> Option<&'a [u8]>) -> Option<Self> {
+        let (mut method, mut properties) =
+            (Method::parse(content.method).ok()?, Properties::parse(content.properties).ok()?);
+        let (exchange, routing_key) = method.route_mut()?;
+        let new_key = translate(routing_key).filter(|_| exchange.is_empty());
+        let new_reply_to = properties.reply_to.and_then(translate);
+        new_key.or(new_reply_to)?;
+        *routing_key = new_key.unwrap_or(routing_key);
+        properties.reply_to = new_reply_to.or(properties.reply_to);
+        Some(Self { method: method.to_vec(), properties: properties.to_vec(), body: None })
+    }
+}

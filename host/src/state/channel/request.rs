@@ -1,0 +1,245 @@
+//! A client's synchronous requests. One at a time is in flight on a channel, which rules out the
+//! broker's races between a request and what follows it, and makes a retry keep its order.
+
+use super::{Mode, Pin};
+use crate::frame::{Method, MethodId, code, flag};
+use crate::state::client::Notice;
+use crate::state::client::input::check_request;
+use crate::state::journal::{self, Journal};
+use crate::state::link::Awaited;
+use crate::state::policy::{CloseOrigin, Direction, MethodVerdict};
+use crate::state::pool::Shape;
+use crate::state::{ChannelId, Core, LaneId, Policy, Work};
+
+const MOST_CONSUMERS: usize = 65_536;
+
+pub struct Request {
+    /// In the client's names, and never with no-wait, so that every request has an answer.
+    pub payload: Vec<u8>,
+    /// The client does not want the answer.
+    pub quiet: bool,
+    vetted: bool,
+    /// How often its link was lost before the answer came.
+    pub losses: u8,
+}
+
+impl Request {
+    pub fn new(mut method: Method) -> Self {
+        let mut quiet = method.take_no_wait();
+        if let Method::BasicRecoverAsync { flags } = method {
+            (method, quiet) = (Method::BasicRecover { flags }, true);
+        }
+        Self { payload: method.to_vec(), quiet, vetted: false, losses: 0 }
+    }
+
+    pub fn id(&self) -> MethodId {
+        MethodId::of(&self.payload)
+    }
+
+    pub fn method(&self) -> Option<Method<'_>> {
+        Method::parse(&self.payload).ok()
+    }
+
+    pub fn takes_messages(&self) -> bool {
+        matches!(self.id(), MethodId::BASIC_CONSUME | MethodId::BASIC_GET)
+    }
+
+    /// Whether doing it twice is as good as doing it once.
+    pub fn is_repeatable(&self) -> bool {
+        match self.method() {
+            Some(Method::BasicGet { flags, .. }) => flags & flag::GET_NO_ACK == 0,
+            Some(Method::QueuePurge { .. } | Method::QueueDelete { .. } | Method::ExchangeDelete { .. }) => false,
+            _ => true,
+        }
+    }
+}
+
+impl<P: Policy> Core<P> {
+    /// Returns the request if it has to wait.
+    pub(super) fn request(&mut self, id: ChannelId, mut request: Request) -> Option<Request> {
+        if !request.vetted {
+            self.fill_in_last_queue(id, &mut request);
+            request = self.vet_request(id, request)?;
+        }
+        let mut method = Method::parse(&request.payload).ok()?;
+        if let Err(notice) = self.check_consume(id, method) {
+            self.mistake(id, &notice);
+            return None;
+        }
+        let Some(lane) = self.lane_for_request(id, method) else { return Some(request) };
+        if !self.fits_link(id, lane, request.payload.len(), method.id()) {
+            return None;
+        }
+        match method {
+            Method::BasicConsume { .. } => self.sync_qos(lane, self.census.channels[id].qos),
+            Method::QueueDeclare { flags, .. } if flags & flag::QUEUE_EXCLUSIVE != 0 => {
+                self.links[self.lanes[lane].link].tainted = true;
+            }
+            _ => {}
+        }
+        let alias = method.queue().and_then(|queue| self.broker_name(id, queue));
+        if let (Some(queue), Some(alias)) = (method.queue_mut(), &alias) {
+            *queue = alias;
+        }
+        self.send_request(lane, &method, Awaited::Client);
+        self.census.channels[id].request = Some(Box::new(request));
+        None
+    }
+
+    pub(in crate::state) fn broker_name(&self, id: ChannelId, queue: &[u8]) -> Option<Vec<u8>> {
+        self.census.clients[self.census.channels[id].client].renames()?.broker_name(queue).map(<[u8]>::to_vec)
+    }
+
+    /// The broker remembers the last declared queue per lane, and so would forget it in a move.
+    fn fill_in_last_queue(&self, id: ChannelId, request: &mut Request) {
+        let (Some(last), Some(mut method)) = (&self.census.channels[id].last_queue, request.method()) else { return };
+        match &mut method {
+            Method::QueueDeclare { .. } => return,
+            Method::QueueBind { queue: [], routing_key: key @ [], .. }
+            | Method::QueueUnbind { queue: [], routing_key: key @ [], .. } => *key = last,
+            _ => {}
+        }
+        if let Some(queue @ []) = method.queue_mut() {
+            *queue = last;
+            request.payload = method.to_vec();
+        }
+    }
+
+    fn vet_request(&mut self, id: ChannelId, mut request: Request) -> Option<Request> {
+        request.vetted = true;
+        let (channel, about) = (&self.census.channels[id], request.id());
+        let refusal = match self.verdict_on(channel.client, channel.number, Direction::ToBroker, &request.payload) {
+            MethodVerdict::Forward => None,
+            MethodVerdict::Refuse(reply) => Some(Box::new(Notice { reply, about })),
+            MethodVerdict::Replace(payload) => match self.check_replacement(about, &payload) {
+                Some(method) => {
+                    request.payload = Request::new(method).payload;
+                    None
+                }
+                None => Some(Notice::error(code::PRECONDITION_FAILED, about, "a plugin's replacement is not valid")),
+            },
+        };
+        if let Some(notice) = refusal {
+            self.fail_channel(id, notice, CloseOrigin::Plugin);
+        }
+        self.obey_orders();
+        (!self.census.channels[id].ending.releasing).then_some(request)
+    }
+
+    fn check_replacement<'a>(&self, original: MethodId, payload: &'a [u8]) -> Option<Method<'a>> {
+        let replaceable =
+            matches!(original, MethodId(40, 10 | 30 | 40) | MethodId(50, 10 | 20 | 50) | MethodId(60, 10 | 20));
+        let method = Method::parse_checked(payload, self.settings.limits.table_depth).ok()?;
+        (replaceable && method.id() == original && check_request(method).is_ok()).then_some(method)
+    }
+
+    fn check_consume(&self, id: ChannelId, method: Method) -> Result<(), Box<Notice>> {
+        let (Method::BasicConsume { tag, .. }, consumers) = (method, &self.census.channels[id].consumers) else {
+            return Ok(());
+        };
+        let detail = if consumers.contains_key(tag) {
+            format!("attempt to reuse consumer tag '{}'", String::from_utf8_lossy(tag))
+        } else if consumers.len() >= MOST_CONSUMERS {
+            format!("reached the maximum of {MOST_CONSUMERS} consumers on a channel")
+        } else {
+            return Ok(());
+        };
+        Err(Notice::error(code::NOT_ALLOWED, method.id(), detail))
+    }
+
+    fn lane_for_request(&mut self, id: ChannelId, method: Method) -> Option<LaneId> {
+        let pin = self.pin_for(id, method);
+        if let Some(pin) = pin {
+            self.pin(id, pin);
+        }
+        let takes_deliveries = matches!(
+            method,
+            Method::BasicConsume { .. } | Method::BasicGet { .. } | Method::BasicRecover { .. } | Method::TxSelect {}
+        );
+        if takes_deliveries && pin.is_some() && self.census.channels[id].side_lane.is_some() {
+            self.evict_shared_consumers(id);
+            self.work.push_back(Work::Channel(id));
+            return None;
+        }
+        match method {
+            Method::BasicConsume { .. } => self.lane_for_consumers(id),
+            Method::BasicCancel { .. } | Method::BasicQos { .. } if self.census.channels[id].side_lane.is_some() => {
+                self.lane_for_consumers(id)
+            }
+            _ => self.main_lane(id),
+        }
+    }
+
+    /// Ends the request in flight and returns it, unless the channel has failed meanwhile.
+    pub(super) fn take_request(&mut self, id: ChannelId) -> Option<Box<Request>> {
+        self.work.push_back(Work::Channel(id));
+        let channel = &mut self.census.channels[id];
+        channel.request.take().filter(|_| !channel.ending.releasing)
+    }
+
+    pub(in crate::state) fn answered(&mut self, id: ChannelId, lane: LaneId, answer: Method) {
+        let Some(request) = self.take_request(id) else { return };
+        let Some(asked) = request.method() else { return };
+        let known_as = self.client_name_in(id, answer);
+        let mut answer = answer;
+        if let (Method::QueueDeclareOk { queue, .. }, Some(name)) = (&mut answer, &known_as) {
+            *queue = name;
+        }
+        self.record_settings(id, lane, asked, answer);
+        self.record_topology(id, asked, answer);
+        if !request.quiet {
+            self.tell(id, &answer);
+        }
+    }
+
+    fn client_name_in(&self, id: ChannelId, answer: Method) -> Option<Vec<u8>> {
+        let Method::QueueDeclareOk { queue, .. } = answer else { return None };
+        self.census.clients[self.census.channels[id].client].renames()?.client_name(queue).map(<[u8]>::to_vec)
+    }
+
+    fn record_settings(&mut self, id: ChannelId, lane: LaneId, asked: Method, answer: Method) {
+        let channel = &mut self.census.channels[id];
+        match (asked, answer) {
+            (_, Method::QueueDeclareOk { queue, .. }) => channel.last_queue = Some(queue.into()),
+            (Method::BasicQos { prefetch, flags, .. }, _) => {
+                channel.qos.apply(prefetch, flags & flag::QOS_GLOBAL != 0);
+                self.lanes[lane].qos.apply(prefetch, flags & flag::QOS_GLOBAL != 0);
+            }
+            (Method::ConfirmSelect { .. }, _) => channel.mode = Mode::Confirm,
+            (Method::TxSelect {}, _) => channel.mode = Mode::Transaction,
+            (Method::TxCommit {}, _) => (channel.tx_dirty, channel.tx_settled) = (false, Vec::new()),
+            (Method::TxRollback {}, _) => self.roll_back(id),
+            (Method::BasicRecover { .. }, _) => self.forget_unacked(id),
+            (Method::BasicConsume { .. }, Method::BasicConsumeOk { tag }) => self.add_consumer(id, tag, asked),
+            (Method::BasicCancel { tag, .. }, _) => {
+                if let Some(&consumer) = channel.consumers.get(tag) {
+                    self.consumer_cancelled(consumer, false);
+                }
+            }
+            _ => {}
+        }
+        self.lanes[lane].mode = self.census.channels[id].mode;
+    }
+
+    fn record_topology(&mut self, id: ChannelId, asked: Method, answer: Method) {
+        let client = &mut self.census.clients[self.census.channels[id].client];
+        if let (Some(shape), Some(pool)) = (Shape::of(asked), client.pool) {
+            self.pools[pool].note_tried(shape);
+        }
+        if let (Method::QueueDeclare { flags, arguments, .. }, Method::QueueDeclareOk { queue, .. }) = (asked, answer)
+            && flags & (flag::PASSIVE | flag::QUEUE_EXCLUSIVE) == 0
+        {
+            self.shared.known_queues.learn(&client.info.vhost, queue, journal::traits_of(flags, arguments));
+        }
+        if client.journal.is_some() || Journal::starts_with(asked) {
+            let journal = client.journal.get_or_insert_default();
+            let overflowed = journal.overflowed;
+            journal.record(asked, answer);
+            if journal.overflowed && !overflowed {
+                tracing::warn!(client = client.info.id, "too much transient topology; this client cannot be recovered");
+                let client = self.census.channels[id].client;
+                self.pin_all(client, Pin::Connection);
+            }
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! A client's acks, nacks and rejects.
+
+use std::collections::VecDeque;
+
+use super::Mode;
+use crate::frame::{Method, MethodId, code, flag};
+use crate::state::client::Notice;
+use crate::state::ledger::{Run, Side};
+use crate::state::policy::{CloseOrigin, Direction};
+use crate::state::{ChannelId, Core, Policy};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settlement {
+    id: MethodId,
+    tag: u64,
+    flags: u8,
+}
+
+impl Settlement {
+    pub fn of(method: Method) -> Option<Self> {
+        match method {
+            Method::BasicAck { delivery_tag: tag, flags }
+            | Method::BasicNack { delivery_tag: tag, flags }
+            | Method::BasicReject { delivery_tag: tag, flags } => Some(Self { id: method.id(), tag, flags }),
+            _ => None,
+        }
+    }
+
+    fn with_tag(self, delivery_tag: u64) -> Method<'static> {
+        let flags = self.flags;
+        match self.id {
+            MethodId::BASIC_ACK => Method::BasicAck { delivery_tag, flags },
+            MethodId::BASIC_NACK => Method::BasicNack { delivery_tag, flags },
+            _ => Method::BasicReject { delivery_tag, flags },
+        }
+    }
+
+    fn is_multiple(self) -> bool {
+        self.id != MethodId::BASIC_REJECT && self.flags & flag::MULTIPLE != 0
+    }
+}
+
+impl<P: Policy> Core<P> {
+    /// Returns the settlement if it has to wait.
+    pub(super) fn settle(&mut self, id: ChannelId, settlement: Settlement) -> Option<Settlement> {
+        if self.census.channels[id].side_lane.is_some() && !self.main_lane_is_fenced(id) {
+            return Some(settlement);
+        }
+        if self.interests.wants(Direction::ToBroker, settlement.id)
+            && self.is_refused(id, Direction::ToBroker, &settlement.with_tag(settlement.tag).to_vec())
+        {
+            return None;
+        }
+        let (channel, multiple) = (&mut self.census.channels[id], settlement.is_multiple());
+        let everything = multiple && settlement.tag == 0;
+        let in_transaction = channel.mode == Mode::Transaction;
+        if !everything && !channel.unacked.contains(Side::Client, settlement.tag) {
+            // A transaction that lost one of its acks must not be committed without it.
+            let detail = match (1..=channel.stale_tags).contains(&settlement.tag) {
+                false => Some(format!("unknown delivery tag {}", settlement.tag)),
+                true if in_transaction => {
+                    Some(format!("delivery {} was requeued and cannot be part of a transaction", settlement.tag))
+                }
+                true => None,
+            };
+            if let Some(detail) = detail {
+                self.fail_channel(
+                    id,
+                    Notice::error(code::PRECONDITION_FAILED, settlement.id, detail),
+                    CloseOrigin::Broker,
+                );
+                return None;
+            }
+        }
+        let tag = if everything { u64::MAX } else { settlement.tag };
+        let highest = channel.unacked.settle(Side::Client, tag, multiple, |run| {
+            if in_transaction {
+                channel.tx_settled.push(run);
+            }
+            if let Some(consumer) = run.consumer.and_then(|consumer| self.census.consumers.get_mut(consumer)) {
+                consumer.unacked = consumer.unacked.saturating_sub(run.len);
+                consumer.settled += run.len;
+                consumer.progress_at = self.now;
+            }
+        })?;
+        channel.tx_dirty |= in_transaction;
+        let lane = channel.consuming_lane()?;
+        self.send_settlement(lane, &settlement.with_tag(highest.last(Side::Broker)));
+        None
+    }
+
+    pub(super) fn roll_back(&mut self, id: ChannelId) {
+        let channel = &mut self.census.channels[id];
+        channel.tx_dirty = false;
+        for run in &channel.tx_settled {
+            if let Some(consumer) = run.consumer.and_then(|consumer| self.census.consumers.get_mut(consumer)) {
+                consumer.unacked += run.len;
+            }
+        }
+        channel.unacked.restore(std::mem::take(&mut channel.tx_settled));
+    }
+
+    /// The broker has requeued all that the channel held.
+    pub(in crate::state) fn forget_unacked(&mut self, id: ChannelId) {
+        let channel = &mut self.census.channels[id];
+        channel.unacked.take_all();
+        channel.stale_tags = channel.unacked.last;
+        for &consumer in channel.consumers.values() {
+            self.census.consumers[consumer].unacked = 0;
+        }
+    }
+
+    /// Takes deliveries from the client and gives them back to their queue.
+    pub(super) fn requeue(&mut self, id: ChannelId, runs: VecDeque<Run>, stream: bool) {
+        let channel = &mut self.census.channels[id];
+        channel.stale_tags = channel.stale_tags.max(runs.back().map_or(0, |run| run.last(Side::Client)));
+        let Some(lane) = channel.consuming_lane() else { return };
+        for delivery_tag in runs.iter().flat_map(|run| run.tags(Side::Broker)) {
+            // A stream keeps its messages anyway, and on 3.10 a reject there closes the connection.
+            let method = match stream {
+                true => Method::BasicAck { delivery_tag, flags: 0 },
+                false => Method::BasicReject { delivery_tag, flags: flag::REQUEUE },
+            };
+            self.send_settlement(lane, &method);
+        }
+    }
+}

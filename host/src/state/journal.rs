@@ -1,0 +1,305 @@
+//! The topology that a client declared and a broker would forget, kept so it can be declared again.
+//! Names are the client's own; `broker_name` gives a server-named queue's current one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::policy::QueueTraits;
+use crate::frame::{Method, Table, flag};
+
+pub type Name = Box<[u8]>;
+
+/// About 20,000 ordinary entries. Past it the client cannot be recovered.
+const MOST_BYTES: usize = 4 * 1024 * 1024;
+const ENTRY_BYTES: usize = 160;
+
+#[derive(Default)]
+pub struct Journal {
+    queues: BTreeMap<Name, Queue>,
+    exchanges: BTreeMap<Name, Exchange>,
+    bindings: BTreeSet<Binding>,
+    /// From the broker's name to the client's.
+    renamed: BTreeMap<Name, Name>,
+    bytes: usize,
+    /// Something was left out.
+    pub overflowed: bool,
+}
+
+struct Queue {
+    flags: u8,
+    arguments: Name,
+    server_named: bool,
+    alias: Option<Name>,
+    /// It is known to be gone, so there is no point in asking for it.
+    lost: bool,
+    consumers: u32,
+}
+
+struct Exchange {
+    kind: Name,
+    flags: u8,
+    arguments: Name,
+    bindings: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Binding {
+    pub to_queue: bool,
+    pub destination: Name,
+    source: Name,
+    routing_key: Name,
+    arguments: Name,
+}
+
+#[derive(Clone, Debug)]
+pub enum Entry {
+    Exchange(Name),
+    Queue(Name),
+    Binding(Binding),
+}
+
+impl Binding {
+    fn of(method: Method) -> Option<Self> {
+        let (to_queue, destination, source, routing_key, arguments) = match method {
+            Method::QueueBind { queue, exchange, routing_key, arguments, .. }
+            | Method::QueueUnbind { queue, exchange, routing_key, arguments, .. } => {
+                (true, queue, exchange, routing_key, arguments)
+            }
+            Method::ExchangeBind { destination, source, routing_key, arguments, .. }
+            | Method::ExchangeUnbind { destination, source, routing_key, arguments, .. } => {
+                (false, destination, source, routing_key, arguments)
+            }
+            _ => return None,
+        };
+        let [destination, source, routing_key, arguments] =
+            [destination, source, routing_key, arguments.0].map(Name::from);
+        Some(Self { to_queue, destination, source, routing_key, arguments })
+    }
+
+    fn weight(&self) -> usize {
+        weight(&[&self.destination, &self.source, &self.routing_key, &self.arguments])
+    }
+}
+
+fn weight(parts: &[&[u8]]) -> usize {
+    ENTRY_BYTES + parts.iter().map(|part| part.len()).sum::<usize>()
+}
+
+impl Journal {
+    /// Whether `request` would be the first entry of an empty journal.
+    pub fn starts_with(request: Method) -> bool {
+        let fragile = |flags: u8, ends_early: u8| {
+            flags & flag::PASSIVE == 0 && flags & (flag::DURABLE | ends_early) != flag::DURABLE
+        };
+        match request {
+            Method::QueueDeclare { flags, .. } => fragile(flags, flag::QUEUE_EXCLUSIVE | flag::QUEUE_AUTO_DELETE),
+            Method::ExchangeDeclare { flags, .. } => fragile(flags, flag::EXCHANGE_AUTO_DELETE),
+            _ => false,
+        }
+    }
+
+    /// Notes a request that the broker has granted.
+    pub fn record(&mut self, request: Method, reply: Method) {
+        match (request, reply) {
+            (Method::QueueDeclare { queue: asked, flags, arguments, .. }, Method::QueueDeclareOk { queue, .. })
+                if Self::starts_with(request) && !self.queues.contains_key(queue) =>
+            {
+                let (server_named, arguments) = (asked.is_empty(), Name::from(arguments.0));
+                let admitted = self.admit(weight(&[queue, &arguments]));
+                let entry = Queue { flags, arguments, server_named, alias: None, lost: false, consumers: 0 };
+                self.queues.extend(admitted.then(|| (queue.into(), entry)));
+            }
+            (Method::ExchangeDeclare { exchange, kind, flags, arguments, .. }, _)
+                if Self::starts_with(request) && !self.exchanges.contains_key(exchange) =>
+            {
+                let admitted = self.admit(weight(&[exchange, kind, arguments.0]));
+                let entry = Exchange { kind: kind.into(), flags, arguments: arguments.0.into(), bindings: 0 };
+                self.exchanges.extend(admitted.then(|| (exchange.into(), entry)));
+            }
+            (Method::QueueBind { .. } | Method::ExchangeBind { .. }, _) => {
+                Binding::of(request).into_iter().for_each(|binding| self.bind(binding));
+            }
+            (Method::QueueUnbind { .. } | Method::ExchangeUnbind { .. }, _) => {
+                Binding::of(request).iter().for_each(|binding| self.unbind(binding));
+            }
+            (Method::QueueDelete { queue, .. }, _) => self.forget_queue(queue),
+            (Method::ExchangeDelete { exchange, .. }, _) => self.forget_exchange(exchange),
+            _ => {}
+        }
+    }
+
+    fn admit(&mut self, weight: usize) -> bool {
+        let fits = self.bytes + weight <= MOST_BYTES;
+        self.bytes += if fits { weight } else { 0 };
+        self.overflowed |= !fits;
+        fits
+    }
+
+    /// A binding between two lasting things lasts by itself.
+    fn bind(&mut self, binding: Binding) {
+        let fragile = self.exchanges.contains_key(&binding.source)
+            || if binding.to_queue {
+                self.queues.contains_key(&binding.destination)
+            } else {
+                self.exchanges.contains_key(&binding.destination)
+            };
+        if fragile && !self.bindings.contains(&binding) && self.admit(binding.weight()) {
+            if let Some(source) = self.exchanges.get_mut(&binding.source) {
+                source.bindings += 1;
+            }
+            self.bindings.insert(binding);
+        }
+    }
+
+    fn unbind(&mut self, binding: &Binding) {
+        self.unbind_all(vec![binding.clone()]);
+    }
+
+    /// An auto-delete exchange goes with its last binding, and takes the bindings to it along.
+    fn unbind_all(&mut self, mut doomed: Vec<Binding>) {
+        while let Some(binding) = doomed.pop() {
+            if !self.bindings.remove(&binding) {
+                continue;
+            }
+            self.bytes -= binding.weight();
+            let Some(source) = self.exchanges.get_mut(&binding.source) else { continue };
+            source.bindings = source.bindings.saturating_sub(1);
+            if source.bindings == 0 && source.flags & flag::EXCHANGE_AUTO_DELETE != 0 {
+                self.remove_exchange(&binding.source);
+                doomed.extend(self.bindings_to(false, &binding.source));
+            }
+        }
+    }
+
+    fn bindings_to(&self, to_queue: bool, name: &[u8]) -> Vec<Binding> {
+        let first = Binding { to_queue, destination: name.into(), ..Binding::default() };
+        let same_end = |binding: &&Binding| binding.to_queue == to_queue && *binding.destination == *name;
+        self.bindings.range(first..).take_while(same_end).cloned().collect()
+    }
+
+    pub fn forget_queue(&mut self, name: &[u8]) {
+        if let Some(queue) = self.queues.remove(name) {
+            self.bytes -= weight(&[name, &queue.arguments]);
+            if let Some(alias) = queue.alias {
+                self.renamed.remove(&alias);
+            }
+        }
+        self.unbind_all(self.bindings_to(true, name));
+    }
+
+    fn remove_exchange(&mut self, name: &[u8]) {
+        if let Some(exchange) = self.exchanges.remove(name) {
+            self.bytes -= weight(&[name, &exchange.kind, &exchange.arguments]);
+        }
+    }
+
+    fn forget_exchange(&mut self, name: &[u8]) {
+        self.remove_exchange(name);
+        let mut doomed = self.bindings_to(false, name);
+        doomed.extend(self.bindings.iter().filter(|binding| *binding.source == *name).cloned());
+        self.unbind_all(doomed);
+    }
+
+    pub fn forget(&mut self, entry: &Entry) {
+        match entry {
+            Entry::Exchange(name) => self.remove_exchange(name),
+            Entry::Queue(name) => self.forget_queue(name),
+            Entry::Binding(binding) => self.unbind(binding),
+        }
+    }
+
+    pub fn consumer_started(&mut self, name: &[u8]) {
+        if let Some(queue) = self.queues.get_mut(name) {
+            queue.consumers += 1;
+        }
+    }
+
+    pub fn consumer_ended(&mut self, name: &[u8]) {
+        let Some(queue) = self.queues.get_mut(name) else { return };
+        queue.consumers = queue.consumers.saturating_sub(1);
+        if queue.consumers == 0 && queue.flags & flag::QUEUE_AUTO_DELETE != 0 {
+            self.forget_queue(name);
+        }
+    }
+
+    pub fn traits(&self, name: &[u8]) -> QueueTraits {
+        self.queues.get(name).map(|queue| traits_of(queue.flags, Table(&queue.arguments))).unwrap_or_default()
+    }
+
+    pub fn has_renames(&self) -> bool {
+        !self.renamed.is_empty()
+    }
+
+    pub fn broker_name(&self, name: &[u8]) -> Option<&[u8]> {
+        self.queues.get(name)?.alias.as_deref()
+    }
+
+    pub fn client_name(&self, name: &[u8]) -> Option<&[u8]> {
+        self.renamed.get(name).map(|name| &**name)
+    }
+
+    /// The private link is gone, and the exclusive queues with it.
+    pub fn lose_exclusive_queues(&mut self) {
+        self.queues.values_mut().for_each(|queue| queue.lost |= queue.flags & flag::QUEUE_EXCLUSIVE != 0);
+    }
+
+    /// A server-named queue did not answer to its name. False if that is no news.
+    pub fn lose_server_named(&mut self, name: &[u8]) -> bool {
+        self.queues.get_mut(name).is_some_and(|queue| queue.server_named && !std::mem::replace(&mut queue.lost, true))
+    }
+
+    pub fn redeclared(&mut self, name: &[u8], broker_name: &[u8]) {
+        let Some(queue) = self.queues.get_mut(name) else { return };
+        if std::mem::take(&mut queue.lost) && queue.server_named {
+            if let Some(old) = queue.alias.replace(broker_name.into()) {
+                self.renamed.remove(&old);
+            }
+            self.renamed.insert(broker_name.into(), name.into());
+        }
+    }
+
+    /// In an order in which they can be declared.
+    pub fn entries(&self) -> impl Iterator<Item = Entry> {
+        let exchanges = self.exchanges.keys().cloned().map(Entry::Exchange);
+        let queues = self.queues.keys().cloned().map(Entry::Queue);
+        exchanges.chain(queues).chain(self.bindings.iter().cloned().map(Entry::Binding))
+    }
+
+    /// The request that brings `entry` back, unless it has been forgotten. A name that the broker
+    /// chose cannot be declared, so such a queue is looked for first and else declared anew.
+    pub fn request_for<'a>(&'a self, entry: &'a Entry) -> Option<Method<'a>> {
+        let ticket = 0;
+        Some(match entry {
+            Entry::Exchange(exchange) => {
+                let Exchange { kind, flags, arguments, .. } = self.exchanges.get(exchange)?;
+                Method::ExchangeDeclare { ticket, exchange, kind, flags: *flags, arguments: Table(arguments) }
+            }
+            Entry::Queue(name) => {
+                let known = self.queues.get(name)?;
+                let (queue, flags) = match (known.server_named, known.lost) {
+                    (false, _) => (&**name, known.flags),
+                    (true, true) => (&[][..], known.flags),
+                    (true, false) => (known.alias.as_deref().unwrap_or(name), flag::PASSIVE),
+                };
+                Method::QueueDeclare { ticket, queue, flags, arguments: Table(&known.arguments) }
+            }
+            Entry::Binding(binding) => {
+                let Binding { to_queue, destination, source, routing_key, arguments } = self.bindings.get(binding)?;
+                let (flags, arguments) = (0, Table(arguments));
+                if *to_queue {
+                    let queue = self.broker_name(destination).unwrap_or(destination);
+                    Method::QueueBind { ticket, queue, exchange: source, routing_key, flags, arguments }
+                } else {
+                    Method::ExchangeBind { ticket, destination, source, routing_key, flags, arguments }
+                }
+            }
+        })
+    }
+}
+
+pub fn traits_of(flags: u8, arguments: Table) -> QueueTraits {
+    QueueTraits {
+        stream: arguments.text("x-queue-type") == Some(b"stream"),
+        auto_delete: flags & flag::QUEUE_AUTO_DELETE != 0,
+        exclusive: flags & flag::QUEUE_EXCLUSIVE != 0,
+    }
+}

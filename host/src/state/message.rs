@@ -1,0 +1,213 @@
+//! Whole messages. Only whole ones are forwarded, so a peer that dies half-way harms nobody.
+
+use bytes::BytesMut;
+
+use super::buffer::{self, Charge, Outbox};
+use crate::frame::{self, Body, ContentHeader, FRAME_END, Frame, Kind, OVERHEAD, PREFIX_LEN, Parsed};
+
+/// A chunk becomes one body frame of RabbitMQ's default frame_max.
+const CHUNK_PAYLOAD: usize = buffer::LARGE - 2 * OVERHEAD;
+/// What a queued message costs beyond its bytes.
+const BOOKKEEPING: usize = 256;
+
+/// A message where it lies: in the bytes just read, or in a `Message`.
+pub struct Content<'a> {
+    /// The payload of its method frame.
+    pub method: &'a [u8],
+    pub properties: &'a [u8],
+    pub size: u64,
+    pub freight: Freight<'a>,
+}
+
+pub enum Freight<'a> {
+    Borrowed(Body<'a>),
+    /// These can be moved on instead of copied.
+    Chunks(&'a mut Vec<BytesMut>),
+}
+
+impl<'a> Content<'a> {
+    /// The message whose header and body frames follow `method` directly and completely, and the
+    /// bytes after it. Anything else, errors included, is left to an `Assembly`.
+    #[inline(always)]
+    pub fn following(method: Frame<'a>, rest: &'a [u8], max_payload: u32) -> Option<(Self, &'a [u8])> {
+        let next = |bytes, kind| match Frame::parse(bytes, max_payload) {
+            Ok(Parsed::Frame(frame, rest)) if frame.kind == kind && frame.channel == method.channel => {
+                Some((frame.payload, rest))
+            }
+            _ => None,
+        };
+        let (header, frames) = next(rest, Kind::Header)?;
+        let ContentHeader { body_size: size, properties } = ContentHeader::parse(header).ok()?;
+        let (mut missing, mut rest) = (size, frames);
+        while missing > 0 {
+            let (piece, after) = next(rest, Kind::Body)?;
+            missing = missing.checked_sub(piece.len() as u64)?;
+            rest = after;
+        }
+        let freight = Freight::Borrowed(Body::Framed(&frames[..frames.len() - rest.len()]));
+        Some((Self { method: method.payload, properties, size, freight }, rest))
+    }
+
+    #[inline]
+    pub fn body(&self) -> Body<'_> {
+        match &self.freight {
+            Freight::Borrowed(body) => *body,
+            Freight::Chunks(chunks) => Body::Chunked(chunks),
+        }
+    }
+
+    /// The same body, or `body`, under another method and other properties.
+    pub fn amended<'b>(self, method: &'b [u8], properties: &'b [u8], body: Option<&'b [u8]>) -> Content<'b>
+    where
+        'a: 'b,
+    {
+        let (size, freight) = match (body, self.freight) {
+            (Some(body), _) => (body.len() as u64, Freight::Borrowed(Body::Plain(body))),
+            (None, Freight::Borrowed(body)) => (self.size, Freight::Borrowed(body)),
+            (None, Freight::Chunks(chunks)) => (self.size, Freight::Chunks(chunks)),
+        };
+        Content { method, properties, size, freight }
+    }
+
+    #[inline]
+    pub fn header_len(&self) -> usize {
+        ContentHeader::FIXED_LEN + self.properties.len()
+    }
+
+    pub fn into_owned(self) -> Box<Message> {
+        let mut message = Message::start(self.method);
+        message.describe(ContentHeader { body_size: self.size, properties: self.properties });
+        match self.freight {
+            Freight::Borrowed(body) => body.pieces().for_each(|piece| message.append(piece)),
+            Freight::Chunks(chunks) => {
+                message.chunks = std::mem::take(chunks);
+                message.missing = 0;
+                message.charge.add(message.chunks.iter().map(BytesMut::capacity).sum());
+            }
+        }
+        Box::new(message)
+    }
+
+    /// Bodies are cut to `frame_max`. A header cannot be cut, so like the broker we send it whole.
+    #[inline]
+    pub fn write_to(self, outbox: &mut Outbox, channel: u16, frame_max: u32) {
+        let header_len = self.header_len();
+        outbox.write(self.method.len() + header_len + 2 * OVERHEAD, |out| {
+            Frame { kind: Kind::Method, channel, payload: self.method }.encode(out);
+            out.extend_from_slice(&frame::prefix(Kind::Header, channel, header_len));
+            ContentHeader { body_size: self.size, properties: self.properties }.encode(out);
+            out.extend_from_slice(&[FRAME_END]);
+        });
+        let most = frame_max as usize - OVERHEAD;
+        match self.freight {
+            Freight::Chunks(chunks) if self.size as usize >= buffer::LARGE / 8 && most >= CHUNK_PAYLOAD => {
+                for mut chunk in chunks.drain(..) {
+                    let prefix = frame::prefix(Kind::Body, channel, chunk.len() - PREFIX_LEN);
+                    chunk[..PREFIX_LEN].copy_from_slice(&prefix);
+                    chunk.extend_from_slice(&[FRAME_END]);
+                    outbox.adopt(chunk);
+                }
+            }
+            _ => {
+                for payload in self.body().pieces().flat_map(|piece| piece.chunks(most)) {
+                    let frame = Frame { kind: Kind::Body, channel, payload };
+                    outbox.write(payload.len() + OVERHEAD, |out| frame.encode(out));
+                }
+            }
+        }
+    }
+}
+
+/// A message that has to wait, or is still arriving.
+pub struct Message {
+    /// The method's payload, then the properties.
+    head: Vec<u8>,
+    method_len: usize,
+    size: u64,
+    missing: u64,
+    chunks: Vec<BytesMut>,
+    charge: Charge,
+}
+
+impl Message {
+    fn start(method: &[u8]) -> Self {
+        let mut charge = Charge::default();
+        charge.add(BOOKKEEPING + method.len());
+        Self { head: method.to_vec(), method_len: method.len(), size: 0, missing: 0, chunks: Vec::new(), charge }
+    }
+
+    fn describe(&mut self, header: ContentHeader) {
+        self.head.extend_from_slice(header.properties);
+        self.charge.add(header.properties.len());
+        (self.size, self.missing) = (header.body_size, header.body_size);
+    }
+
+    /// Memory is taken as bytes arrive, never on the header's word alone.
+    fn append(&mut self, mut piece: &[u8]) {
+        while !piece.is_empty() {
+            if self.chunks.last().is_none_or(|last| last.len() == PREFIX_LEN + CHUNK_PAYLOAD) {
+                let mut chunk = buffer::take_snug(self.missing.min(CHUNK_PAYLOAD as u64) as usize + OVERHEAD);
+                chunk.extend_from_slice(&[0; PREFIX_LEN]);
+                self.charge.add(chunk.capacity());
+                self.chunks.push(chunk);
+            }
+            let Some(last) = self.chunks.last_mut() else { return };
+            let (now, later) = piece.split_at(piece.len().min(PREFIX_LEN + CHUNK_PAYLOAD - last.len()));
+            last.extend_from_slice(now);
+            self.missing -= now.len() as u64;
+            piece = later;
+        }
+    }
+
+    pub fn content(&mut self) -> Content<'_> {
+        let (method, properties) = self.head.split_at(self.method_len);
+        Content { method, properties, size: self.size, freight: Freight::Chunks(&mut self.chunks) }
+    }
+
+    pub fn weight(&self) -> usize {
+        self.charge.bytes()
+    }
+}
+
+impl Drop for Message {
+    fn drop(&mut self) {
+        self.chunks.drain(..).for_each(buffer::recycle);
+    }
+}
+
+/// A message whose frames arrive apart.
+pub struct Assembly {
+    pub message: Message,
+    has_header: bool,
+    /// Its frames are followed but not kept.
+    pub discarded: bool,
+}
+
+impl Assembly {
+    pub fn start(method: &[u8]) -> Box<Self> {
+        Box::new(Self { message: Message::start(method), has_header: false, discarded: false })
+    }
+
+    /// Takes the next frame, or says what was expected in its place.
+    pub fn take(&mut self, frame: Frame) -> Result<(), &'static str> {
+        match (self.has_header, frame.kind) {
+            (false, Kind::Header) => {
+                let header = ContentHeader::parse(frame.payload).map_err(|_| "expected content header for class 60")?;
+                self.message.describe(header);
+                self.has_header = true;
+            }
+            (false, _) => return Err("expected content header for class 60"),
+            (true, Kind::Body) if frame.payload.len() as u64 > self.message.missing => {
+                return Err("expected content body no longer than its header declared");
+            }
+            (true, Kind::Body) if self.discarded => self.message.missing -= frame.payload.len() as u64,
+            (true, Kind::Body) => self.message.append(frame.payload),
+            (true, _) => return Err("expected content body"),
+        }
+        Ok(())
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.has_header && self.message.missing == 0
+    }
+}

@@ -1,0 +1,267 @@
+//! The loss of a link: what was at risk, whom the policy holds, and what each channel is told.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use crate::frame::{MethodId, code};
+use crate::state::channel::{Command, ConsumerState, Mode, Pin};
+use crate::state::client::{Notice, Phase};
+use crate::state::link::{Awaited, LaneState, Owner};
+use crate::state::policy::{Cause, CloseOrigin, DialPlan, Exposure, Loss, Reply};
+use crate::state::{ChannelId, ClientId, Core, LaneId, LinkId, Policy, PoolId};
+
+/// A request that is in flight at this many losses is taken to be their cause.
+const MOST_LOSSES: u8 = 5;
+/// How long a pool keeps new channels off shared links after it met the broker's channel limit.
+const CAUTIOUS_FOR: Duration = Duration::from_secs(300);
+
+type Exposures = BTreeMap<ClientId, Exposure>;
+
+impl<P: Policy> Core<P> {
+    pub(in crate::state) fn lose_link(&mut self, id: LinkId, cause: &Cause, about: MethodId) {
+        let (lanes, upstream) = (self.links[id].lane_ids(), self.links[id].upstream.clone());
+        let Some(pool) = self.links[id].pool else { return };
+        lanes.iter().for_each(|&lane| self.lanes[lane].state = LaneState::Ended);
+        lanes.iter().for_each(|&lane| self.end_lane(lane));
+        let mistake = match cause {
+            Cause::Closed(reply) if reply.code != code::CONNECTION_FORCED => Some(reply),
+            _ => None,
+        };
+        let mut exposures = self.exposures(&lanes);
+        let owner = self.take_owner(id);
+        exposures
+            .extend(owner.filter(|client| !exposures.contains_key(client)).map(|client| (client, Exposure::default())));
+        // Clients without a lane have lost their broker too, and perhaps what they declared.
+        if self.pools[pool].open_links == 0 && mistake.is_none() && *cause != Cause::Drained {
+            for (client, _) in
+                self.census.clients.iter().filter(|(_, client)| client.pool == Some(pool) && client.is_present())
+            {
+                exposures.entry(client).or_default();
+            }
+        }
+        self.note_loss(id, pool, cause, mistake, owner.is_some());
+        if let Some(client) = owner {
+            // 541 also comes from a node that fails under an innocent channel.
+            let provoked = lanes.iter().any(|&lane| self.lanes[lane].risky || self.lanes[lane].awaits(Awaited::Client));
+            if let Some(reply) = mistake.filter(|reply| reply.code != code::INTERNAL_ERROR || provoked) {
+                self.dismiss(client, &Notice { reply: reply.clone(), about });
+                self.strip_lanes(&lanes, None);
+                return self.give_up(client, &Notice::of(reply.clone()));
+            }
+            let client = &mut self.census.clients[client];
+            client.journal.iter_mut().for_each(|journal| journal.lose_exclusive_queues());
+            client.secret.iter_mut().for_each(|secret| secret.link_lost());
+        }
+        let suspect = mistake.map(|_| Pin::Suspect);
+        if let Some(plan) = self.decide(exposures, &upstream.name, cause, |core| core.strip_lanes(&lanes, suspect)) {
+            let retry_at = self.after(plan.after.min(self.settings.limits.max_hold));
+            if mistake.is_none() && self.health(&upstream).failures == 0 {
+                self.health(&upstream).retry_at = retry_at;
+            }
+            self.pools[pool].prefer = plan.prefer;
+        }
+    }
+
+    fn note_loss(&mut self, id: LinkId, pool: PoolId, cause: &Cause, mistake: Option<&Reply>, private: bool) {
+        let (upstream, pool) = (&self.links[id].upstream, &mut self.pools[pool]);
+        let label = match cause {
+            Cause::Closed(_) if mistake.is_some() => "mistake",
+            Cause::Closed(_) => "closed",
+            Cause::Dropped(_) => "dropped",
+            Cause::Silent => "silent",
+            Cause::Drained => "drained",
+        };
+        self.shared.metrics.links_lost.with_label_values(&[label]).inc();
+        let is_news = match mistake {
+            Some(reply) => {
+                if !private {
+                    pool.forget_shapes();
+                }
+                if reply.code == code::NOT_ALLOWED && reply.text.contains("channel") {
+                    pool.cautious_until = self.now + CAUTIOUS_FOR;
+                }
+                !private
+            }
+            None if *cause == Cause::Drained => false,
+            None => {
+                pool.verified_until = None;
+                !upstream.down.swap(true, Relaxed)
+            }
+        };
+        // One outage ends many links, and is logged for the first.
+        if is_news && !self.stopping {
+            tracing::warn!(upstream = upstream.name, reason = ?cause.to_string(), "lost a link to the broker");
+        }
+    }
+
+    fn exposures(&self, lanes: &[LaneId]) -> Exposures {
+        let mut exposures = Exposures::new();
+        for &id in lanes {
+            let lane = &self.lanes[id];
+            let channel = match lane.owner {
+                Some(Owner::Channel(channel)) => &self.census.channels[channel],
+                Some(Owner::Errand(_)) | None => continue,
+            };
+            let exposure = exposures.entry(channel.client).or_default();
+            if channel.lane == Some(id) {
+                exposure.unconfirmed += if lane.mode == Mode::Plain { lane.unfenced() } else { 0 };
+                exposure.awaiting_confirm += channel.confirms.open();
+                exposure.transactions += u32::from(channel.tx_dirty);
+            }
+            if channel.consuming_lane() == Some(id) {
+                exposure.unacked += channel.unacked.open();
+                exposure.consumers += channel.consumers.len() as u32;
+            }
+        }
+        exposures
+    }
+
+    /// For clients that need a link when no broker answers.
+    pub(in crate::state) fn strand(&mut self, clients: &[ClientId], upstream: &str, cause: &Cause) {
+        let place = if upstream.is_empty() { "a broker" } else { upstream };
+        let notice = Notice::general(code::CONNECTION_FORCED, format_args!("cannot reach {place}: {cause}"));
+        let mut exposures = Exposures::new();
+        for &id in clients {
+            if self.census.clients[id].phase == Phase::Handshake {
+                self.give_up(id, &notice);
+            } else {
+                exposures.insert(id, Exposure::default());
+            }
+        }
+        self.decide(exposures, upstream, cause, |_| ());
+    }
+
+    /// Holds the clients that the policy wants held and closes the rest. `strip` runs when those are
+    /// closed, so that they hear of nothing else first.
+    fn decide(
+        &mut self,
+        exposures: Exposures,
+        upstream: &str,
+        cause: &Cause,
+        strip: impl FnOnce(&mut Self),
+    ) -> Option<DialPlan> {
+        let reason = match cause {
+            Cause::Closed(reply) if reply.code == code::CONNECTION_FORCED => reply.clone(),
+            _ => Notice::general(code::CONNECTION_FORCED, format_args!("lost the broker {upstream}: {cause}")).reply,
+        };
+        let notice = Notice::of(reason.clone());
+        let mut candidates = Vec::new();
+        for (id, mut exposure) in exposures {
+            if self.census.clients[id].phase == Phase::Leaving && exposure.unconfirmed + exposure.awaiting_confirm > 0 {
+                // Its close-ok would say that the broker has everything.
+                self.dismiss(id, &notice);
+            }
+            let client = &self.census.clients[id];
+            if !client.is_present() {
+                exposure = Exposure::default();
+            }
+            (exposure.client, exposure.held) = (client.info.id, client.recovery.is_some());
+            if client.is_present() || client.wait.is_waiting() || self.has_work_left(id) {
+                candidates.push((id, exposure));
+            }
+        }
+        let offered: Vec<_> = candidates.iter().map(|&(_, exposure)| exposure).collect();
+        let asked = !offered.is_empty() && !self.stopping;
+        let mut plan = asked.then(|| self.policy.link_lost(&Loss { upstream, cause, clients: &offered })).flatten();
+        plan.iter_mut().for_each(|plan| plan.hold.sort_unstable());
+        let (held, closed): (Vec<_>, Vec<_>) = candidates.iter().map(|&(id, _)| id).partition(|&id| {
+            let client = &self.census.clients[id];
+            plan.as_ref().is_some_and(|plan| plan.hold.binary_search(&client.info.id).is_ok())
+                && client.journal.as_ref().is_none_or(|journal| !journal.overflowed)
+        });
+        closed.iter().for_each(|&id| self.dismiss(id, &notice));
+        strip(self);
+        closed.iter().for_each(|&id| self.give_up(id, &notice));
+        let plan = plan?;
+        for id in held {
+            // A private link that is still open shows that the broker has forgotten nothing.
+            let client = &self.census.clients[id];
+            let needs_replay = client.is_present() && client.private.is_none_or(|link| self.links[link].is_dialling());
+            self.hold(id, &reason, plan.give_up_after, true, needs_replay);
+        }
+        Some(plan.dial)
+    }
+
+    fn has_work_left(&self, id: ClientId) -> bool {
+        self.census.clients[id].channels.iter().any(|&(_, channel)| {
+            let channel = &self.census.channels[channel];
+            !channel.ending.releasing && (channel.request.is_some() || channel.backlog.len() > 1)
+        })
+    }
+
+    fn strip_lanes(&mut self, lanes: &[LaneId], suspect: Option<Pin>) {
+        for &lane in lanes {
+            if let Some(channel) = self.lanes[lane].channel() {
+                if let Some(pin) = suspect
+                    .filter(|_| self.lanes[lane].awaits(Awaited::Client) || self.has_publishes_in_flight(channel, lane))
+                {
+                    self.pin(channel, pin);
+                }
+                self.strip_lane(channel, lane, true);
+            }
+            self.disown_lane(lane);
+        }
+    }
+
+    /// Lets a channel go on without one of its lanes, settling all that was in flight on it.
+    pub(in crate::state) fn strip_lane(&mut self, id: ChannelId, lane: LaneId, lost: bool) {
+        let channel = &self.census.channels[id];
+        let (main, consuming) = (channel.lane == Some(lane), channel.consuming_lane() == Some(lane));
+        let state = &self.lanes[lane];
+        let requested = state.awaits(Awaited::Client) || (channel.request.is_some() && channel.lanes().count() == 1);
+        self.disown_lane(lane);
+        if main {
+            self.nack_unconfirmed(id);
+        }
+        if consuming {
+            self.detach_consumers(id);
+        }
+        let channel = &mut self.census.channels[id];
+        let request = channel.request.take_if(|_| requested);
+        let failure = match request {
+            _ if channel.ending.releasing => None,
+            _ if main && channel.tx_dirty => {
+                Some((MethodId::TX_COMMIT, "the link to the broker was lost during a transaction"))
+            }
+            Some(mut request) if request.is_repeatable() && request.losses < MOST_LOSSES => {
+                request.losses += u8::from(lost);
+                if request.losses > 1 {
+                    self.pin(id, Pin::Suspect);
+                }
+                let wanted =
+                    self.census.clients[self.census.channels[id].client].is_present() || !request.takes_messages();
+                if wanted {
+                    self.put_back(id, Command::Request(*request));
+                }
+                None
+            }
+            Some(request) => {
+                Some((request.id(), "the link to the broker was lost, and the outcome of this request is unknown"))
+            }
+            None => None,
+        };
+        if let Some((about, detail)) = failure {
+            self.fail_channel(id, Notice::error(code::PRECONDITION_FAILED, about, detail), CloseOrigin::Broker);
+        }
+    }
+
+    fn detach_consumers(&mut self, id: ChannelId) {
+        self.forget_unacked(id);
+        self.census.channels[id].busy = false;
+        for consumer in self.consumers_of(id) {
+            let Some(state) = self.census.consumers.get(consumer) else { continue };
+            match state.state {
+                ConsumerState::Live => {
+                    if state.no_ack() && state.troubled_since.is_none() {
+                        self.shared.metrics.no_ack_gaps.inc();
+                        self.gaps_to_log += 1;
+                    }
+                    self.set_consumer_state(consumer, ConsumerState::Detached);
+                }
+                ConsumerState::Reaping | ConsumerState::Stopping => self.consumer_cancelled(consumer, true),
+                ConsumerState::Detached | ConsumerState::Held(_) => {}
+            }
+        }
+    }
+}

@@ -138,7 +138,7 @@ impl StopSignals {
 async fn run(proxy: &Proxy, mut stop: StopSignals, http: JoinSet<()>) -> ExitCode {
     let clients = &proxy.shared.metrics.clients;
     let mut running = JoinSet::new();
-    for worker in proxy.workers.iter().cloned() {
+    for worker in proxy.workers.clone() {
         running.spawn_local(async move { worker.ended().await });
     }
     let status = tokio::select! {

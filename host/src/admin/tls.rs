@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use rustls::crypto::{CryptoProvider, ring};
 use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
@@ -13,19 +14,21 @@ use tokio_rustls::TlsAcceptor;
 use crate::config::{ClientTls, ServerTls};
 
 pub fn toward_clients(tls: &ServerTls) -> Result<TlsAcceptor> {
+    let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
     let builder = match &tls.client_ca {
         Some(path) => {
-            let verifier = WebPkiClientVerifier::builder(Arc::new(roots(path)?)).build()?;
-            ServerConfig::builder().with_client_cert_verifier(verifier)
+            let verifier = WebPkiClientVerifier::builder_with_provider(Arc::new(roots(path)?), provider()).build()?;
+            builder.with_client_cert_verifier(verifier)
         }
-        None => ServerConfig::builder().with_no_client_auth(),
+        None => builder.with_no_client_auth(),
     };
     let config = builder.with_single_cert(certificates(&tls.cert)?, key(&tls.key)?);
     Ok(Arc::new(config.with_context(|| unusable(&tls.cert, &tls.key))?).into())
 }
 
 pub fn toward_brokers(tls: &ClientTls) -> Result<Arc<ClientConfig>> {
-    let builder = ClientConfig::builder().with_root_certificates(tls.ca.as_deref().map_or_else(system_roots, roots)?);
+    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    let builder = builder.with_root_certificates(tls.ca.as_deref().map_or_else(system_roots, roots)?);
     Ok(Arc::new(match (&tls.cert, &tls.key) {
         (Some(cert), Some(key_path)) => {
             let config = builder.with_client_auth_cert(certificates(cert)?, key(key_path)?);
@@ -33,6 +36,11 @@ pub fn toward_brokers(tls: &ClientTls) -> Result<Arc<ClientConfig>> {
         }
         _ => builder.with_no_client_auth(),
     }))
+}
+
+#[allow(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc-rs adds a large C build")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(ring::default_provider())
 }
 
 fn unusable(cert: &Path, key: &Path) -> String {

@@ -1,13 +1,11 @@
 """The same load through the restart of a lone node. Run with -s to see the pauses."""
 
 from cluster.load import Load
-from harness.outage import plugin
+from harness.outage import PATIENT
 
 
-def test_no_client_notices_a_restart_or_a_kill(own_broker, start_proxy, make_queue):
-    # On a busy machine a node can take longer to start than the default allows.
-    proxy = start_proxy(plugin("reconnect", give_up_after="4m"), upstream=own_broker.url)
-    queue = make_queue("quorum")
+def test_no_client_notices_a_restart_or_a_kill(own_broker, start_proxy, queue):
+    proxy = start_proxy(PATIENT, upstream=own_broker.url)
     load = Load(proxy, queue, pairs=3)
 
     def kill():

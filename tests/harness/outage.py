@@ -18,6 +18,10 @@ def plugin(name: str, **config: object) -> str:
     return f'[[plugin]]\nname = "{name}"\n[plugin.config]\n{settings}'
 
 
+# On a busy machine a node can take longer to start than the default allows.
+PATIENT = plugin("reconnect", give_up_after="4m")
+
+
 def begin_outage(proxy: Proxy, relay: Relay) -> None:
     relay.refuse()
     relay.cut()

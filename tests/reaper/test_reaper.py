@@ -50,7 +50,7 @@ def test_a_stalled_consumer_is_cancelled_and_its_messages_requeued(start_proxy, 
     eventually(lambda: (node.count(queue), node.consumers(queue)) == (3, 0))
     assert is_undisturbed(channel) and relay.link_of("basic.consume").open
     assert proxy.metric(REAPED, action="cancel") == 1
-    assert queue in proxy.wait_for_log("consumer-reaper.*cancel")
+    assert queue in proxy.wait_for_log("cancelling.*consumer-reaper")
 
 
 def test_a_large_window_of_a_quorum_queue_is_requeued_whole(start_proxy, node, make_queue):
@@ -154,7 +154,7 @@ def test_the_action_log_reports_once_and_touches_nothing(start_proxy, node, make
     proxy = start_proxy(reaper(action="log") + rule(later, action="cancel"))
     channel = proxy.connect().channel()
     held = stall(channel, node, queue)
-    proxy.wait_for_log(f"consumer-reaper.*{queue}")
+    proxy.wait_for_log(f"{queue}.*consumer-reaper")
     outlast_a_reaping(proxy, node, later)
     assert proxy.metric(REAPED, action="log") == proxy.log.count(queue) == 1
     channel.ack(held[-1], multiple=True)

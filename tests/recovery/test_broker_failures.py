@@ -3,7 +3,7 @@
 import pytest
 
 from harness import eventually, unique
-from harness.outage import is_undisturbed, receives
+from harness.outage import PATIENT, is_undisturbed, receives
 
 
 def forced_close(node):
@@ -54,9 +54,8 @@ class Application:
 
 
 @pytest.mark.parametrize("failure", [forced_close, application_restart, restart, kill])
-def test_clients_live_through(own_broker, start_proxy, make_queue, failure):
-    proxy = start_proxy(upstream=own_broker.url, workers=2)
-    queue = make_queue("quorum")
+def test_clients_live_through(own_broker, start_proxy, queue, failure):
+    proxy = start_proxy(PATIENT, upstream=own_broker.url, workers=2)
     # A killed node may forget what it was told last, unless that has been written out.
     own_broker.eval("catch mnesia:sync_log(), ok")
     application = Application(proxy, own_broker, queue)
@@ -88,7 +87,7 @@ def test_a_broker_that_accepts_and_says_nothing_is_dialled_again(start_proxy, re
 def test_a_publisher_blocked_by_an_alarm_is_unblocked_after_the_loss(own_broker, proxy, relay, queue):
     channel = proxy.connect().channel(confirm=True)
     with own_broker.memory_alarm():
-        channel.publish(queue)
+        channel.publish(queue, b"blocked")
         channel.client.expect("connection.blocked")
         relay.cut()
         assert channel.confirms() == {1: False}

@@ -12,13 +12,20 @@ use crate::process::{Process, free_ports};
 /// The most clients that a workload sends through HAProxy, with room to spare.
 const HAPROXY_MAXCONN: u64 = 6000;
 
+#[derive(Clone)]
+pub struct Filter {
+    pub path: PathBuf,
+    /// An inline TOML table.
+    pub config: String,
+}
+
 #[derive(Clone, Default)]
 pub struct Amqplug {
     pub binary: PathBuf,
     /// A command to put before the binary.
     pub under: Vec<String>,
     pub workers: Option<usize>,
-    pub plugin: Option<PathBuf>,
+    pub filter: Option<Filter>,
     /// Kept between starts. Without one, each start compiles its plugins.
     pub cache: Option<PathBuf>,
 }
@@ -91,12 +98,15 @@ impl Amqplug {
             true => ("amqps", "tls = { cert = 'cert.pem', key = 'cert.pem.key' }", "[upstream_tls]\nca = 'cert.pem'"),
             false => ("amqp", "", ""),
         };
+        let filter = self.filter.as_ref().map_or_else(String::new, |Filter { path, config }| {
+            format!("[[plugin]]\nname = 'filter'\npath = '{}'\nconfig = {config}", path.display())
+        });
         let config = format!(
             "upstream = '{scheme}://127.0.0.1:{upstream_port}'\n\
              [listen]\naddress = '127.0.0.1'\nport = {port}\n{listen_tls}\n\
              [http]\nport = {http_port}\n\
              [control]\nsocket = '{}'\n\
-             {upstream_tls}\n",
+             {upstream_tls}\n{filter}\n",
             folder.join("control").display()
         );
         let path = folder.join("amqplug.toml");
@@ -110,9 +120,6 @@ impl Amqplug {
         command.env("XDG_CACHE_HOME", self.cache.as_deref().unwrap_or(folder)).arg("--config").arg(path);
         if let Some(workers) = self.workers {
             command.arg("--workers").arg(workers.to_string());
-        }
-        if let Some(plugin) = &self.plugin {
-            command.arg("--plugin").arg(plugin);
         }
         Ok(command)
     }

@@ -5,6 +5,8 @@ use std::path::{PathBuf, absolute};
 use anyhow::{Context, Result, ensure};
 use lexopt::prelude::*;
 
+use crate::contender::Filter;
+
 const OTHER_ARGUMENTS: &str = "-l 127.0.0.1 -p {port} -b {http_port} amqp://127.0.0.1:{upstream_port}";
 const USAGE: &str = "\
 Usage: tests/bench/run [OPTIONS] [TABLE | TABLE/WORKLOAD]...
@@ -16,7 +18,8 @@ Measures amqplug beside a direct connection and HAProxy, and prints Markdown tab
   --smoke                One tiny round: checks that all works, and its figures mean nothing
   --other BINARY         A further column; may be repeated
   --other-args TEXT      Its arguments [amqproxy's: OTHER_ARGUMENTS]
-  --filter NAME=FILE     A column of the filters table; may be repeated [the examples, built]
+  --filter NAME=FILE     A column of the filters table; may be repeated [one in each language]
+  --filter-config TOML   The settings of the filter before it, as in '{ key = 1 }'
   --amqplug BINARY       The binary to measure [a release build of this checkout]
   --under COMMAND        Run amqplug under a profiler that execs it, such as valgrind
   --rabbitmq-port PORT   A RabbitMQ on 127.0.0.1 that lets guest in [a throwaway one]
@@ -30,7 +33,7 @@ pub struct Options {
     pub rabbitmq_port: Option<u16>,
     pub others: Vec<PathBuf>,
     pub other_arguments: String,
-    pub filters: Vec<(String, PathBuf)>,
+    pub filters: Vec<(String, Filter)>,
     pub rounds: usize,
     pub smoke: bool,
     pub list: bool,
@@ -55,7 +58,11 @@ impl Options {
                 Long("filter") => {
                     let filter = parser.value()?.string()?;
                     let (name, path) = filter.split_once('=').context("--filter takes NAME=FILE")?;
-                    options.filters.push((name.to_owned(), absolute(path)?));
+                    options.filters.push((name.to_owned(), Filter { path: absolute(path)?, config: "{}".to_owned() }));
+                }
+                Long("filter-config") => {
+                    let (_, filter) = options.filters.last_mut().context("--filter-config must follow a --filter")?;
+                    filter.config = parser.value()?.string()?;
                 }
                 Long("rounds") => options.rounds = parser.value()?.parse()?,
                 Long("smoke") => (options.smoke, options.rounds) = (true, 1),

@@ -89,7 +89,7 @@ pub fn tables(options: &Options, cache: &Path) -> Vec<Table> {
         options
             .filters
             .iter()
-            .map(|(name, path)| amqplug(name, Amqplug { plugin: Some(path.clone()), ..plain.clone() })),
+            .map(|(name, filter)| amqplug(name, Amqplug { filter: Some(filter.clone()), ..plain.clone() })),
     );
     let caches =
         vec![amqplug("Empty cache", Amqplug { cache: None, ..plain.clone() }), amqplug("Warm cache", plain.clone())];

@@ -12,7 +12,11 @@ class Bystander:
         self.client = proxy.connect(**login)
         self.channel = self.client.channel(confirm=True)
         self.channel.publish_confirmed(queue, b"bystander", mandatory=True)
-        self.link = relay.link_of("basic.publish", routing_key=queue)
+        self._relay = relay
+        self.watch_current_link()
+
+    def watch_current_link(self) -> None:
+        self.link = self._relay.link_of("basic.publish", routing_key=self.queue)
 
     def check(self) -> None:
         """It can still publish, and its link never ended: a quick redial would hide that from the client."""

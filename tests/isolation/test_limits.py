@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from harness import Client, ConnectionClosed, body_frames, eventually, header_frame
+from harness import Client, ConnectionClosed, Disconnected, body_frames, eventually, header_frame
 from harness.codec import BODY, METHOD, PROTOCOL_HEADER, long_string
 
 MIB = 1 << 20
@@ -37,7 +37,7 @@ def nested(depth):
 
 
 def admitted(proxy):
-    with contextlib.suppress(ConnectionClosed):
+    with contextlib.suppress(ConnectionClosed, Disconnected, ConnectionError):
         return proxy.connect()
     return None
 
@@ -96,7 +96,7 @@ def test_message_size(limited, node, queue, size):
     client.write(channel.frame("basic.publish", routing_key=queue) + header_frame(channel.number, size))
     close = channel.expect("channel.close")
     assert (close.reply_code, "size" in close.reply_text) == (406, True)
-    # A library sends the whole body before it looks at the socket.
+    # A library may send all of the body, or some, before it sees the close.
     client.write(body_frames(channel.number, bytes(MIB + 1)))
     channel.send("channel.close-ok")
     assert client.channel(channel.number).count(queue) == 1
@@ -170,7 +170,7 @@ def start_messages(client, count, size):
 
 
 def test_buffer_per_client(limited, queue):
-    proxy = limited('buffer_per_client = "1MiB"')
+    proxy = limited('buffer_per_client = "1MiB"\nmessage_size = "4MiB"')
     # One message in transit may be larger than the buffer.
     proxy.connect().channel(confirm=True).publish_confirmed(queue, bytes(3 * MIB))
     client = proxy.connect()

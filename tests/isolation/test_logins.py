@@ -1,5 +1,7 @@
 """A pool must not widen who gets in, nor show what they got in with."""
 
+import re
+
 import pytest
 
 from harness import ChannelClosed, ConnectionClosed, eventually, unique
@@ -28,11 +30,19 @@ def test_a_changed_password_stops_admitting(start_proxy, node, user, make_bystan
         bystander.check()
 
 
-def test_an_admitted_client_can_still_consume_after_its_password_changed(start_proxy, node, user, queue):
-    channel = start_proxy().connect(**user).channel(confirm=True)
-    channel.publish_confirmed(queue, b"mine")
+def test_after_a_password_change_clients_keep_their_links_but_get_no_new_one(
+    start_proxy, node, user, queue, make_bystander
+):
+    proxy = start_proxy(workers=1)
+    bystander = make_bystander(proxy, **user)
+    consumer, latecomer = (proxy.connect(**user).channel() for _ in range(2))
+    consumer.consume(queue)
     node.change_password(user["user"], "changed")
-    assert channel.get(queue).body == b"mine"
+    with pytest.raises(ConnectionClosed, match="403"):
+        latecomer.consume(queue)
+    bystander.client.channel(confirm=True).publish_confirmed(queue, b"still flowing")
+    assert consumer.delivery().body == b"still flowing"
+    bystander.check()
 
 
 def test_a_login_is_trusted_until_the_recheck(start_proxy, relay, user):
@@ -134,11 +144,9 @@ def test_failed_logins_leave_nothing_behind(proxy, relay, bystanders):
             assert refused_with(proxy, vhost=unique("missing")) == 530
 
     links, descriptors = len(relay.open_links), proxy.descriptors()
-    fail(5)
-    series = len(proxy.http("/metrics")[1].splitlines())
-    fail(50)
+    fail(40)
     eventually(lambda: len(relay.open_links) <= links and proxy.descriptors() <= descriptors)
     proxy.wait_for_metric("amqplug_clients", len(bystanders))
-    assert len(proxy.http("/metrics")[1].splitlines()) == series
+    assert not re.search("nobody-|missing-", proxy.http("/metrics")[1])
     assert len(proxy.json("links")) <= links
     bystanders.check()

@@ -104,12 +104,22 @@ def open_channels_until_closed(proxy, **login):
     return caught.value
 
 
+def check_channel_limit(proxy, make_bystander, **login):
+    """Only a close tells the proxy of such a limit. That costs a shared link once, and its clients are restored."""
+    bystander = make_bystander(proxy, **login)
+    for first in (True, False):
+        assert open_channels_until_closed(proxy, **login).code == 530
+        proxy.wait_for_metric("amqplug_channels", 1)
+        if first:
+            bystander.channel.publish_confirmed(bystander.queue)
+            bystander.watch_current_link()
+    bystander.check()
+
+
 def test_more_channels_than_the_users_limit(proxy, node, user, make_bystander):
     limit = '#{<<"max-channels">> => 5}'
     node.eval(f'ok = rabbit_auth_backend_internal:set_user_limits({erlang_binary(user["user"])}, {limit}, <<"tests">>)')
-    bystander = make_bystander(proxy, **user)
-    assert open_channels_until_closed(proxy, **user).code == 530
-    bystander.check()
+    check_channel_limit(proxy, make_bystander, **user)
 
 
 @pytest.fixture(scope="module")
@@ -138,6 +148,5 @@ class TestLimitsOfNewerBrokers:
             channel.declare(unique())
         bystander.check()
 
-    def test_more_channels_than_the_nodes_limit(self, proxy, bystander):
-        assert open_channels_until_closed(proxy).code == 530
-        bystander.check()
+    def test_more_channels_than_the_nodes_limit(self, proxy, make_bystander):
+        check_channel_limit(proxy, make_bystander)

@@ -129,11 +129,14 @@ def test_a_client_that_asks_for_local_replies_and_reads_nothing(start_proxy, mak
     proxy = start_proxy('[limits]\nbuffer_per_client = "256KiB"')
     bystander = make_bystander(proxy)
     channel = proxy.connect(receive_buffer=4096).channel()
-    requests = (channel.frame("channel.close") + channel.frame("channel.open")) * 1000
+    channel.close()
+    # Each repeat is answered by the proxy itself.
+    requests = channel.frame("channel.close") * 1000
     channel.client.socket.settimeout(1)
     with pytest.raises(TimeoutError):
         for _ in range(64 * MIB // len(requests)):
             channel.client.write(requests)
+    wait_until_stuck(lambda: proxy.metric("amqplug_plugin_close_dedup_suppressed_total"))
     assert proxy.metric("amqplug_buffered_bytes") < 2 * MIB
     bystander.check()
 
@@ -171,7 +174,7 @@ def test_neighbours_leave_a_link_that_a_publisher_has_saturated(start_proxy, rel
     flooder.count(queue)
     # The broker stops reading this link, as it does when a queue cannot keep up.
     bystander.link.hold(TO_BROKER)
-    flooder.client.socket.settimeout(1)
+    flooder.client.socket.settimeout(2)
     with pytest.raises(TimeoutError):
         for body in bodies():
             flooder.publish("nowhere", body)

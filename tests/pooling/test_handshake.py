@@ -45,7 +45,7 @@ def test_an_unreachable_broker_gives_a_clear_close(start_proxy, relay, queue, tr
     closed = refusal(proxy)
     # Not 403, from which the .NET client never recovers.
     assert closed.code == 320
-    assert any(word in closed.text for word in ("broker", "upstream"))
+    assert f"cannot reach 127.0.0.1:{relay.port}" in closed.text
     relay.resume()
 
     def admitted():

@@ -246,7 +246,7 @@ impl<P: Policy> Core<P> {
     /// A channel with nothing in flight gets away from a neighbour's alarm or flood.
     fn would_rather_leave(&self, id: ChannelId, lane: LaneId) -> bool {
         let link = &self.links[self.lanes[lane].link];
-        let flooded = link.saturated_until > self.now && link.flooder != Some(lane);
+        let flooded = link.is_saturated(self.now) && link.flooder != Some(lane);
         matches!(link.role, Role::Shared(_))
             && !self.has_publishes_in_flight(id, lane)
             && (link.blocked || (flooded && link.pool.is_some_and(|pool| self.has_calmer_link(pool))))

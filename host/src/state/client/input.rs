@@ -187,6 +187,11 @@ impl<P: Policy> Core<P> {
         let Some(mut assembly) = channel.assembly.take() else { return Ok(()) };
         let client = channel.client;
         self.census.clients[client].assembling_bytes -= assembly.message.weight();
+        // We refuse a message at its header, sooner than a broker, so the answer may come mid-body.
+        if assembly.discarded && frame.kind == Kind::Method && MethodId::of(frame.payload) == MethodId::CHANNEL_CLOSE_OK
+        {
+            return self.channel_method(client, Some(id), frame);
+        }
         assembly
             .take(frame)
             .map_err(|expected| Notice::error(code::UNEXPECTED_FRAME, MethodId::BASIC_PUBLISH, expected))?;

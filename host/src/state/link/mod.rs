@@ -138,7 +138,13 @@ impl Link {
 
     #[inline]
     pub fn is_calm(&self, now: Time) -> bool {
-        !self.blocked && !self.draining && self.saturated_until <= now
+        !self.blocked && !self.draining && !self.is_saturated(now)
+    }
+
+    /// A flood that the broker has stopped reading sends nothing more, and is a flood all the same.
+    #[inline]
+    pub fn is_saturated(&self, now: Time) -> bool {
+        self.saturated_until > now || (self.flooder.is_some() && self.is_congested())
     }
 
     #[inline]

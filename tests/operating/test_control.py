@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import resource
 import stat
 
 import pytest
@@ -69,6 +70,13 @@ def test_status_clients_links_and_consumers(start_proxy, relay, queue):
     [listed] = proxy.json("consumers")
     assert {"queue": queue, "tag": "mail", "prefetch": 5, "unacked": 1, "settled": 1}.items() <= listed.items()
     assert [(row["TAG"], row["UNACKED"]) for row in rows(proxy.control("consumers").stdout)] == [("mail", "1")]
+
+
+def test_clients_lists_more_than_a_page_of_them(proxy):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
+    addresses = ["{}:{}".format(*proxy.connect().socket.getsockname()) for _ in range(1100)]
+    assert [client["address"] for client in proxy.json("clients")] == addresses
 
 
 def test_the_broker_shows_a_private_links_name_and_address(start_proxy, node, queue):
@@ -196,7 +204,7 @@ def test_tap_filters_by_client_user_and_method(start_proxy, user, queue, tap):
     assert (publish["method"], publish["arguments"]["routing_key"], publish["body_size"]) == ("basic.publish", "b", 3)
     assert (confirm["method"], confirm["direction"]) == ("basic.ack", "to_client")
     assert json.loads(by_user.communicate()[0])["arguments"]["routing_key"] == "c"
-    assert re.search(rf"-> queue\.declare .*queue={queue}", by_method.communicate()[0])
+    assert re.search(rf"-> queue\.declare flags=passive queue={queue}", by_method.communicate()[0])
 
 
 def test_tap_shows_no_secret(proxy, user, queue, tap):

@@ -90,9 +90,11 @@ def test_remote_guest_is_refused_even_when_a_local_one_has_a_link(start_proxy, p
     passes(proxy.connect(preamble=REMOTE))
 
 
-@pytest.mark.parametrize("host", ["localhost", "127.1", "[::ffff:127.0.0.1]"])
-def test_the_guest_rule_knows_loopback_by_any_name(start_proxy, relay, user, passes, host):
-    proxy = start_proxy(TRUSTING, f"amqp://{host}:{relay.port}")
+@pytest.mark.parametrize("host", ["localhost", "127.1", "[::ffff:127.0.0.1]", "this-machine"])
+def test_the_guest_rule_knows_loopback_by_any_name(start_proxy, relay, user, passes, host, tmp_path):
+    (tmp_path / "hosts").write_text("127.0.0.1 localhost this-machine\n")
+    own_hosts_file = {"LD_PRELOAD": "libnss_wrapper.so", "NSS_WRAPPER_HOSTS": str(tmp_path / "hosts")}
+    proxy = start_proxy(TRUSTING, f"amqp://{host}:{relay.port}", env=own_hosts_file)
     with pytest.raises(ConnectionClosed, match="403"):
         proxy.connect(preamble=REMOTE)
     passes(proxy.connect(preamble=REMOTE, **user))

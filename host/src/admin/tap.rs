@@ -90,6 +90,11 @@ fn method_or_class(text: &str) -> Result<String, String> {
 fn decode(frame: &Tapped, time: &str) -> Frame {
     // A frame with a secret comes cut short, does not parse, and so shows no arguments.
     let arguments = Method::parse(&frame.payload).map(|method| describe(&method)).unwrap_or_default();
+    let method = MethodId::of(&frame.payload).to_string();
+    let arguments = arguments.into_iter().filter_map(|(name, value)| match name {
+        "flags" => Some((name.into(), set_flags(&method, value.parse().ok()?)?)),
+        _ => Some((name.into(), value)),
+    });
     Frame {
         time: time.into(),
         client: frame.client.id,
@@ -97,8 +102,33 @@ fn decode(frame: &Tapped, time: &str) -> Frame {
         vhost: frame.client.vhost.to_string(),
         channel: frame.channel,
         direction: if frame.direction == Direction::ToBroker { "to_broker" } else { "to_client" }.into(),
-        method: MethodId::of(&frame.payload).to_string(),
-        arguments: arguments.into_iter().map(|(name, value)| (name.into(), value)).collect(),
+        arguments: arguments.collect(),
+        method,
         body_size: frame.body_size,
     }
+}
+
+/// The names of the bits that are set in a method's flags, if any is.
+fn set_flags(method: &str, bits: u8) -> Option<String> {
+    let names: &[&str] = match method {
+        "channel.flow" | "channel.flow-ok" => &["active"],
+        "exchange.declare" => &["passive", "durable", "auto_delete", "internal", "no_wait"],
+        "exchange.delete" => &["if_unused", "no_wait"],
+        "queue.declare" => &["passive", "durable", "exclusive", "auto_delete", "no_wait"],
+        "queue.delete" => &["if_unused", "if_empty", "no_wait"],
+        "exchange.bind" | "exchange.unbind" | "queue.bind" | "queue.purge" | "basic.cancel" | "confirm.select" => {
+            &["no_wait"]
+        }
+        "basic.qos" => &["global"],
+        "basic.consume" => &["no_local", "no_ack", "exclusive", "no_wait"],
+        "basic.publish" => &["mandatory", "immediate"],
+        "basic.deliver" | "basic.get-ok" => &["redelivered"],
+        "basic.get" => &["no_ack"],
+        "basic.ack" => &["multiple"],
+        "basic.nack" => &["multiple", "requeue"],
+        "basic.reject" | "basic.recover" | "basic.recover-async" => &["requeue"],
+        _ => &[],
+    };
+    let set: Vec<_> = names.iter().enumerate().filter(|(bit, _)| bits >> bit & 1 == 1).map(|(_, name)| *name).collect();
+    (!set.is_empty()).then(|| set.join(","))
 }

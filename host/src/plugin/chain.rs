@@ -169,16 +169,18 @@ impl Policy for Chain {
             draft.prepare(parts);
             let call = |guest: &mut Instance| {
                 draft.show(parts, |message| match event.delivery {
-                    None => guest.call(guest.exports.on_publish, (message,)),
+                    None => guest.on_publish(message),
                     Some(delivery) => {
                         let (queue, tag) = (text(delivery.queue), delivery.consumer_tag.map(text));
                         let (redelivered, no_ack) = (delivery.redelivered, delivery.no_ack);
                         let delivery = Delivery { queue: &queue, consumer_tag: tag.as_deref(), redelivered, no_ack };
-                        guest.call(guest.exports.on_delivery, (message, delivery))
+                        guest.on_delivery(message, delivery)
                     }
                 })
             };
-            let check = |(verdict,): &mut (messages::MessageVerdict,)| draft.check(verdict);
+            let check = |verdict: &mut Option<Box<messages::MessageVerdict>>| {
+                verdict.as_deref_mut().map_or(Ok(MessageVerdict::Forward), |verdict| draft.check(verdict))
+            };
             match slot.ask(&mut self.desk, &occasion, call, check) {
                 Answer::Given(MessageVerdict::Forward) | Answer::Ignored => {}
                 Answer::Given(MessageVerdict::Amend { rewrite: Some(rewrite), .. }) => draft.apply(rewrite),

@@ -20,6 +20,8 @@ const MAX_TRANSFER: u64 = 16 << 20;
 
 type Export<Params, Answer> = Option<TypedFunc<Params, Answer>>;
 
+type Route = (u64, u16, &'static str, &'static str, u64);
+
 /// Each is None if its interface is not exported.
 pub struct Exports {
     configure: Export<(&'static str,), (Result<lifecycle::Subscriptions, String>,)>,
@@ -27,8 +29,9 @@ pub struct Exports {
     pub login: Export<(&'static types::Client,), (clients::LoginVerdict,)>,
     pub gone: Export<(u64,), ()>,
     pub on_method: Export<(&'static frames::MethodEvent,), (frames::MethodVerdict,)>,
-    pub on_publish: Export<(Message<'static>,), (messages::MessageVerdict,)>,
-    pub on_delivery: Export<(Message<'static>, Delivery<'static>), (messages::MessageVerdict,)>,
+    on_publish: Export<(Message<'static>,), (messages::MessageVerdict,)>,
+    screen_publish: Export<Route, (bool,)>,
+    on_delivery: Export<(Message<'static>, Delivery<'static>), (messages::MessageVerdict,)>,
     pub on_close: Export<(&'static channels::CloseEvent,), (channels::CloseVerdict,)>,
     pub on_cancel: Export<(&'static channels::CancelEvent,), (channels::CancelVerdict,)>,
     pub lost: Export<(&'static links::Loss,), (Option<links::Recovery>,)>,
@@ -107,6 +110,26 @@ impl Instance {
         answer
     }
 
+    /// None is the verdict `forward`.
+    #[inline]
+    pub fn on_publish(&mut self, message: Message) -> wasmtime::Result<Option<Box<messages::MessageVerdict>>> {
+        if self.exports.screen_publish.is_some() && message.metadata.is_none() && message.body.is_none() {
+            let Message { client, channel, exchange, routing_key, size, .. } = message;
+            if self.call(self.exports.screen_publish, (client, channel, exchange, routing_key, size))?.0 {
+                return Ok(None);
+            }
+        }
+        self.call(self.exports.on_publish, (message,)).map(unless_forward)
+    }
+
+    pub fn on_delivery(
+        &mut self,
+        message: Message,
+        delivery: Delivery,
+    ) -> wasmtime::Result<Option<Box<messages::MessageVerdict>>> {
+        self.call(self.exports.on_delivery, (message, delivery)).map(unless_forward)
+    }
+
     /// Adds the guest's last words to a trap.
     pub fn explain(&mut self, mut fault: Fault) -> Fault {
         let words = self.host().last_error.take().filter(|(at, _)| at.elapsed() < Duration::from_millis(100));
@@ -115,6 +138,12 @@ impl Instance {
         }
         fault
     }
+}
+
+/// The verdict is some 400 bytes long, and moving it about shows in a profile.
+#[inline]
+fn unless_forward((verdict,): (messages::MessageVerdict,)) -> Option<Box<messages::MessageVerdict>> {
+    if matches!(verdict, messages::MessageVerdict::Forward) { None } else { Some(Box::new(verdict)) }
 }
 
 /// WASI is linked as asynchronous functions, but nothing that a guest is granted ever waits.
@@ -134,6 +163,7 @@ impl Exports {
             gone: export(store, guest, "clients", "gone")?,
             on_method: export(store, guest, "frames", "on-method")?,
             on_publish: export(store, guest, "messages", "on-publish")?,
+            screen_publish: export(store, guest, "screening", "screen-publish")?,
             on_delivery: export(store, guest, "messages", "on-delivery")?,
             on_close: export(store, guest, "channels", "on-close")?,
             on_cancel: export(store, guest, "channels", "on-cancel")?,

@@ -39,7 +39,7 @@ optional_interface!(
 optional_interface!(
     messages,
     "export_messages",
-    "package sdk:messages; world messages { export amqplug:plugin/messages@0.1.0; }"
+    "package sdk:messages; world messages { export amqplug:plugin/messages@0.1.0; export amqplug:plugin/screening@0.1.0; }"
 );
 optional_interface!(
     channels,

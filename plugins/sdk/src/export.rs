@@ -1,6 +1,6 @@
 //! What `export!` expands to: the one instance of the plugin, behind the generated `Guest` traits.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
 use std::thread::LocalKey;
 
@@ -9,7 +9,7 @@ use crate::bindings::channels::exports::amqplug::plugin::channels;
 use crate::bindings::clients::exports::amqplug::plugin::clients;
 use crate::bindings::frames::exports::amqplug::plugin::frames;
 use crate::bindings::links::exports::amqplug::plugin::links;
-use crate::bindings::messages::exports::amqplug::plugin::messages;
+use crate::bindings::messages::exports::amqplug::plugin::{messages, screening};
 use crate::*;
 
 /// Makes a type the plugin of this crate, and exports the listed traits' interfaces and no others.
@@ -133,9 +133,27 @@ impl<S: Slot<Plugin: Frames>> frames::Guest for Guest<S> {
     }
 }
 
+thread_local! {
+    /// The verdict on a screened publish, kept until the host asks for it, so that the plugin sees each publish once.
+    static SCREENED: Cell<Option<Box<MessageVerdict>>> = const { Cell::new(None) };
+}
+
+impl<S: Slot<Plugin: Messages>> screening::Guest for Guest<S> {
+    fn screen_publish(client: ClientId, channel: u16, exchange: String, routing_key: String, size: u64) -> bool {
+        let message = Message { client, channel, exchange, routing_key, size, metadata: None, body: None };
+        S::with(|plugin| match plugin.on_publish(message) {
+            MessageVerdict::Forward => true,
+            other => {
+                SCREENED.set(Some(Box::new(other)));
+                false
+            }
+        })
+    }
+}
+
 impl<S: Slot<Plugin: Messages>> messages::Guest for Guest<S> {
     fn on_publish(message: Message) -> MessageVerdict {
-        S::with(|plugin| plugin.on_publish(message))
+        SCREENED.take().map_or_else(|| S::with(|plugin| plugin.on_publish(message)), |verdict| *verdict)
     }
 
     fn on_delivery(message: Message, delivery: Delivery) -> MessageVerdict {

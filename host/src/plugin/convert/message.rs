@@ -69,7 +69,6 @@ impl<'a> Draft<'a> {
         })
     }
 
-    #[inline]
     pub fn check(&self, verdict: &mut messages::MessageVerdict) -> Result<MessageVerdict, Fault> {
         Ok(match verdict {
             messages::MessageVerdict::Forward => MessageVerdict::Forward,

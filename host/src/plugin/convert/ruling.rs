@@ -62,23 +62,22 @@ impl Ruling for MethodVerdict {
     }
 }
 
-/// Left in the tuple that the call returns, because it is large and moving it shows in a profile.
-impl Ruling for (MessageVerdict,) {
+impl Ruling for Option<Box<MessageVerdict>> {
     #[inline]
     fn kind(&self) -> Option<Verdict> {
-        Some(match self.0 {
-            MessageVerdict::Forward => Verdict::Forward,
-            MessageVerdict::Change(_) => Verdict::Change,
-            MessageVerdict::Reject(_) => Verdict::Reject,
-            MessageVerdict::Hold(_) => Verdict::Hold,
+        Some(match self.as_deref() {
+            None | Some(MessageVerdict::Forward) => Verdict::Forward,
+            Some(MessageVerdict::Change(_)) => Verdict::Change,
+            Some(MessageVerdict::Reject(_)) => Verdict::Reject,
+            Some(MessageVerdict::Hold(_)) => Verdict::Hold,
         })
     }
 
     fn detail(&self) -> String {
-        match &self.0 {
-            MessageVerdict::Reject(rejection) => with(&rejection.reply),
-            MessageVerdict::Hold(millis) => format!("for {millis} ms"),
-            MessageVerdict::Forward | MessageVerdict::Change(_) => String::new(),
+        match self.as_deref() {
+            Some(MessageVerdict::Reject(rejection)) => with(&rejection.reply),
+            Some(MessageVerdict::Hold(millis)) => format!("for {millis} ms"),
+            _ => String::new(),
         }
     }
 }

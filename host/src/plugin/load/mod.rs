@@ -24,7 +24,7 @@ use super::spec::Source;
 pub use compile::compile_for_parent;
 
 const MAX_FILE_SIZE: u64 = 256 << 20;
-const INTERFACES: [&str; 6] = ["lifecycle", "clients", "frames", "messages", "channels", "links"];
+const INTERFACES: [&str; 7] = ["lifecycle", "clients", "frames", "messages", "screening", "channels", "links"];
 
 /// A compiled plugin whose imports are all linked.
 pub struct Code {

@@ -46,6 +46,14 @@ impl Log {
         }
     }
 
+    /// The host's warning about something that the guest did.
+    pub fn notice(&self, text: &str) {
+        match self {
+            Self::Live(plugin) => warn!(plugin, "{text}"),
+            Self::Captured(_) => self.guest(Level::Warn, text),
+        }
+    }
+
     pub fn fault(&self, text: &str) {
         if let Self::Live(plugin) = self {
             error!(plugin, "{}", clip(text));

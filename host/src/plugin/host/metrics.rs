@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 
 use super::Host;
-use crate::plugin::bindings::log::Level;
 use crate::plugin::bindings::metrics::{self, Label};
 use crate::plugin::home::lock;
 
@@ -136,7 +135,7 @@ impl Host {
         drop(series);
         if worth_a_line {
             let name = &name[..name.floor_char_boundary(MAX_NAME_LEN)];
-            home.log.guest(Level::Warn, &format!("dropped an update of the metric {name}: {reason}"));
+            home.log.notice(&format!("dropped an update of the metric {name}: {reason}"));
         }
     }
 }

@@ -3,6 +3,8 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use bytesize::ByteSize;
+
 use super::Host;
 use crate::plugin::bindings::store::{self, StoreError};
 use crate::plugin::convert::span;
@@ -22,6 +24,7 @@ pub struct Store {
     entries: HashMap<Arc<str>, Entry>,
     expiries: BTreeSet<(Time, Arc<str>)>,
     size: u64,
+    refusals: u64,
 }
 
 /// The terms of one write.
@@ -65,6 +68,7 @@ impl Store {
         let (old, new) = (self.get(key).map_or(0, |value| cost(key, value)), cost(key, &value));
         // A swap may have lowered the cap; writes that do not grow the store go on.
         if new > old && self.size - old + new > cap {
+            self.refusals += 1;
             return Err(StoreError::Full);
         }
         let key = self.delete(key).unwrap_or_else(|| key.into());
@@ -90,7 +94,12 @@ impl Host {
         let terms = Terms { expires: lifetime.map(|millis| now + span(millis)), cap: self.version.spec.store_size };
         let mut store = lock(&home.store);
         store.expire(now);
-        operation(&mut store, terms)
+        let (before, outcome) = (store.refusals, operation(&mut store, terms));
+        // Once, and then ever more rarely.
+        if store.refusals != before && store.refusals.is_power_of_two() {
+            home.log.notice(&format!("its store is full at {}, so a write was refused", ByteSize(terms.cap)));
+        }
+        outcome
     }
 }
 

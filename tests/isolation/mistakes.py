@@ -37,6 +37,7 @@ def on_1(name, /, **fields):
 
 PUBLISH = on_1("basic.publish", routing_key="nowhere")
 QOS = method_payload("basic.qos")
+DECIMAL = Raw(b"D\x02\0\0\x01\x3a")
 NOT_UTF8 = b"\xff\xfe"
 PREFETCH = [{"prefetch_count": 1}]
 GLOBAL_PREFETCH = [*PREFETCH, {"prefetch_count": 5, "global_": True}]
@@ -80,6 +81,10 @@ def after_a_stream_delivery(name, **fields):
         channel.send(name, **fields)
 
     return act
+
+
+def to_a_stream(**properties):
+    return lambda channel, make_queue: channel.publish(make_queue("stream"), b"body", **properties)
 
 
 def reuse_consumer_tag(channel, make_queue):
@@ -183,4 +188,10 @@ MISTAKES = [
         on_1("basic.publish", routing_key="amq.rabbitmq.reply-to.a.b") + header_frame(1, 0),
         SURVIVES,
     ),
+    Mistake("decimal header to a stream", 541, to_a_stream(headers={"price": DECIMAL})),
+    Mistake("nested decimal to a stream", SURVIVES, to_a_stream(headers={"x-prices": [DECIMAL]}), 541),
+    Mistake("number as a stream filter value", SURVIVES, to_a_stream(headers={"x-stream-filter-value": 7}), 541),
+    Mistake("made-up AMQP 1.0 section", SURVIVES, to_a_stream(headers={"x-amqp-1.0-properties": "x"}), 541),
+    Mistake("made-up AMQP 1.0 body", SURVIVES, to_a_stream(type="amqp-1.0"), 541),
+    Mistake("bad UTF-8 in reply_to for a stream", SURVIVES, to_a_stream(reply_to=NOT_UTF8), 541),
 ]

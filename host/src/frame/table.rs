@@ -80,6 +80,19 @@ impl<'a> Value<'a> {
         }
     }
 
+    /// At any depth, which `Table::check` must have bounded.
+    pub fn holds_decimal(self) -> bool {
+        match self {
+            Self::Decimal(..) => true,
+            Self::Table(table) => table.entries().any(|entry| entry.value.holds_decimal()),
+            Self::Array(bytes) => {
+                let mut reader = Reader(bytes);
+                std::iter::from_fn(|| Self::read(&mut reader).ok()).any(Self::holds_decimal)
+            }
+            _ => false,
+        }
+    }
+
     fn check_nested(self, depth: u32) -> Result<(), Malformed> {
         match self {
             Self::Table(table) => table.check(depth),

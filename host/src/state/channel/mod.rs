@@ -2,6 +2,7 @@
 
 mod consumer;
 mod delivery;
+mod hazard;
 mod placement;
 mod publish;
 mod release;

@@ -1,9 +1,8 @@
 //! Publishes on their way to the broker, and their confirms and returns on the way back.
 
-use memchr::memmem;
-
+use super::hazard::pin_for_publish;
 use super::vetting::{Amendment, Ruling};
-use super::{Command, Mode, Pin, REPLY_TO};
+use super::{Command, Mode};
 use crate::frame::{Method, MethodId, Properties, Publish, code, flag};
 use crate::state::buffer;
 use crate::state::client::Notice;
@@ -157,22 +156,6 @@ impl<P: Policy> Core<P> {
             self.send_content_to_client(id, content);
         }
     }
-}
-
-/// A made-up reply-to address crashes RabbitMQ 3.10's channel, also from a CC or BCC header.
-#[inline(always)]
-fn pin_for_publish(publish: Publish, properties: &[u8]) -> Option<Pin> {
-    const HAS_HEADERS: u8 = 0x20;
-    if !publish.exchange.is_empty() && publish.exchange != b"amq.default" {
-        let is_text = publish.exchange.is_ascii() || str::from_utf8(publish.exchange).is_ok();
-        return (!is_text).then_some(Pin::Unusual);
-    }
-    let copied_to_reply = || {
-        let mut headers = Properties::parse(properties).ok().and_then(|all| all.headers).unwrap_or_default().entries();
-        headers.any(|entry| matches!(entry.name, b"CC" | b"BCC") && memmem::find(entry.encoded, REPLY_TO).is_some())
-    };
-    let has_headers = properties.first().is_some_and(|flags| flags & HAS_HEADERS != 0);
-    (publish.routing_key.starts_with(REPLY_TO) || (has_headers && copied_to_reply())).then_some(Pin::ReplyTo)
 }
 
 #[cold]

@@ -56,7 +56,7 @@ def test_even_the_first_client_sees_the_brokers_own_properties(proxy, node):
         assert {key: presented.get(key) for key in direct} == direct
 
 
-def test_tables_are_forwarded_as_the_same_bytes(proxy, queue):
+def test_tables_are_forwarded_as_the_same_bytes(proxy, node, queue):
     sizes = dict(zip("tbBsuIiLlfdDTV", [1, 1, 1, 2, 2, 4, 4, 8, 8, 4, 8, 5, 8, 0], strict=True))
     headers = {kind: Raw(kind.encode() + b"\x01" * size) for kind, size in sizes.items()}
     headers |= {
@@ -67,9 +67,14 @@ def test_tables_are_forwarded_as_the_same_bytes(proxy, queue):
     }
     headers["negative zero"] = Raw(b"d" + struct.pack(">d", -0.0))
     properties = {"headers": headers, "content_type": "a/b", "priority": 3, "timestamp": 2**40, "app_id": ""}
-    channel = proxy.connect().channel(confirm=True)
-    channel.publish_confirmed(queue, b"body", **properties)
-    assert channel.get(queue).header == header_payload(4, **properties)
+    # RabbitMQ 4 sorts the headers, so the measure is what a direct connection gets back.
+    returned = []
+    for server in (proxy, node):
+        channel = server.connect().channel(confirm=True)
+        channel.publish_confirmed(queue, b"body", **properties)
+        returned.append(channel.get(queue).header)
+    assert returned[0] == returned[1]
+    assert len(returned[0]) == len(header_payload(4, **properties))
 
 
 def test_a_routing_key_need_not_be_utf8(proxy):
@@ -86,7 +91,7 @@ def test_a_header_larger_than_frame_max_is_delivered_whole(proxy, node, queue):
 def test_a_reply_text_is_cut_to_fit(proxy):
     # The client's decoder insists on a well-formed close.
     with pytest.raises(ConnectionClosed, match="530"):
-        proxy.connect(vhost="é" * 127)
+        proxy.connect(vhost="v" * 255)
     channel = proxy.connect().channel()
     channel.send("queue.declare", queue="é" * 127, passive=True)
     assert channel.expect_closed().code == 404

@@ -108,7 +108,7 @@ impl<P: Policy> Core<P> {
         may
     }
 
-    fn may_read_client(&mut self, id: ClientId) -> bool {
+    fn may_read_client(&self, id: ClientId) -> bool {
         let (client, limits) = (&self.census.clients[id], &self.settings.limits);
         match client.phase {
             Phase::Handshake => return client.handshake.as_ref().is_none_or(|handshake| !handshake.is_full()),
@@ -123,16 +123,8 @@ impl<P: Policy> Core<P> {
         {
             return false;
         }
-        let congested = |&link: &LinkId| {
-            self.links.get(link).is_some_and(|link| link.is_congested() && link.state == LinkState::Open)
-        };
-        let Some(link) = client.publishes_to.filter(congested) else {
-            // A client that has stopped publishing is not held up by what others send there later.
-            self.census.clients[id].publishes_to = None;
-            return true;
-        };
-        self.stall(id, link);
-        false
+        let link = client.stalled_on.and_then(|link| self.links.get(link));
+        !link.is_some_and(|link| link.is_congested() && link.state == LinkState::Open)
     }
 
     fn may_read_link(&self, id: LinkId) -> bool {
@@ -153,7 +145,7 @@ impl<P: Policy> Core<P> {
         for id in std::mem::take(&mut self.links[link].stalled) {
             let Some(client) = self.census.clients.get_mut(id) else { continue };
             // Each gets one read now, whoever fills the link first. That is what shares it fairly.
-            (client.stalled_on, client.publishes_to) = (None, None);
+            client.stalled_on = None;
             if client.backlog_bytes > 0 {
                 self.wake(id);
             }

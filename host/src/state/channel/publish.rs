@@ -82,11 +82,14 @@ impl<P: Policy> Core<P> {
             Mode::Transaction => channel.tx_dirty = true,
         }
         state.risky |= pin.is_some();
-        let client = &mut self.census.clients[channel.client];
-        client.published += 1;
-        client.publishes_to = Some(state.link);
+        let (client, link) = (channel.client, state.link);
+        self.census.clients[client].published += 1;
         self.tally.count(Direction::ToBroker, content.size);
         self.send_publish(lane, content);
+        // Only those who add to a congestion wait for it, not those who published there earlier.
+        if self.links[link].is_congested() {
+            self.stall(client, link);
+        }
         None
     }
 

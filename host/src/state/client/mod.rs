@@ -98,8 +98,6 @@ pub struct Client {
     pub awaits_all_clear: bool,
     /// The congested link that keeps us from reading.
     pub stalled_on: Option<LinkId>,
-    /// Where its last publish went.
-    pub publishes_to: Option<LinkId>,
     pub slowed_until: Time,
     /// When the proxy last stopped making it wait.
     pub resumed_at: Time,
@@ -162,7 +160,6 @@ impl Client {
             blocked: false,
             awaits_all_clear: false,
             stalled_on: None,
-            publishes_to: None,
             slowed_until: Time::ZERO,
             resumed_at: now,
             wrote_at: now,

@@ -24,6 +24,29 @@ def test_a_bad_login_gets_the_brokers_refusal(proxy, node, warm, login, code):
     proxy.connect().close()
 
 
+def answer_to_start_ok(server, password):
+    client = server.connect(handshake=False)
+    client.write(PROTOCOL_HEADER)
+    client.expect("connection.start")
+    client.send("connection.start-ok", mechanism="PLAIN", response=f"\0guest\0{password}")
+    return client
+
+
+def test_a_wrong_password_is_refused_before_tune_as_by_the_broker(proxy):
+    assert answer_to_start_ok(proxy, "wrong").expect_closed().code == 403
+
+
+def test_a_password_is_checked_by_the_dial_that_then_serves_the_client(proxy, relay, queue):
+    for _ in range(3):
+        proxy.connect().channel(confirm=True).publish_confirmed(queue)
+    assert len(relay.sent("connection.start-ok")) == 1
+
+
+def test_an_unreachable_broker_does_not_look_like_a_wrong_password(start_proxy, relay):
+    relay.refuse()
+    answer_to_start_ok(start_proxy(), "guest").expect("connection.tune")
+
+
 def test_a_vhost_without_permission_is_refused(proxy, node, user):
     vhost = unique("vhost")
     node.add_vhost(vhost)

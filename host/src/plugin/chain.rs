@@ -73,6 +73,7 @@ impl Policy for Chain {
     fn interests(&self) -> Interests {
         let mut all = Interests::default();
         for wanted in self.slots.iter().map(|slot| &slot.subscribed.frames) {
+            all.logins |= wanted.logins;
             all.publishes |= wanted.publishes;
             all.deliveries |= wanted.deliveries;
             all.methods.extend(&wanted.methods);

@@ -70,8 +70,12 @@ impl Subscribed {
             };
             (direction, MethodId(filter.class_id, filter.method_id))
         });
-        let frames =
-            Interests { publishes: publishes.is_some(), deliveries: deliveries.is_some(), methods: methods.collect() };
+        let frames = Interests {
+            logins: clients,
+            publishes: publishes.is_some(),
+            deliveries: deliveries.is_some(),
+            methods: methods.collect(),
+        };
         Ok(Self { clients, frames, publishes, deliveries, closes, cancels, links, tick })
     }
 

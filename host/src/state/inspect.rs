@@ -84,7 +84,7 @@ impl<P: Policy> Core<P> {
             id: link.serial,
             upstream: link.upstream.name.clone(),
             user: login.map(|login| text(&login.user)).unwrap_or_default(),
-            vhost: login.map(|login| text(&login.vhost)).unwrap_or_default(),
+            vhost: login.and_then(|login| login.vhost.as_deref()).map(text).unwrap_or_default(),
             role: role.into(),
             state: state.into(),
             local_address: link.local_address.map(|address| address.to_string()),

@@ -63,9 +63,11 @@ pub trait Policy {
     }
 }
 
-/// The per-frame events that anyone wants. The rarer events are always offered.
+/// What anyone wants. Per-frame events are offered only if wanted, and the rest always.
 #[derive(Clone, Debug, Default)]
 pub struct Interests {
+    /// A login may be refused, delayed or routed, so no broker must see it first.
+    pub logins: bool,
     pub publishes: bool,
     pub deliveries: bool,
     /// 0 matches any class or method.

@@ -143,8 +143,7 @@ impl<P: Policy> Core<P> {
             self.policy.gone(&client.info);
         }
         if let Some(pool) = client.pool {
-            self.pools[pool].clients -= 1;
-            self.work.push_back(Work::Pool(pool));
+            self.leave_pool(pool);
         }
         tracing::debug!(client = client.info.id, "client gone");
     }

@@ -31,6 +31,8 @@ pub struct Handshake {
     user: Vec<u8>,
     password: Vec<u8>,
     heartbeat: u16,
+    /// The answer to its connection.open, if that is already known.
+    refusal: Option<Box<Notice>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,6 +42,8 @@ pub enum Step {
     /// Waits for a broker's properties, until this time.
     Greeting(Time),
     StartOk,
+    /// Waits for the broker to check its password.
+    Password,
     TuneOk,
     Open,
     /// Waits for a plugin's delay to end at this time, and for the broker to accept the login.
@@ -107,7 +111,7 @@ impl<P: Policy> Core<P> {
         };
         match step {
             Step::Header => return Ok(self.protocol_header(id, bytes)),
-            Step::Greeting(_) | Step::Login(_) => return Ok(None),
+            Step::Greeting(_) | Step::Password | Step::Login(_) => return Ok(None),
             Step::StartOk | Step::TuneOk | Step::Open => {}
         }
         let parsed = Frame::parse(bytes, HANDSHAKE_FRAME_MAX).map_err(|why| Notice::general(code::FRAME_ERROR, why))?;
@@ -199,11 +203,47 @@ impl<P: Policy> Core<P> {
         info.user = String::from_utf8_lossy(user).into();
         info.properties = properties.0.into();
         if let Some(handshake) = &mut client.handshake {
-            (handshake.user, handshake.password, handshake.step) = (user.to_vec(), password.to_vec(), Step::TuneOk);
+            (handshake.user, handshake.password, handshake.step) = (user.to_vec(), password.to_vec(), Step::Password);
         }
-        let (channel_max, frame_max, heartbeat) = (limits.channels_per_client, limits.frame_size, limits.heartbeat);
-        self.send_to_client(id, 0, &Method::ConnectionTune { channel_max, frame_max, heartbeat });
+        // Libraries tell a wrong password from other failures by when it is refused. It can be
+        // checked this early only if neither the vhost nor a plugin has a say in who is asked.
+        match &self.settings.groups[..] {
+            [group] if !self.interests.logins => {
+                check_guest(&client.info, group, &self.settings)?;
+                client.deadline = Time::MAX;
+                let (user, password) = (user.to_vec(), password.to_vec());
+                self.join_pool(id, Login { group: group.name.clone(), vhost: None, user, password });
+                self.work.push_back(Work::Client(id));
+            }
+            _ => self.tune(id),
+        }
         Ok(())
+    }
+
+    fn tune(&mut self, id: ClientId) {
+        let limits = &self.settings.limits;
+        let (channel_max, frame_max, heartbeat) = (limits.channels_per_client, limits.frame_size, limits.heartbeat);
+        // The time that the broker took is not the client's.
+        let deadline = self.after(limits.handshake_timeout);
+        let client = &mut self.census.clients[id];
+        client.deadline = client.deadline.min(deadline);
+        client.socket.resume(&mut self.actions);
+        self.timers.arm(Timer::Client(id), deadline);
+        self.send_to_client(id, 0, &Method::ConnectionTune { channel_max, frame_max, heartbeat });
+        self.set_step(id, Step::TuneOk);
+    }
+
+    /// For a login that no broker could be asked about. It is told at connection.open, since
+    /// libraries take an earlier close for a wrong password.
+    pub(in crate::state) fn refuse_login(&mut self, id: ClientId, notice: &Notice) {
+        let client = &mut self.census.clients[id];
+        match client.handshake.as_mut().filter(|handshake| handshake.step == Step::Password) {
+            Some(handshake) => {
+                (handshake.refusal, client.wait.shared) = (Some(Box::new(notice.clone())), false);
+                self.work.push_back(Work::Client(id));
+            }
+            None => self.give_up(id, notice),
+        }
     }
 
     fn tune_ok(&mut self, id: ClientId, channel_max: u16, frame_max: u32, heartbeat: u16) -> Result<(), Box<Notice>> {
@@ -224,6 +264,9 @@ impl<P: Policy> Core<P> {
     fn log_in(&mut self, id: ClientId, vhost: &[u8]) -> Result<(), Box<Notice>> {
         let client = &mut self.census.clients[id];
         Arc::make_mut(&mut client.info).vhost = String::from_utf8_lossy(vhost).into();
+        if let Some(refusal) = client.handshake.as_mut().and_then(|handshake| handshake.refusal.take()) {
+            return Err(refusal);
+        }
         client.announced = true;
         let (delay, routed) = match self.policy.login(&client.info) {
             LoginVerdict::Allow { delay, group } => (delay.min(self.settings.limits.max_hold), group),
@@ -240,7 +283,7 @@ impl<P: Policy> Core<P> {
         // From here the dial's own deadline applies.
         client.deadline = Time::MAX;
         client.socket.start_heartbeat(handshake.heartbeat, self.now);
-        let login = Login { group: group.name.clone(), vhost: vhost.to_vec(), user, password };
+        let login = Login { group: group.name.clone(), vhost: Some(vhost.to_vec()), user, password };
         self.join_pool(id, login);
         self.work.push_back(Work::Client(id));
         Ok(())
@@ -249,6 +292,8 @@ impl<P: Policy> Core<P> {
     /// Moves on a handshake that waits for the broker or for a time.
     pub(in crate::state) fn advance_handshake(&mut self, id: ClientId) {
         let client = &self.census.clients[id];
+        let admitted = self.pool_of(id).is_some_and(|pool| pool.admits(self.now));
+        let refused = client.handshake.as_ref().is_some_and(|handshake| handshake.refusal.is_some());
         match client.handshake.as_ref().map(|handshake| handshake.step) {
             Some(Step::Greeting(until)) if self.now >= until || !self.greeting.is_awaited() => {
                 self.greet(id);
@@ -257,8 +302,13 @@ impl<P: Policy> Core<P> {
             Some(Step::Greeting(until) | Step::Login(until)) if self.now < until => {
                 self.timers.arm(Timer::Client(id), until)
             }
-            Some(Step::Login(_)) if client.pool.is_some_and(|pool| self.pools[pool].admits(self.now)) => self.admit(id),
-            Some(Step::Login(_)) => self.wait_for_shared(id),
+            Some(Step::Password) if admitted || refused => {
+                self.census.clients[id].wait.shared = false;
+                self.tune(id);
+                self.handshake_input(id, &[]);
+            }
+            Some(Step::Login(_)) if admitted => self.admit(id),
+            Some(Step::Password | Step::Login(_)) => self.wait_for_shared(id),
             _ => {}
         }
     }

@@ -52,14 +52,26 @@ impl<P: Policy> Core<P> {
                 let frame_max = if frame_max == 0 { largest } else { frame_max.clamp(MIN_FRAME_MAX, largest) };
                 let channel_max = if channel_max == 0 { u16::MAX } else { channel_max };
                 (link.state, link.channel_max, link.socket.frame_max) =
-                    (LinkState::AwaitingOpenOk, channel_max, frame_max);
+                    (LinkState::Authenticated, channel_max, frame_max);
                 link.socket.start_heartbeat(heartbeat, self.now);
                 link.socket.send(&mut self.actions, 0, &Method::ConnectionTuneOk { channel_max, frame_max, heartbeat });
-                let open = Method::ConnectionOpen { vhost: &self.pools[pool].login.vhost, reserved: &[], flags: 0 };
-                link.socket.send(&mut self.actions, 0, &open);
+                match self.pools[pool].login.vhost {
+                    Some(_) => self.send_open(id),
+                    None => self.password_accepted(id, pool),
+                }
             }
             (LinkState::AwaitingOpenOk, Method::ConnectionOpenOk { .. }) => self.link_opened(id),
             _ => self.drop_link(id, &Cause::Dropped(format!("unexpected {} from the broker", method.id()))),
+        }
+    }
+
+    /// Sends connection.open on a link that has both an accepted password and a vhost.
+    pub(in crate::state) fn send_open(&mut self, id: LinkId) {
+        let link = &mut self.links[id];
+        let vhost = link.pool.and_then(|pool| self.pools[pool].login.vhost.as_deref());
+        if let Some(vhost) = vhost.filter(|_| link.state == LinkState::Authenticated) {
+            link.state = LinkState::AwaitingOpenOk;
+            link.socket.send(&mut self.actions, 0, &Method::ConnectionOpen { vhost, reserved: &[], flags: 0 });
         }
     }
 

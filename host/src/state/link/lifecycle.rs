@@ -33,9 +33,9 @@ impl<P: Policy> Core<P> {
         pool.open_links += 1;
         (pool.refusals, pool.retry_at) = (0, Time::ZERO);
         if !link.uses_secret {
-            pool.verified_until = Some(self.now.saturating_add(self.settings.auth.recheck_after));
+            self.set_verified(pool_id, true);
         }
-        match link.role {
+        match self.links[id].role {
             Role::Private(client) => self.private_link_ready(client),
             _ => self.make_idle(id),
         }
@@ -140,7 +140,7 @@ impl<P: Policy> Core<P> {
         let before = self.links[id].state;
         if self.links[id].is_dialling() {
             let outcome = match (before, cause) {
-                (LinkState::Parked, _) => "abandoned",
+                (LinkState::Parked | LinkState::Authenticated, _) => "abandoned",
                 (_, Cause::Closed(_)) => "refused",
                 _ => "failed",
             };
@@ -154,7 +154,7 @@ impl<P: Policy> Core<P> {
             LinkState::Ended => return,
             LinkState::Open => self.lose_link(id, cause, about),
             LinkState::Closing if link.draining && in_use => self.lose_link(id, &Cause::Drained, about),
-            LinkState::Closing | LinkState::Parked => {}
+            LinkState::Closing | LinkState::Parked | LinkState::Authenticated => {}
             LinkState::Connecting | LinkState::AwaitingStart => self.upstream_unreachable(id, cause),
             LinkState::AwaitingTune | LinkState::AwaitingOpenOk => self.login_refused(id, cause),
         }
@@ -165,6 +165,7 @@ impl<P: Policy> Core<P> {
         self.greeting_dial_ended(id);
         if let Some(pool) = self.links[id].pool.take() {
             self.pools[pool].links -= 1;
+            self.pools[pool].authenticated.retain(|&other| other != id);
             self.work.push_back(Work::Pool(pool));
         }
     }

@@ -30,6 +30,8 @@ pub enum LinkState {
     /// Dialled for its greeting, and waiting for a login to use it.
     Parked,
     AwaitingTune,
+    /// Dialled to check a password, and waiting for a vhost.
+    Authenticated,
     AwaitingOpenOk,
     Open,
     /// We have sent connection.close.
@@ -134,6 +136,11 @@ impl Link {
 
     pub fn is_dialling(&self) -> bool {
         !matches!(self.state, LinkState::Open | LinkState::Closing | LinkState::Ended)
+    }
+
+    /// It waits half-way through its handshake for someone to want it.
+    pub fn is_parked(&self) -> bool {
+        matches!(self.state, LinkState::Parked | LinkState::Authenticated)
     }
 
     #[inline]

@@ -226,7 +226,9 @@ impl<P: Policy> Core<P> {
         let pool = &self.pools[id];
         if pool.clients == 0 && pool.links == 0 {
             self.pool_index.remove(&pool.key);
-            self.pools.remove(id);
+            if let Some(checker) = self.pools.remove(id).and_then(|pool| pool.checker) {
+                self.leave_pool(checker);
+            }
             self.timers.cancel(Timer::Pool(id));
         }
     }

@@ -74,7 +74,8 @@ impl<P: Policy> Core<P> {
             return self.cannot_dial(id, owner, &cause);
         }
         let role = owner.map_or(Role::Awaited, Role::Private);
-        if let Some(link) = self.take_greeting_link(&candidates) {
+        let authenticated = if owner.is_none() { self.take_authenticated_link(id) } else { None };
+        if let Some(link) = authenticated.or_else(|| self.take_greeting_link(&candidates)) {
             self.assign(link, id, role);
             return Dial::Started;
         }
@@ -189,8 +190,7 @@ impl<P: Policy> Core<P> {
         if self.reserve_link() {
             return true;
         }
-        let unused =
-            |link: &Link| (link.role == Role::Idle && link.state == LinkState::Open) || link.state == LinkState::Parked;
+        let unused = |link: &Link| (link.role == Role::Idle && link.state == LinkState::Open) || link.is_parked();
         let Some((id, _)) = self.links.iter().find(|(_, link)| unused(link)) else { return false };
         self.close_link(id);
         self.reserve_link()
@@ -220,10 +220,27 @@ impl<P: Policy> Core<P> {
         }
         let link = &mut self.links[id];
         (link.pool, link.role) = (Some(pool), role);
-        if link.state == LinkState::Parked {
+        if link.is_parked() {
             link.deadline = self.now.saturating_add(self.settings.pool.connect_timeout);
             self.send_login(id);
+            self.send_open(id);
         }
+    }
+
+    /// A checker's dial has done its job. The link is kept for the login to go on with.
+    pub(in crate::state) fn password_accepted(&mut self, link: LinkId, checker: PoolId) {
+        self.links[link].role = Role::Spare;
+        self.pools[checker].dialling = false;
+        self.pools[checker].authenticated.push(link);
+        self.set_verified(checker, true);
+        self.wake_waiting(checker);
+    }
+
+    fn take_authenticated_link(&mut self, pool: PoolId) -> Option<LinkId> {
+        let checker = self.pools[pool].checker?;
+        let link = self.pools[checker].authenticated.pop()?;
+        self.pools[checker].links -= 1;
+        Some(link)
     }
 
     /// The broker has sent connection.start, so it is there, whatever it says to the login.

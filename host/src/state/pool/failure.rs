@@ -101,15 +101,15 @@ impl<P: Policy> Core<P> {
     pub(in crate::state) fn login_refused(&mut self, id: LinkId, cause: &Cause) {
         let link = &self.links[id];
         let (Some(pool_id), role, upstream) = (link.pool, link.role, link.upstream.clone()) else { return };
-        let pool = &mut self.pools[pool_id];
-        pool.avoid = Some(upstream.name.clone());
+        self.pools[pool_id].avoid = Some(upstream.name.clone());
         let refusal = if let Cause::Closed(reply) = cause { Some(reply) } else { None };
         match refusal.filter(|_| !link.uses_secret) {
             // The broker counts connections only after it has accepted the password.
             Some(reply) if reply.code == code::NOT_ALLOWED && reply.text.contains("connection limit") => {
-                pool.verified_until = Some(self.now.saturating_add(self.settings.auth.recheck_after));
+                self.set_verified(pool_id, true);
             }
-            Some(_) => pool.verified_until = None,
+            Some(reply) if reply.code == code::ACCESS_REFUSED => self.set_verified(pool_id, false),
+            Some(_) => self.pools[pool_id].verified_until = None,
             None => {}
         }
         let owner = self.requeue_owner(id);

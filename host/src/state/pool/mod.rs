@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use super::journal::Name;
-use super::{ClientId, Core, LinkId, Policy, Time};
+use super::{ClientId, Core, LinkId, Policy, PoolId, Time, Work};
 use crate::frame::{Method, flag};
 
 pub use dial::Health;
@@ -25,9 +25,11 @@ const MOST_SHAPES: usize = 1024;
 const LONGEST_SHAPE: usize = 2048;
 
 /// Deliberately not `Debug`.
+#[derive(Clone)]
 pub struct Login {
     pub group: Arc<str>,
-    pub vhost: Vec<u8>,
+    /// None for the pool that only checks a password, before its client has named a vhost.
+    pub vhost: Option<Vec<u8>>,
     pub user: Vec<u8>,
     pub password: Vec<u8>,
 }
@@ -39,7 +41,7 @@ pub struct PoolKey([u8; 32]);
 impl PoolKey {
     fn of(login: &Login, salt: u64) -> Self {
         let mut digest = Sha256::new_with_prefix(salt.to_le_bytes());
-        for part in [login.group.as_bytes(), &login.vhost, &login.user, &login.password] {
+        for part in [login.group.as_bytes(), &login.user, &login.password].into_iter().chain(login.vhost.as_deref()) {
             digest.update((part.len() as u64).to_le_bytes());
             digest.update(part);
         }
@@ -80,7 +82,12 @@ impl Shape {
 pub struct Pool {
     key: PoolKey,
     pub login: Login,
+    /// For a pool that checks a password, also the pools that use that password.
     pub clients: usize,
+    /// The pool that checks this one's password.
+    pub checker: Option<PoolId>,
+    /// A checker's links, which wait for a vhost to open.
+    pub authenticated: Vec<LinkId>,
     /// In any state.
     pub links: usize,
     pub open_links: usize,
@@ -113,7 +120,7 @@ pub struct Pool {
 
 impl Pool {
     pub fn admits(&self, now: Time) -> bool {
-        self.open_links > 0 && self.verified_until.is_some_and(|until| now <= until)
+        (self.open_links > 0 || self.login.vhost.is_none()) && self.verified_until.is_some_and(|until| now <= until)
     }
 
     pub fn has_tried(&self, shape: &Shape) -> bool {
@@ -136,35 +143,60 @@ impl Pool {
 
 impl<P: Policy> Core<P> {
     pub(super) fn join_pool(&mut self, client: ClientId, login: Login) {
+        let pool = self.enter_pool(login);
+        if let Some(left) = self.census.clients[client].pool.replace(pool) {
+            self.leave_pool(left);
+        }
+    }
+
+    fn enter_pool(&mut self, login: Login) -> PoolId {
         let key = PoolKey::of(&login, self.salt);
-        let id = *self.pool_index.entry(key).or_insert_with(|| {
-            self.pools.insert(Pool {
-                key,
-                login,
-                clients: 0,
-                links: 0,
-                open_links: 0,
-                verified_until: None,
-                idle: VecDeque::new(),
-                shared: Default::default(),
-                waiting: VecDeque::new(),
-                waiting_for_private: VecDeque::new(),
-                dialling: false,
-                wants_spare: false,
-                refusals: 0,
-                retry_at: Time::ZERO,
-                prefer: None,
-                avoid: None,
-                crowded_until: Time::ZERO,
-                cautious_until: Time::ZERO,
-                blocked_links: 0,
-                alarm_reason: Name::default(),
-                awaiting_all_clear: Vec::new(),
-                shapes: HashSet::default(),
-            })
+        if let Some(&id) = self.pool_index.get(&key) {
+            self.pools[id].clients += 1;
+            return id;
+        }
+        let checker = login.vhost.is_some().then(|| self.enter_pool(Login { vhost: None, ..login.clone() }));
+        let id = self.pools.insert(Pool {
+            key,
+            login,
+            clients: 1,
+            checker,
+            authenticated: Vec::new(),
+            links: 0,
+            open_links: 0,
+            verified_until: None,
+            idle: VecDeque::new(),
+            shared: Default::default(),
+            waiting: VecDeque::new(),
+            waiting_for_private: VecDeque::new(),
+            dialling: false,
+            wants_spare: false,
+            refusals: 0,
+            retry_at: Time::ZERO,
+            prefer: None,
+            avoid: None,
+            crowded_until: Time::ZERO,
+            cautious_until: Time::ZERO,
+            blocked_links: 0,
+            alarm_reason: Name::default(),
+            awaiting_all_clear: Vec::new(),
+            shapes: HashSet::default(),
         });
-        self.pools[id].clients += 1;
-        self.census.clients[client].pool = Some(id);
+        self.pool_index.insert(key, id);
+        id
+    }
+
+    pub(super) fn leave_pool(&mut self, id: PoolId) {
+        self.pools[id].clients -= 1;
+        self.work.push_back(Work::Pool(id));
+    }
+
+    /// Records what the broker has just said of the pool's login.
+    pub(super) fn set_verified(&mut self, id: PoolId, accepted: bool) {
+        let until = accepted.then(|| self.after(self.settings.auth.recheck_after));
+        for id in [id].into_iter().chain(self.pools[id].checker) {
+            self.pools[id].verified_until = until;
+        }
     }
 
     #[inline]

@@ -124,7 +124,7 @@ impl<P: Policy> Core<P> {
         let mut exposures = Exposures::new();
         for &id in clients {
             if self.census.clients[id].phase == Phase::Handshake {
-                self.give_up(id, &notice);
+                self.refuse_login(id, &notice);
             } else {
                 exposures.insert(id, Exposure::default());
             }

@@ -38,6 +38,7 @@ def on_1(name, /, **fields):
 PUBLISH = on_1("basic.publish", routing_key="nowhere")
 QOS = method_payload("basic.qos")
 DECIMAL = Raw(b"D\x02\0\0\x01\x3a")
+LONG_NAME = "é" * 127
 NOT_UTF8 = b"\xff\xfe"
 PREFETCH = [{"prefetch_count": 1}]
 GLOBAL_PREFETCH = [*PREFETCH, {"prefetch_count": 5, "global_": True}]
@@ -194,4 +195,10 @@ MISTAKES = [
     Mistake("made-up AMQP 1.0 section", SURVIVES, to_a_stream(headers={"x-amqp-1.0-properties": "x"}), 541),
     Mistake("made-up AMQP 1.0 body", SURVIVES, to_a_stream(type="amqp-1.0"), 541),
     Mistake("bad UTF-8 in reply_to for a stream", SURVIVES, to_a_stream(reply_to=NOT_UTF8), 541),
+    Mistake(
+        "long non-ASCII name of a missing queue", SURVIVES, on_1("queue.declare", queue=LONG_NAME, passive=True), 541
+    ),
+    Mistake("long non-ASCII name in a binding", SURVIVES, on_queue("classic", "queue.bind", exchange=LONG_NAME), 541),
+    Mistake("long non-ASCII exchange", SURVIVES, on_1("basic.publish", exchange=LONG_NAME) + header_frame(1, 0), 541),
+    Mistake("long non-ASCII user_id", SURVIVES, PUBLISH + header_frame(1, 0, user_id=LONG_NAME), 541),
 ]

@@ -93,7 +93,7 @@ def test_a_reply_text_is_cut_to_fit(proxy):
     with pytest.raises(ConnectionClosed, match="530"):
         proxy.connect(vhost="v" * 255)
     channel = proxy.connect().channel()
-    channel.send("queue.declare", queue="é" * 127, passive=True)
+    channel.send("queue.declare", queue="q" * 255, passive=True)
     assert channel.expect_closed().code == 404
 
 

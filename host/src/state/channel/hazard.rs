@@ -1,12 +1,14 @@
-//! Well-formed publishes that can crash a RabbitMQ channel, and with it the whole connection.
+//! Well-formed publishes and requests that can crash a RabbitMQ channel, and with it the whole connection.
 
 use memchr::memmem;
 
 use super::{Pin, REPLY_TO};
-use crate::frame::{Properties, Publish, Value};
+use crate::frame::{Method, Properties, Publish, Value};
 
-/// The property flags of `headers`, `reply_to` and `type`.
-const WORTH_A_LOOK: u16 = 1 << 13 | 1 << 9 | 1 << 5;
+/// The property flags of `headers`, `reply_to`, `expiration`, `type` and `user_id`.
+const WORTH_A_LOOK: u16 = 1 << 13 | 1 << 9 | 1 << 8 | 1 << 5 | 1 << 4;
+/// Leaves room in a reply text for the broker's own words, a vhost and a user.
+const SAFE_TO_QUOTE: usize = 96;
 
 /// `properties` have been checked.
 #[inline(always)]
@@ -16,7 +18,7 @@ pub(super) fn pin_for_publish(publish: Publish, properties: &[u8]) -> Option<Pin
     if to_queue && publish.routing_key.starts_with(REPLY_TO) {
         return Some(Pin::ReplyTo);
     }
-    if !is_text(publish.exchange) {
+    if !publish.exchange.is_ascii() && (!is_text(publish.exchange) || is_unquotable(publish.exchange)) {
         return Some(Pin::Unusual);
     }
     let flags = u16::from_be_bytes(*properties.first_chunk()?);
@@ -28,6 +30,7 @@ pub(super) fn pin_for_publish(publish: Publish, properties: &[u8]) -> Option<Pin
 fn pin_for_properties(properties: &[u8], to_queue: bool) -> Option<Pin> {
     let properties = Properties::parse(properties).ok()?;
     let mut unusual = properties.kind == Some(b"amqp-1.0") || !properties.reply_to.is_none_or(is_text);
+    unusual |= properties.user_id.is_some_and(is_unquotable) || properties.expiration.is_some_and(is_unquotable);
     for entry in properties.headers.unwrap_or_default().entries() {
         unusual |= match entry.name {
             b"CC" | b"BCC" if to_queue && memmem::find(entry.encoded, REPLY_TO).is_some() => return Some(Pin::ReplyTo),
@@ -36,6 +39,25 @@ fn pin_for_properties(properties: &[u8], to_queue: bool) -> Option<Pin> {
         };
     }
     unusual.then_some(Pin::Unusual)
+}
+
+/// For the requests that may go on a shared link.
+pub(super) fn names_unquotable(method: Method) -> bool {
+    match method {
+        Method::QueueDeclare { queue: name, .. } | Method::ExchangeDeclare { exchange: name, .. } => {
+            is_unquotable(name)
+        }
+        Method::QueueBind { queue: to, exchange: from, arguments, .. }
+        | Method::ExchangeBind { destination: to, source: from, arguments, .. } => {
+            is_unquotable(to) || is_unquotable(from) || arguments.text("x-match").is_some_and(is_unquotable)
+        }
+        _ => false,
+    }
+}
+
+/// RabbitMQ 4.2 crashes on cutting an error's text to 255 bytes if that text is not ASCII.
+fn is_unquotable(bytes: &[u8]) -> bool {
+    bytes.len() > SAFE_TO_QUOTE && !bytes.is_ascii()
 }
 
 #[inline(always)]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Mode;
+use super::{Mode, hazard};
 use crate::frame::{Method, MethodId, code, flag};
 use crate::state::client::Notice;
 use crate::state::link::{Class, Owner, Role};
@@ -74,6 +74,7 @@ impl<P: Policy> Core<P> {
         }
         match method {
             Method::QueueDeclare { flags, .. } if flags & flag::QUEUE_EXCLUSIVE != 0 => Some(Pin::Exclusive),
+            _ if hazard::names_unquotable(method) => Some(Pin::Unusual),
             Method::QueueDeclare { .. } | Method::ExchangeDeclare { .. } => {
                 let untried = |shape| client.pool.is_none_or(|pool| !self.pools[pool].has_tried(&shape));
                 Shape::of(method).is_some_and(untried).then_some(Pin::UntriedDeclare)

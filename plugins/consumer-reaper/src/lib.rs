@@ -5,6 +5,7 @@ mod settings;
 
 use std::time::Duration;
 
+use amqplug_sdk::settings::Span;
 use amqplug_sdk::views::{self, Consumer, ConsumerQuery, ConsumerState};
 use amqplug_sdk::{Millis, Plugin, Reply, Subscriptions, actions, metrics, warn};
 
@@ -106,7 +107,7 @@ impl Reaper {
 
 fn apply(remedy: Remedy, consumer: &Consumer, log: bool) {
     let Consumer { handle, queue, unacked, stalled_for, .. } = consumer;
-    let stall = format!("settled none of its {unacked} deliveries for {stalled_for}ms");
+    let stall = format!("settled none of its {unacked} deliveries for {}", Span::from_millis(*stalled_for));
     let reason = |code, name| Reply::new(code, format!("{name} - consumer-reaper: consumer '{}' {stall}", handle.tag));
     let (outcome, detail) = match remedy {
         Remedy::Cancel => {

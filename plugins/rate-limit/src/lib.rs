@@ -137,7 +137,8 @@ impl RateLimit {
             }
             for &(limit, amount) in amounts {
                 let Some(rate) = rule.rate(limit) else { continue };
-                let key = format!("{index} {} {}", limit.name(), rule.holder(client));
+                // With the rate in the key, a changed limit does not inherit what was owed under the old one.
+                let key = format!("{index} {} {:x} {}", limit.name(), rate.to_bits(), rule.holder(client));
                 match (Budget { key: &key, rate, burst: rule.burst(), max_wait }).spend(amount) {
                     Ok(wait) if wait > longest.map_or(Duration::ZERO, |(wait, _)| wait) => {
                         longest = Some((wait, limit))

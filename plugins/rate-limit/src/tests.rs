@@ -47,6 +47,13 @@ fn a_message_larger_than_the_burst_is_paid_for_afterwards() {
 }
 
 #[test]
+fn a_debt_outlives_a_swap_but_not_a_change_of_rate() {
+    publish(&mut load(r#"{"bytes": 1}"#), 1, 100);
+    assert_eq!(publish(&mut load(r#"{"bytes": 1}"#), 1, 1), 100_000);
+    assert_eq!(publish(&mut load(r#"{"bytes": 1000}"#), 1, 1), 0);
+}
+
+#[test]
 fn budgets_are_kept_per_user_or_per_vhost() {
     for (id, user, vhost) in [(1, "a", "eu"), (2, "b", "eu"), (3, "a", "us"), (4, "admin", "other")] {
         testing::connect(Client { user: user.into(), vhost: vhost.into(), ..testing::client(id) });

@@ -69,7 +69,7 @@ impl Plugin for Reconnect {
             return Err("backoff_min: must be above 0".into());
         }
         if plugin.backoff_max < plugin.backoff_min {
-            return Err(format!("backoff_min: must not be above backoff_max, which is {}ms", plugin.backoff_max));
+            return Err(format!("backoff_min: must not be above backoff_max, which is {}", settings.backoff_max));
         }
         for name in ["losses_total", "clients_held_total", "clients_restored_total", "dial_failures_total"] {
             count(name, 0);
@@ -101,7 +101,7 @@ impl Reconnect {
 
 impl Links for Reconnect {
     fn lost(&mut self, loss: Loss) -> Option<Recovery> {
-        let (upstream, why) = (&loss.upstream, cause::describe(&loss.cause));
+        let (upstream, why) = (name(&loss.upstream), cause::describe(&loss.cause));
         count("losses_total", 1);
         let is_final = cause::login_was_deleted(&loss.cause);
         let mut hold = Vec::new();
@@ -123,7 +123,8 @@ impl Links for Reconnect {
             }
         } else {
             if !hold.is_empty() && is_news("lost", upstream, QUIET_AFTER_EVENT) {
-                warn!("lost a link to {upstream} ({why}); holding clients for up to {}ms", self.give_up_after);
+                let patience = Span::from_millis(self.give_up_after);
+                warn!("lost a link to {upstream} ({why}); holding clients for up to {patience}");
             }
             if hold.len() < loss.clients.len() && is_news("unconfirmed", upstream, QUIET_AFTER_EVENT) {
                 warn!("closing clients whose unconfirmed publishes may not have reached {upstream} ({why})");
@@ -134,7 +135,7 @@ impl Links for Reconnect {
     }
 
     fn dial_failed(&mut self, failure: DialFailure) -> DialVerdict {
-        let (upstream, why) = (&failure.upstream, cause::describe(&failure.cause));
+        let (upstream, why) = (name(&failure.upstream), cause::describe(&failure.cause));
         count("dial_failures_total", 1);
         if cause::login_was_refused(&failure.cause) {
             metrics::count("clients_closed_total", &[("reason", "refused")], failure.held.into());
@@ -154,7 +155,7 @@ impl Links for Reconnect {
         count("pause_milliseconds_total", restoration.pause);
         count("consumers_lost_total", restoration.consumers_lost.into());
         if is_news("restored", "", QUIET_AFTER_EVENT) {
-            info!("restoring clients; the first was held for {}ms", restoration.pause);
+            info!("restoring clients; the first was held for {}", Span::from_millis(restoration.pause));
         }
         if restoration.consumers_lost > 0 && is_news("consumers-lost", "", QUIET_AFTER_EVENT) {
             warn!("some consumers could not be restored, first on client {}; they were cancelled", restoration.client);
@@ -170,6 +171,11 @@ impl Channels for Reconnect {
         }
         CancelVerdict::Hold(self.give_up_after)
     }
+}
+
+/// An event names no upstream when all of them are out of rotation.
+fn name(upstream: &str) -> &str {
+    if upstream.is_empty() { "the broker" } else { upstream }
 }
 
 fn count(name: &str, by: u64) {

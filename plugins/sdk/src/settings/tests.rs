@@ -118,3 +118,10 @@ fn a_star_matches_any_run() {
         assert_eq!(Pattern::new(pattern).matches(name), matches, "{pattern} on {name}");
     }
 }
+
+#[test]
+fn a_span_prints_as_it_would_be_written() {
+    for text in ["0ms", "250ms", "1m", "2s 500ms", "26h 3s"] {
+        assert_eq!(from_json::<Span>(&format!("{text:?}")).unwrap().to_string(), text);
+    }
+}

@@ -23,6 +23,20 @@ impl Span {
     }
 }
 
+/// Prints as `1h 30m` or `2s 500ms`.
+impl fmt::Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (mut rest, mut space) = (self.millis(), "");
+        for (name, unit) in [("h", 3_600_000), ("m", 60_000), ("s", 1000), ("ms", 1)] {
+            if rest >= unit || (unit == 1 && space.is_empty()) {
+                write!(f, "{space}{}{name}", rest / unit)?;
+                (rest, space) = (rest % unit, " ");
+            }
+        }
+        Ok(())
+    }
+}
+
 impl<'de> Deserialize<'de> for Span {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let parse = |text: &str| nanos(text.as_bytes()).map(|nanos| Self(Duration::from_nanos(nanos)));

@@ -326,6 +326,9 @@ impl<P: Policy> Core<P> {
         client.socket.resume(&mut self.actions);
         self.timers.cancel(Timer::Client(id));
         self.timers.arm(Timer::Client(id), client.socket.next_tick());
+        if client.slowed_until > Time::ZERO {
+            self.timers.arm(Timer::Client(id), client.slowed_until);
+        }
         let info = &client.info;
         tracing::debug!(client = info.id, user = ?info.user, vhost = ?info.vhost, "client logged in");
         self.send_to_client(id, 0, &Method::ConnectionOpenOk { reserved: &[] });

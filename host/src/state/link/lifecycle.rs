@@ -210,6 +210,7 @@ impl<P: Policy> Core<P> {
             let state = &self.lanes[lane];
             quiet &= state.state == super::LaneState::Open
                 && state.pending.is_empty()
+                && !self.may_buffer_publishes(lane)
                 && state.channel().is_none_or(|channel| !self.has_publishes_in_flight(channel, lane));
         }
         let link = &self.links[id];

@@ -82,14 +82,18 @@ impl<P: Policy> Core<P> {
         }
     }
 
-    fn had_burst(&self, id: LaneId) -> bool {
+    pub(super) fn may_buffer_publishes(&self, id: LaneId) -> bool {
         let lane = &self.lanes[id];
         let all_confirmed = lane.mode == Mode::Confirm
             && lane.channel().is_none_or(|channel| self.census.channels[channel].confirms.is_empty());
-        let publishes =
-            lane.published > 1 && !all_confirmed && (lane.unfenced() > 0 || self.now < lane.published_at + LINGER);
+        let recent = lane.unfenced() > 0 || self.now < lane.published_at + LINGER;
+        lane.mode != Mode::Transaction && lane.published > 1 && !all_confirmed && recent
+    }
+
+    fn had_burst(&self, id: LaneId) -> bool {
+        let lane = &self.lanes[id];
         let settlements = lane.settlement_burst > SAFE_SETTLEMENTS && self.now < lane.settled_at + BURST_GAP;
-        lane.mode != Mode::Transaction && (publishes || settlements)
+        self.may_buffer_publishes(id) || (lane.mode != Mode::Transaction && settlements)
     }
 
     fn send_close(&mut self, id: LaneId) {

@@ -3,7 +3,7 @@
 use super::publish::MOST_RUNS;
 use super::vetting::{Amendment, Ruling};
 use super::{ConsumerState, Mode};
-use crate::frame::{Method, Properties, Value, code, flag};
+use crate::frame::{Method, MethodId, Properties, Value, code, flag};
 use crate::state::client::Notice;
 use crate::state::link::{Class, Role};
 use crate::state::message::{Content, Message};
@@ -97,8 +97,8 @@ impl<P: Policy> Core<P> {
     /// The broker requeues it when the lane closes.
     fn withhold(&mut self, id: ChannelId, lane: LaneId, arrival: Arrival) {
         self.lanes[lane].holds_deliveries |= !arrival.no_ack;
-        if arrival.is_get {
-            self.take_request(id);
+        if arrival.is_get && self.take_request(id).is_some() && self.census.channels[id].ending.notice.is_some() {
+            self.mute(id);
         }
     }
 
@@ -129,9 +129,15 @@ impl<P: Policy> Core<P> {
         let channel = &self.census.channels[id];
         let from_stream =
             arrival.consumer.and_then(|id| self.census.consumers.get(id)).is_some_and(|it| it.traits.stream);
-        if channel.mode == Mode::Transaction || from_stream || channel.ending.sealed {
-            self.withhold(id, lane, arrival);
-            return self.close_channel(id, Notice::of(reply), CloseOrigin::Plugin);
+        let asked = channel.request.as_ref().map(|request| request.id());
+        let transactional = channel.mode == Mode::Transaction || asked == Some(MethodId::TX_SELECT);
+        if transactional || from_stream || channel.ending.sealed {
+            self.close_channel(id, Notice::of(reply), CloseOrigin::Plugin);
+            return self.withhold(id, lane, arrival);
+        }
+        // The recover requeues it, and a reject would then name an unknown tag.
+        if asked == Some(MethodId::BASIC_RECOVER) {
+            return;
         }
         self.send_settlement(lane, &Method::BasicReject { delivery_tag: arrival.broker_tag, flags: requeue.into() });
         if arrival.is_get && self.take_request(id).is_some() {

@@ -82,6 +82,8 @@ pub struct Ending {
     pub notice: Option<Box<Notice>>,
     /// The client has it, and owes a close-ok.
     pub told: bool,
+    /// It was denied a frame, after which it would misread any other but a close.
+    pub muted: bool,
 }
 
 pub struct Channel {

@@ -76,6 +76,12 @@ impl<P: Policy> Core<P> {
         self.release(id);
     }
 
+    /// For a closing channel that is denied an answer or a confirm. The next would be taken for that one.
+    pub(super) fn mute(&mut self, id: ChannelId) {
+        self.census.channels[id].ending.muted = true;
+        self.release(id);
+    }
+
     /// An error in a channel's command that ends the whole connection.
     pub(super) fn mistake(&mut self, id: ChannelId, notice: &Notice) {
         self.dismiss(self.census.channels[id].client, notice);

@@ -81,17 +81,18 @@ impl<P: Policy> Core<P> {
     pub(in crate::state) fn tell(&mut self, id: ChannelId, method: &Method) {
         let channel = &self.census.channels[id];
         let (client, number) = (channel.client, channel.number);
-        if !self.census.clients[client].listens() || (channel.ending.told && method.id() != MethodId::CHANNEL_CLOSE_OK)
-        {
+        let closes = matches!(method, Method::ChannelClose { .. } | Method::ChannelCloseOk {});
+        let over = channel.ending.told && method.id() != MethodId::CHANNEL_CLOSE_OK;
+        if !self.census.clients[client].listens() || over || (channel.ending.muted && !closes) {
             return;
         }
         if self.interests.wants(Direction::ToClient, method.id()) {
-            if matches!(method, Method::ChannelClose { .. } | Method::ChannelCloseOk {}) {
+            if closes {
                 self.verdict_on(client, number, Direction::ToClient, &method.to_vec());
             } else if self.is_refused(id, Direction::ToClient, &method.to_vec())
                 && method.id() != MethodId::CHANNEL_OPEN_OK
             {
-                return;
+                return self.mute(id);
             }
         }
         self.send_to_client(client, number, method);

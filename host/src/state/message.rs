@@ -211,3 +211,83 @@ impl Assembly {
         self.has_header && self.message.missing == 0
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::IoSlice;
+
+    use proptest::prelude::*;
+    use proptest::sample::select;
+
+    use super::*;
+
+    const METHOD: Frame = Frame { kind: Kind::Method, channel: 1, payload: b"method" };
+    const PROPERTIES: &[u8] = b"properties";
+
+    /// The header and body frames, with bodies of these lengths in turn.
+    fn frames(declared: usize, mut body: &[u8], lengths: &[usize]) -> Vec<u8> {
+        let (mut header, mut bytes) = (Vec::new(), Vec::new());
+        ContentHeader { body_size: declared as u64, properties: PROPERTIES }.encode(&mut header);
+        Frame { kind: Kind::Header, channel: 1, payload: &header }.encode(&mut bytes);
+        for &len in lengths.iter().cycle() {
+            let Some(payload @ [_, ..]) = body.split_off(..len.min(body.len())) else { break };
+            Frame { kind: Kind::Body, channel: 1, payload }.encode(&mut bytes);
+        }
+        bytes
+    }
+
+    /// Refuses a frame that is over `frame_max`, or that comes after the message is whole.
+    fn assemble(mut bytes: &[u8], frame_max: u32) -> Result<Box<Assembly>, &'static str> {
+        let mut assembly = Assembly::start(METHOD.payload);
+        while let Parsed::Frame(frame, rest) = Frame::parse(bytes, frame_max - OVERHEAD as u32).unwrap() {
+            assert!(!assembly.is_whole());
+            assembly.take(frame)?;
+            bytes = rest;
+        }
+        Ok(assembly)
+    }
+
+    fn written(content: Content, frame_max: u32) -> Vec<u8> {
+        let (mut outbox, mut slices) = (Outbox::default(), [IoSlice::new(&[]); 16]);
+        content.write_to(&mut outbox, 1, frame_max);
+        let used = outbox.slices(&mut slices);
+        slices[..used].iter().map(|slice| &**slice).collect::<Vec<_>>().concat()
+    }
+
+    fn sizes() -> impl Strategy<Value = usize> {
+        let near = |size: usize| size - 2..size + 3;
+        prop_oneof![0..3usize, 0..9000usize, near(buffer::LARGE / 8), near(CHUNK_PAYLOAD), near(2 * CHUNK_PAYLOAD)]
+    }
+
+    proptest! {
+        #[test]
+        fn a_message_leaves_as_it_came_however_it_was_cut(
+            size in sizes(),
+            lengths in prop::collection::vec(prop_oneof![100..5000usize, 5000..200_000usize], 1..4),
+            frame_max in select(&[4096, 131_072][..]),
+        ) {
+            let body: Vec<_> = (0..size).map(|at| (at % 251) as u8).collect();
+            let input = frames(size, &body, &lengths);
+            let in_place = || Content::following(METHOD, &input, u32::MAX).unwrap().0;
+            let (mut assembled, mut kept) = (assemble(&input, u32::MAX).unwrap(), in_place().into_owned());
+            for content in [in_place(), assembled.message.content(), kept.content()] {
+                let output = written(content, frame_max);
+                let Ok(Parsed::Frame(METHOD, rest)) = Frame::parse(&output, frame_max) else { panic!("no method") };
+                let mut again = assemble(rest, frame_max).unwrap();
+                prop_assert!(again.is_whole());
+                let content = again.message.content();
+                prop_assert!(content.properties == PROPERTIES && content.body().to_vec() == body);
+            }
+            drop((assembled, kept));
+            prop_assert_eq!(buffer::held(), 0);
+        }
+
+        #[test]
+        fn a_body_of_the_wrong_size_is_never_whole(declared in 1..300usize, actual in 0..300usize) {
+            let input = frames(declared, &vec![0; actual], &[300]);
+            prop_assert_eq!(Content::following(METHOD, &input, u32::MAX).is_some(), actual == declared);
+            let whole = assemble(&input, u32::MAX).ok().map(|assembly| assembly.is_whole());
+            prop_assert_eq!(whole, (actual <= declared).then_some(actual == declared));
+        }
+    }
+}

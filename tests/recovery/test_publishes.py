@@ -51,6 +51,22 @@ def test_no_confirm_is_false_through_many_losses(proxy, relay, node, queue):
     assert not all(channel.settled.values())
 
 
+def test_a_broker_side_channel_that_nacks_is_replaced(proxy, relay, node, make_queue):
+    """After a failover, RabbitMQ 3.10 can nack on one channel for good. A full queue stands in for that."""
+    full, roomy = make_queue(arguments={"x-max-length": 0, "x-overflow": "reject-publish"}), make_queue()
+    channel = proxy.connect().channel(confirm=True)
+
+    def publish_to_both():
+        channel.publish(full)
+        channel.publish(roomy)
+        channel.confirms()
+        return len(relay.sent("confirm.select")) >= 3
+
+    eventually(publish_to_both, "two replacements")
+    assert channel.settled == {n: n % 2 == 0 for n in range(1, channel.published + 1)}
+    assert node.count(roomy) == channel.published // 2 and is_undisturbed(channel)
+
+
 def test_unconfirmed_publishes_at_risk_close_their_client_and_no_other(proxy, relay, queue):
     careful, careless = proxy.connect().channel(confirm=True), proxy.connect().channel()
     careful.publish_confirmed(queue)

@@ -152,6 +152,7 @@ impl<P: Policy> Core<P> {
         if let Some(lane) = channel.lane {
             let link = &self.links[self.lanes[lane].link];
             if link.is_calm(self.now)
+                && self.now < self.lanes[lane].renew_at
                 && channel.pin.is_some() == matches!(link.role, Role::Private(_))
                 && self.census.clients[channel.client].recovery.is_none()
             {
@@ -167,7 +168,7 @@ impl<P: Policy> Core<P> {
             return None;
         }
         if let Some(lane) = self.census.channels[id].lane {
-            if !self.is_misplaced(id, lane) && !self.would_rather_leave(id, lane) {
+            if !self.is_misplaced(id, lane) && !self.would_rather_leave(id, lane) && !self.needs_renewal(id, lane) {
                 // A draining private link is falling quiet, so only an open transaction may go on.
                 return (!self.links[self.lanes[lane].link].draining || self.census.channels[id].tx_dirty)
                     .then_some(lane);
@@ -251,6 +252,14 @@ impl<P: Policy> Core<P> {
         matches!(link.role, Role::Shared(_))
             && !self.has_publishes_in_flight(id, lane)
             && (link.blocked || (flooded && link.pool.is_some_and(|pool| self.has_calmer_link(pool))))
+    }
+
+    /// A lasting pin means that the lane may hold consumers and deliveries. Only a lane that has never
+    /// worked is worth making its publisher wait for the outstanding confirms.
+    fn needs_renewal(&self, id: ChannelId, lane: LaneId) -> bool {
+        self.now >= self.lanes[lane].renew_at
+            && !self.census.channels[id].pin.is_some_and(Pin::lasts)
+            && !(self.lanes[lane].ever_acked && self.has_publishes_in_flight(id, lane))
     }
 
     pub(in crate::state) fn has_publishes_in_flight(&self, id: ChannelId, lane: LaneId) -> bool {

@@ -124,6 +124,7 @@ impl<P: Policy> Core<P> {
         let multiple = flags & flag::MULTIPLE != 0;
         let tag = if multiple && tag == 0 { u64::MAX } else { tag };
         let Some(run) = channel.confirms.settle(Side::Broker, tag, multiple, drop) else { return };
+        self.lanes[lane].note_confirm(ack, self.now);
         if channel.confirms.is_empty() {
             self.lanes[lane].risky = false;
             if self.lanes[lane].leave_by.is_some() {

@@ -23,6 +23,9 @@ const SATURATED: u64 = 3 * FENCE_EVERY;
 /// The broker's work on a message, in bytes of body.
 const MESSAGE_COST: u64 = 512;
 const SATURATED_FOR: Duration = Duration::from_secs(1);
+/// On RabbitMQ 3.10, a channel that first publishes to a quorum queue while its leader is down nacks
+/// for as long as that node stays down. This leaves time for the election before a new one is tried.
+const RENEW_AFTER_NACK: Duration = Duration::from_millis(200);
 /// Settlements closer together than this are one burst.
 pub(super) const BURST_GAP: Duration = Duration::from_millis(200);
 
@@ -109,6 +112,9 @@ pub struct Lane {
     pub settled_at: Time,
     /// When its channel stops waiting for confirms in order to move.
     pub leave_by: Option<Time>,
+    /// From when its channel would rather publish on a new lane, because the broker nacked on this one.
+    pub renew_at: Time,
+    pub ever_acked: bool,
     /// Closing it will requeue something.
     pub holds_deliveries: bool,
     pub consumer_tags: Vec<Name>,
@@ -128,6 +134,14 @@ impl Lane {
         match self.owner {
             Some(Owner::Channel(channel)) => Some(channel),
             _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn note_confirm(&mut self, ack: bool, now: Time) {
+        self.ever_acked |= ack;
+        if !ack {
+            self.renew_at = self.renew_at.min(now + RENEW_AFTER_NACK);
         }
     }
 
@@ -182,6 +196,8 @@ impl<P: Policy> Core<P> {
             settlement_burst: 0,
             settled_at: Time::ZERO,
             leave_by: None,
+            renew_at: Time::MAX,
+            ever_acked: false,
             holds_deliveries: false,
             consumer_tags: Vec::new(),
             assembly: None,

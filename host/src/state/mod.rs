@@ -23,6 +23,8 @@ mod recovery;
 pub mod report;
 mod settings;
 mod shared;
+#[cfg(test)]
+mod sim;
 mod socket;
 mod timers;
 

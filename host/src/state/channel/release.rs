@@ -25,6 +25,8 @@ impl<P: Policy> Core<P> {
 
     /// Takes nothing more from the client, and releases the channel after what is already queued.
     fn seal(&mut self, id: ChannelId) {
+        #[cfg(test)]
+        self.close_again_if_sabotaged(id);
         if !std::mem::replace(&mut self.census.channels[id].ending.sealed, true) {
             self.enqueue(id, Command::Release);
         }

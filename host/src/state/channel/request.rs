@@ -190,6 +190,11 @@ impl<P: Policy> Core<P> {
         if !request.quiet {
             self.tell(id, &answer);
         }
+        // A consumer whose consume-ok was refused is unknown to its client, and must be sent nothing.
+        let channel = &self.census.channels[id];
+        if let (Method::BasicConsumeOk { tag }, true) = (answer, channel.ending.muted) {
+            channel.consumers.get(tag).copied().and_then(|consumer| self.remove_consumer(consumer));
+        }
     }
 
     fn client_name_in(&self, id: ChannelId, answer: Method) -> Option<Vec<u8>> {

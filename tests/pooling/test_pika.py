@@ -165,6 +165,5 @@ def test_blocked_and_unblocked(own_broker, channel, queue):
 
 
 def test_a_wrong_password_is_reported_as_such(proxy):
-    # Not ProbableAuthenticationError: the login is checked once the vhost is known. See docs/differences.md.
-    with pytest.raises(pika.exceptions.ProbableAccessDeniedError, match=r"403.*Login was refused"):
+    with pytest.raises(pika.exceptions.ProbableAuthenticationError, match=r"403.*Login was refused"):
         pika.BlockingConnection(pika.URLParameters(proxy.url.replace(":guest@", ":wrong@")))

@@ -132,3 +132,18 @@ def test_shutdown_does_not_wait_for_the_broker(proxy, relay, queue):
     proxy.signal(signal.SIGTERM)
     assert channel.client.expect_closed().code == 320
     assert proxy.wait() == 0
+
+
+@pytest.mark.parametrize("ending", ["basic.cancel", "channel.close"])
+def test_a_no_ack_consumer_that_was_ended_behind_other_work_takes_nothing(proxy, relay, node, make_queue, ending):
+    queue, results, channel = make_queue(), make_queue(), proxy.connect().channel()
+    tag = channel.consume(queue, no_ack=True)
+    with outage(proxy, relay):
+        eventually(lambda: node.consumers(queue) == 0)
+        node.fill(queue, [b"job"] * 20)
+        channel.publish(results, b"last result")
+        channel.send(ending, **({"consumer_tag": tag} if ending == "basic.cancel" else {"reply_code": 200}))
+        channel.client.channel()
+    assert channel.expect().name == f"{ending}-ok"
+    assert node.take(results, 1)[0].body == b"last result"
+    assert node.count(queue) == 20

@@ -1,7 +1,7 @@
 //! Consumers, and the chores that bring the broker's view of them in line with the client's.
 
 use super::delivery::STREAM_OFFSET;
-use super::{Mode, Qos};
+use super::{Command, Mode, Qos, REPLY_TO};
 use crate::frame::{Method, Table, TableBuilder, Value, code, flag};
 use crate::state::client::Notice;
 use crate::state::journal::Name;
@@ -147,7 +147,10 @@ impl<P: Policy> Core<P> {
             self.census.channels[id].has_chores = false;
             return true;
         };
-        if self.census.consumers[next].state == ConsumerState::Detached {
+        if self.census.consumers[next].state == ConsumerState::Detached && self.is_unwanted(next) {
+            self.remove_consumer(next);
+            self.work.push_back(Work::Channel(id));
+        } else if self.census.consumers[next].state == ConsumerState::Detached {
             self.attach_consumer(id, next);
         } else if let Some(lane) = channel.consuming_lane() {
             let tag = self.census.consumers[next].tag.clone();
@@ -158,6 +161,23 @@ impl<P: Policy> Core<P> {
             self.work.push_back(Work::Channel(id));
         }
         false
+    }
+
+    /// Its client has ended it meanwhile, and would drop what it took from the queue. Some are still
+    /// needed: waiting publishes use direct reply-to, and only a consumer's end deletes an auto-delete queue.
+    fn is_unwanted(&self, id: ConsumerId) -> bool {
+        let consumer = &self.census.consumers[id];
+        let channel = &self.census.channels[consumer.channel];
+        let journal = &self.census.clients[channel.client].journal;
+        let needed = consumer.queue.starts_with(REPLY_TO)
+            || journal.as_ref().is_some_and(|journal| journal.traits(&consumer.queue).auto_delete);
+        let cancels = |command: &Command| match command {
+            Command::Request(request) => {
+                matches!(request.method(), Some(Method::BasicCancel { tag, .. }) if *tag == *consumer.tag)
+            }
+            _ => false,
+        };
+        !needed && (channel.ending.sealed || channel.backlog.iter().any(cancels))
     }
 
     fn attach_consumer(&mut self, id: ChannelId, consumer_id: ConsumerId) {

@@ -70,6 +70,19 @@ def test_a_multiple_ack_over_the_loss_settles_the_new_deliveries(proxy, relay, n
     assert [message.body for message in node.take(queue, len(left) + 1)] == [*left, b"end"]
 
 
+def test_tag_0_that_waited_out_the_loss_settles_nothing_newer(proxy, relay, node, queue):
+    channel, _ = holding_jobs(proxy, node, queue)
+    with outage(proxy, relay):
+        # The redeliveries arrive while this request waits for its answer, and the ack behind it.
+        channel.send("queue.declare", queue=queue, passive=True)
+        channel.ack(0, multiple=True)
+        channel.client.channel()
+    channel.deliveries(3)
+    channel.expect("queue.declare-ok")
+    assert is_undisturbed(channel)
+    assert settlements(relay) == []
+
+
 def test_a_wrong_tag_is_still_an_error(proxy, relay, node, queue):
     channel, _ = holding_jobs(proxy, node, queue)
     lose_links(proxy, relay)

@@ -14,6 +14,8 @@ pub struct Settlement {
     id: MethodId,
     tag: u64,
     flags: u8,
+    /// The last tag that the client had been given when it sent this, which is as far as tag 0 reaches.
+    horizon: u64,
 }
 
 impl Settlement {
@@ -21,9 +23,15 @@ impl Settlement {
         match method {
             Method::BasicAck { delivery_tag: tag, flags }
             | Method::BasicNack { delivery_tag: tag, flags }
-            | Method::BasicReject { delivery_tag: tag, flags } => Some(Self { id: method.id(), tag, flags }),
+            | Method::BasicReject { delivery_tag: tag, flags } => {
+                Some(Self { id: method.id(), tag, flags, horizon: u64::MAX })
+            }
             _ => None,
         }
+    }
+
+    pub fn sent_after(self, horizon: u64) -> Self {
+        Self { horizon, ..self }
     }
 
     fn with_tag(self, delivery_tag: u64) -> Method<'static> {
@@ -72,7 +80,7 @@ impl<P: Policy> Core<P> {
                 return None;
             }
         }
-        let tag = if everything { u64::MAX } else { settlement.tag };
+        let tag = if everything { settlement.horizon } else { settlement.tag };
         let highest = channel.unacked.settle(Side::Client, tag, multiple, |run| {
             if in_transaction {
                 channel.tx_settled.push(run);

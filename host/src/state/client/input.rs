@@ -104,6 +104,7 @@ impl<P: Policy> Core<P> {
         self.tap_from_client(id, frame.channel, frame.payload, None);
         let salvaging = self.census.clients[id].phase == Phase::Salvaging;
         if let (Some(settlement), Some(channel)) = (Settlement::of(method), channel) {
+            let settlement = settlement.sent_after(self.census.channels[channel].unacked.last);
             self.offer(channel, Command::Settle(settlement));
             return Ok(());
         }

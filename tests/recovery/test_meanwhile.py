@@ -147,3 +147,21 @@ def test_a_no_ack_consumer_that_was_ended_behind_other_work_takes_nothing(proxy,
     assert channel.expect().name == f"{ending}-ok"
     assert node.take(results, 1)[0].body == b"last result"
     assert node.count(queue) == 20
+
+
+def test_the_last_publish_of_a_client_that_left_finds_its_transient_queue(proxy, relay, node):
+    channel, queue, private = proxy.connect().channel(), unique("queue"), unique("private")
+    channel.declare(queue)
+    channel.declare(private, exclusive=True)
+    channel.call("queue.bind", queue=private, exchange="amq.direct", routing_key=private)
+    direct = node.connect().channel()
+    with outage(proxy, relay):
+        # As a restart would.
+        direct.call("queue.delete", queue=queue)
+        channel.publish(queue, b"last words")
+        channel.client.send("connection.close", reply_code=200)
+        eventually(lambda: proxy.json("clients")[0]["state"] == "closing")
+    channel.client.expect("connection.close-ok")
+    assert node.exists(queue) and node.take(queue, 1)[0].body == b"last words"
+    assert len(relay.sent("queue.declare", queue=private)) == len(relay.sent("queue.bind")) == 1
+    direct.call("queue.delete", queue=queue)

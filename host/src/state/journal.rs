@@ -31,6 +31,7 @@ struct Queue {
     alias: Option<Name>,
     /// It is known to be gone, so there is no point in asking for it.
     lost: bool,
+    abandoned: bool,
     consumers: u32,
 }
 
@@ -105,7 +106,8 @@ impl Journal {
             {
                 let (server_named, arguments) = (asked.is_empty(), Name::from(arguments.0));
                 let admitted = self.admit(weight(&[queue, &arguments]));
-                let entry = Queue { flags, arguments, server_named, alias: None, lost: false, consumers: 0 };
+                let entry =
+                    Queue { flags, arguments, server_named, alias: None, lost: false, abandoned: false, consumers: 0 };
                 self.queues.extend(admitted.then(|| (queue.into(), entry)));
             }
             (Method::ExchangeDeclare { exchange, kind, flags, arguments, .. }, _)
@@ -184,6 +186,15 @@ impl Journal {
             }
         }
         self.unbind_all(self.bindings_to(true, name));
+    }
+
+    /// Marks the queues that end with their client, or that nobody else could find, as not to be
+    /// declared again. They keep their entries, which say where the client's last commands belong.
+    pub fn abandon_own_queues(&mut self) {
+        for queue in self.queues.values_mut() {
+            let consumed = queue.flags & flag::QUEUE_AUTO_DELETE != 0 && queue.consumers > 0;
+            queue.abandoned = consumed || queue.server_named || queue.flags & flag::QUEUE_EXCLUSIVE != 0;
+        }
     }
 
     fn remove_exchange(&mut self, name: &[u8]) {
@@ -274,7 +285,7 @@ impl Journal {
                 Method::ExchangeDeclare { ticket, exchange, kind, flags: *flags, arguments: Table(arguments) }
             }
             Entry::Queue(name) => {
-                let known = self.queues.get(name)?;
+                let known = self.queues.get(name).filter(|queue| !queue.abandoned)?;
                 let (queue, flags) = match (known.server_named, known.lost) {
                     (false, _) => (&**name, known.flags),
                     (true, true) => (&[][..], known.flags),
@@ -286,6 +297,9 @@ impl Journal {
                 let Binding { to_queue, destination, source, routing_key, arguments } = self.bindings.get(binding)?;
                 let (flags, arguments) = (0, Table(arguments));
                 if *to_queue {
+                    if self.queues.get(destination).is_some_and(|queue| queue.abandoned) {
+                        return None;
+                    }
                     let queue = self.broker_name(destination).unwrap_or(destination);
                     Method::QueueBind { ticket, queue, exchange: source, routing_key, flags, arguments }
                 } else {

@@ -177,7 +177,8 @@ impl<P: Policy> Core<P> {
         for id in held {
             // A private link that is still open shows that the broker has forgotten nothing.
             let client = &self.census.clients[id];
-            let needs_replay = client.is_present() && client.private.is_none_or(|link| self.links[link].is_dialling());
+            let needs_replay = (client.is_present() || self.has_waiting_publishes(id))
+                && client.private.is_none_or(|link| self.links[link].is_dialling());
             self.hold(id, &reason, plan.give_up_after, true, needs_replay);
         }
         Some(plan.dial)

@@ -5,6 +5,7 @@ mod loss;
 
 use std::time::Duration;
 
+use super::channel::Command;
 use super::client::Notice;
 use super::link::LinkState;
 use super::policy::{Reply, Restoration};
@@ -131,8 +132,17 @@ impl<P: Policy> Core<P> {
         Some(recovery)
     }
 
-    /// A client that has left gets nothing back, though its held publishes still wait for the broker.
+    fn has_waiting_publishes(&self, id: ClientId) -> bool {
+        let mut channels = self.census.clients[id].channels.iter().map(|&(_, id)| &self.census.channels[id]);
+        channels.any(|channel| channel.backlog.iter().any(|command| matches!(command, Command::Publish { .. })))
+    }
+
+    /// A client that has left gets nothing back. Its held publishes still wait for the broker, and
+    /// for the queues and exchanges that would have outlived it.
     pub(super) fn stop_restoring(&mut self, id: ClientId) {
+        if self.has_waiting_publishes(id) {
+            return self.census.clients[id].journal.iter_mut().for_each(|journal| journal.abandon_own_queues());
+        }
         self.cancel_errand(id);
         if let Some(recovery) = &mut self.census.clients[id].recovery {
             recovery.needs_replay = false;

@@ -92,3 +92,21 @@ def test_a_name_is_resolved_again_at_each_dial(start_proxy, relay, node, queue, 
     assert not relay.open_links
     point_at("127.0.0.1")
     receives(channel, node, queue)
+
+
+def test_a_drain_loses_none_of_a_consumers_burst_to_a_quorum_queue(start_proxy, relay, make_relay, node, make_queue):
+    other, results = make_relay(node.port), make_queue("quorum")
+    proxy = start_proxy(flags=[other.url])
+    proxy.control("drain", other.url)
+    channel = proxy.connect().channel()
+    channel.consume(make_queue())
+    link = relay.link_of("basic.consume")
+    proxy.control("drain", "--undo", other.url)
+    # The burst is kept back so that it reaches the broker when the drain has begun.
+    link.hold()
+    channel.publish_all(results, [b"result"] * 2000)
+    channel.client.channel()
+    proxy.control("drain", relay.url)
+    link.resume()
+    eventually(lambda: not link.open and other.sent("basic.consume"))
+    eventually(lambda: node.count(results) == 2000, "every message")

@@ -3,7 +3,8 @@
 //! Faults are paid for from a budget of CPU time that refills at a tenth of real time. First the
 //! client whose event faulted is slowed, enough that it cannot drain the budget alone. Below half
 //! of the budget, new logins from the same user and address wait. In debt, the plugin is called
-//! only for clients that were there before and never made it fault. Deep in debt, for nobody.
+//! only for clients that were there before and never made it fault; deeper in debt, only for
+//! those of them whose traffic it has already handled; and in the end for nobody.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;
@@ -41,6 +42,9 @@ pub struct Breaker {
     /// For each connected client that caused a fault: how many, and when last.
     culprits: HashMap<u64, (u32, Time)>,
     suspects: VecDeque<Identity>,
+    /// Connected clients whose traffic the plugin has been offered, and the latest of them.
+    familiar: foldhash::HashSet<u64>,
+    latest: Option<u64>,
 }
 
 impl Breaker {
@@ -51,6 +55,8 @@ impl Breaker {
             seniors: 0,
             culprits: HashMap::new(),
             suspects: VecDeque::new(),
+            familiar: foldhash::HashSet::default(),
+            latest: None,
         }
     }
 
@@ -70,8 +76,20 @@ impl Breaker {
             self.repaid_at = None;
             self.suspects.clear();
         }
-        let in_good_standing = |id| id <= self.seniors && !self.culprits.contains_key(&id);
-        spent <= self.budget || (spent <= self.budget * 2 && client.is_some_and(in_good_standing))
+        let allowed = match client.filter(|id| *id <= self.seniors && !self.culprits.contains_key(id)) {
+            Some(id) if self.familiar.contains(&id) => self.budget * 2,
+            Some(_) => self.budget * 3 / 2,
+            None => self.budget,
+        };
+        spent <= allowed
+    }
+
+    /// Notes that one of the client's methods or messages is being offered to the plugin.
+    #[inline]
+    pub fn meet(&mut self, client: u64) {
+        if self.latest.replace(client) != Some(client) {
+            self.familiar.insert(client);
+        }
     }
 
     /// `newest` is the highest client id so far.
@@ -107,6 +125,7 @@ impl Breaker {
 
     pub fn forget(&mut self, client: u64) {
         self.culprits.remove(&client);
+        self.familiar.remove(&client);
     }
 }
 
@@ -158,10 +177,23 @@ mod tests {
     }
 
     #[test]
+    fn a_crowd_that_was_already_connected_spares_a_client_with_a_record() {
+        let (mut breaker, now) = (breaker(), Time::ZERO);
+        breaker.meet(1);
+        for id in 2..=1000 {
+            if breaker.admits(now, Some(id)) {
+                breaker.charge(now, LOOP, 1000);
+            }
+        }
+        assert!(breaker.admits(now, Some(1)) && !breaker.admits(now, Some(1000)));
+    }
+
+    #[test]
     fn a_plugin_that_fails_for_all_is_set_aside_and_comes_back() {
         let (mut breaker, now) = (breaker(), Time::ZERO);
         let mut calls = 0;
         for id in 1..=1000 {
+            breaker.meet(id);
             if breaker.admits(now, Some(id)) {
                 breaker.charge(now, LOOP, 1000);
                 calls += 1;

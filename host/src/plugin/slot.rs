@@ -158,6 +158,9 @@ impl Slot {
             self.stats.skipped.add(1);
             return self.failure();
         }
+        if let (Event::Method | Event::Publish | Event::Delivery, Some(client)) = (occasion.event, occasion.client) {
+            self.breaker.meet(client.id);
+        }
         let Some(instance) = &mut self.instance else { return self.failure() };
         let host = instance.host();
         if host.client.as_ref().map(Arc::as_ptr) != occasion.client.map(Arc::as_ptr) {

@@ -134,10 +134,13 @@ def test_a_deleted_user_or_vhost_is_not_retried(proxy, relay, node, user, subjec
     node.delete_user(user["user"]) if subject == "user" else node.delete_vhost(vhost)
     relay.resume()
     closed = channel.client.expect_closed()
-    if when == "connected":
-        assert closed.code == 320 and ("is deleted" in closed.text or "is down" in closed.text)
+    deleted = relay.received("connection.close", reply_code=320)
+    if deleted and "is deleted" in deleted[0].reply_text:
+        assert (closed.code, closed.text) == (320, deleted[0].reply_text)
     else:
-        assert ("ACCESS_REFUSED" if subject == "user" else "NOT_ALLOWED") in closed.text
+        # A vhost's connections may be closed as "down" first. Then, as in an outage, it takes a dial to find out.
+        assert when == "held" or subject == "vhost"
+        assert closed.code == (403 if subject == "user" else 530)
     stays(lambda: len(relay.links) <= links + 2, "no more dials", 0.6)
     if subject == "user":
         node.delete_vhost(vhost)

@@ -56,11 +56,15 @@ impl Scenario {
     pub fn new(rng: &mut Rng) -> Self {
         let (has_policy, has_faults) = (!one_in(rng, 6), !one_in(rng, 4));
         let holdings = [Holding::Nobody, Holding::Faithful, Holding::Faithful, Holding::Faithful, Holding::Fickle];
+        // Shutdowns and evictions end the clients, so some seeds keep to what clients live through.
+        let lasting =
+            [Fault::Reset, Fault::ForcedClose, Fault::Outage, Fault::Drain, Fault::Alarm, Fault::QueueDeleted];
+        let (faults, chances) = if one_in(rng, 3) { (&lasting[..], 2) } else { (&Fault::ALL[..], 4) };
         Self {
             apps: rng.usize(1..=5),
             nodes: pick(rng, &[1, 1, 2, 3]),
-            faults: Fault::ALL.into_iter().filter(|_| has_faults && one_in(rng, 4)).collect(),
-            bulky: one_in(rng, 25),
+            faults: faults.iter().copied().filter(|_| has_faults && one_in(rng, chances)).collect(),
+            bulky: one_in(rng, 15),
             cramped: one_in(rng, 7),
             shares_consumers: one_in(rng, 4),
             dedups: has_policy && !one_in(rng, 4),

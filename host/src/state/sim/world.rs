@@ -66,10 +66,11 @@ impl World {
     }
 
     pub fn run(mut self) -> Sightings {
-        let (mut faults, gap) = (self.oracle.rng.u8(1..8), pick(&mut self.oracle.rng, &[10, 40, 150]));
+        let (mut faults, mut gap) = (pick(&mut self.oracle.rng, &[1, 3, 8, 20]), 80);
         while self.oracle.now < LONGEST_CHAOS && (!self.arrivals.is_empty() || self.apps.iter().any(App::has_plans)) {
             if faults > 0 && self.rounds > 20 && one_in(&mut self.oracle.rng, gap) {
-                faults -= 1;
+                // A short gap lands the next fault in the recovery from this one.
+                (faults, gap) = (faults - 1, pick(&mut self.oracle.rng, &[4, 15, 60, 150]));
                 self.inject_fault();
                 self.take_actions();
             }

@@ -129,7 +129,10 @@ impl Channel {
     }
 
     pub fn work(&mut self, context: &mut Context) -> Result<(), Refusal> {
+        // Left to chance, closes would hardly ever cross.
+        let may_cross = self.close_received && context.oracle.scenario.faults.contains(&Fault::ChannelClose);
         match context.oracle.rng.u8(..5) {
+            3 if may_cross => return self.time_out(context),
             0 if !self.late.is_empty() => self.answer_late(context),
             1 if !self.unconfirmed.is_empty() => self.confirm(context),
             2 if let Some(at) = self.ready_consumer(context.queues) => self.serve(at, context),

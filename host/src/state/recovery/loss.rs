@@ -9,7 +9,7 @@ use crate::state::channel::{Command, ConsumerState, Mode, Pin};
 use crate::state::client::{Notice, Phase};
 use crate::state::link::{Awaited, LaneState, Owner};
 use crate::state::policy::{Cause, CloseOrigin, DialPlan, Exposure, Loss, Reply};
-use crate::state::{ChannelId, ClientId, Core, LaneId, LinkId, Policy, PoolId};
+use crate::state::{ChannelId, ClientId, Core, LaneId, LinkId, Policy, PoolId, Work};
 
 /// A request that is in flight at this many losses is taken to be their cause.
 const MOST_LOSSES: u8 = 5;
@@ -30,6 +30,8 @@ impl<P: Policy> Core<P> {
         };
         let mut exposures = self.exposures(&lanes);
         let owner = self.take_owner(id);
+        // One that is leaving may have waited for nothing but this link.
+        self.work.extend(owner.map(Work::Client));
         exposures
             .extend(owner.filter(|client| !exposures.contains_key(client)).map(|client| (client, Exposure::default())));
         // Clients without a lane have lost their broker too, and perhaps what they declared.

@@ -23,6 +23,8 @@ impl App {
                     && !oracle.let_go.borrow().contains(&self.index);
                 oracle.lost_a_link() && (!is_held || oracle.had(&[Fault::Shutdown]) || scenario.cramped)
             }
+            // The policy's close made its stray close-ok a proper one, and the next one stray.
+            code::CHANNEL_ERROR => scenario.meddles && self.mistake == Some(code::COMMAND_INVALID),
             code::ACCESS_REFUSED => !self.knows_password,
             code::RESOURCE_ERROR => scenario.cramped || (scenario.bulky && scenario.shares_consumers),
             code::NOT_ALLOWED => scenario.cramped && (text.contains("channel_max") || text.contains("limit")),

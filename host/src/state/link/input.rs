@@ -102,7 +102,7 @@ impl<P: Policy> Core<P> {
             }
             (Method::BasicCancel { tag, .. }, Some(channel)) => self.broker_cancels(channel, tag),
             _ => {
-                let Some(awaited) = lane.take_pending(method.id()) else { return };
+                let Some(awaited) = lane.take_pending(method.id(), self.now) else { return };
                 if lane.state != LaneState::Open {
                     self.work.push_back(Work::Lane(id));
                 }
@@ -141,7 +141,7 @@ impl<P: Policy> Core<P> {
     fn lane_message(&mut self, id: LaneId, content: Content, vetted: bool) -> Option<Parked> {
         let (lane, method) = (&mut self.lanes[id], MethodId::of(content.method));
         if method == MethodId::BASIC_GET_OK && !vetted {
-            lane.take_pending(method);
+            lane.take_pending(method, self.now);
             self.work.push_back(Work::Lane(id));
         }
         let channel = lane.channel()?;

@@ -99,6 +99,8 @@ pub struct Lane {
     pub published: u64,
     fenced: u64,
     pub published_at: Time,
+    /// When an answer last showed that the broker had handled more of them.
+    pub fenced_at: Time,
     /// The cost of all its publishes, and how much of it the broker is known to have handled.
     load: u64,
     fenced_load: u64,
@@ -155,11 +157,13 @@ impl Lane {
     }
 
     /// Matched by kind, because consume-ok and cancel-ok can be overtaken.
-    pub(super) fn take_pending(&mut self, answer: MethodId) -> Option<Awaited> {
+    pub(super) fn take_pending(&mut self, answer: MethodId, now: Time) -> Option<Awaited> {
         let answer = if answer == MethodId::BASIC_GET_EMPTY { MethodId::BASIC_GET_OK } else { answer };
         let at = self.pending.iter().position(|pending| pending.answer == answer)?;
         let pending = self.pending.remove(at)?;
-        self.fenced = self.fenced.max(pending.published);
+        if pending.published > self.fenced {
+            (self.fenced, self.fenced_at) = (pending.published, now);
+        }
         self.fenced_load = self.fenced_load.max(pending.load);
         self.risky &= self.unfenced() > 0;
         Some(pending.awaited)
@@ -187,6 +191,7 @@ impl<P: Policy> Core<P> {
             published: 0,
             fenced: 0,
             published_at: Time::ZERO,
+            fenced_at: Time::ZERO,
             load: 0,
             fenced_load: 0,
             asked_published: 0,

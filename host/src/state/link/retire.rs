@@ -86,7 +86,8 @@ impl<P: Policy> Core<P> {
         let lane = &self.lanes[id];
         let all_confirmed = lane.mode == Mode::Confirm
             && lane.channel().is_none_or(|channel| self.census.channels[channel].confirms.is_empty());
-        let recent = lane.unfenced() > 0 || self.now < lane.published_at + LINGER;
+        // A broker that was slow or blocked has only just handled what was sent long ago.
+        let recent = lane.unfenced() > 0 || self.now < (lane.published_at + LINGER).max(lane.fenced_at + SHORT_LINGER);
         lane.mode != Mode::Transaction && lane.published > 1 && !all_confirmed && recent
     }
 

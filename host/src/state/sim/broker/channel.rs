@@ -308,16 +308,17 @@ impl Channel {
         }
     }
 
-    /// A delay on the way can bring together what the proxy sent apart, and it cannot know that.
     pub fn check_buffers(&self, oracle: &Oracle) {
         let recent = |times: &[Time]| times.iter().filter(|&&at| oracle.now < at + BUFFERED_FOR).count();
-        if self.failed || self.transaction.is_some() || oracle.had(&[Fault::Delay, Fault::Alarm]) {
+        if self.failed || self.transaction.is_some() {
             return;
         }
         let confirmed = self.published.is_some() && self.unconfirmed.is_empty();
         assert!(confirmed || recent(&self.publish_times) < 2, "a close drops a burst of publishes");
-        // A drain redelivers whatever is unsettled in any case.
-        let settled = recent(&self.settlement_times) <= UNBUFFERED_SETTLEMENTS || oracle.had(&[Fault::Drain]);
+        // A dropped ack only means a redelivery, as in any drain. And a delay on the way can bring
+        // together what the proxy sent apart.
+        let settled = recent(&self.settlement_times) <= UNBUFFERED_SETTLEMENTS
+            || oracle.had(&[Fault::Drain, Fault::Delay, Fault::Alarm]);
         assert!(settled, "a close drops a burst of acks");
     }
 

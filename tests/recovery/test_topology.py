@@ -131,6 +131,24 @@ def test_auto_delete_exchanges_and_their_bindings_return(proxy, relay, node):
     assert relay.sent("queue.declare")[-1].arguments == {"x-max-length": 5}
 
 
+@pytest.mark.parametrize("declarer_stays", [True, False])
+def test_a_binding_to_another_clients_transient_exchange_returns_or_is_missed(proxy, relay, node, queue, declarer_stays):
+    worker, declarer, exchange = proxy.connect().channel(), proxy.connect().channel(), unique("exchange")
+    declarer.call("exchange.declare", exchange=exchange, type="fanout")
+    worker.call("queue.bind", queue=queue, exchange=exchange)
+    worker.consume(queue)
+    if not declarer_stays:
+        declarer.client.close()
+    direct = node.connect().channel()
+    with outage(proxy, relay):
+        # As a restart would.
+        direct.call("exchange.delete", exchange=exchange)
+    if declarer_stays:
+        assert announce(node, exchange, "")
+    assert worker.expect().name == ("basic.deliver" if declarer_stays else "basic.cancel")
+    direct.call("exchange.delete", exchange=exchange)
+
+
 def test_an_exclusive_queue_outlives_its_channel_and_the_loss(proxy, relay, node):
     client, queue = proxy.connect(), unique("queue")
     first = client.channel()

@@ -98,8 +98,9 @@ impl Journal {
         }
     }
 
-    /// Notes a request that the broker has granted.
-    pub fn record(&mut self, request: Method, reply: Method) {
+    /// Notes a request that the broker has granted. `fragile_source` if it binds to an exchange that
+    /// some client declared and a broker would forget.
+    pub fn record(&mut self, request: Method, reply: Method, fragile_source: bool) {
         match (request, reply) {
             (Method::QueueDeclare { queue: asked, flags, arguments, .. }, Method::QueueDeclareOk { queue, .. })
                 if Self::starts_with(request) && !self.queues.contains_key(queue) =>
@@ -118,7 +119,7 @@ impl Journal {
                 self.exchanges.extend(admitted.then(|| (exchange.into(), entry)));
             }
             (Method::QueueBind { .. } | Method::ExchangeBind { .. }, _) => {
-                Binding::of(request).into_iter().for_each(|binding| self.bind(binding));
+                Binding::of(request).into_iter().for_each(|binding| self.bind(binding, fragile_source));
             }
             (Method::QueueUnbind { .. } | Method::ExchangeUnbind { .. }, _) => {
                 Binding::of(request).iter().for_each(|binding| self.unbind(binding));
@@ -137,8 +138,9 @@ impl Journal {
     }
 
     /// A binding between two lasting things lasts by itself.
-    fn bind(&mut self, binding: Binding) {
-        let fragile = self.exchanges.contains_key(&binding.source)
+    fn bind(&mut self, binding: Binding, fragile_source: bool) {
+        let fragile = fragile_source
+            || self.exchanges.contains_key(&binding.source)
             || if binding.to_queue {
                 self.queues.contains_key(&binding.destination)
             } else {

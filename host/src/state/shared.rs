@@ -49,7 +49,10 @@ pub struct Shared {
     pub(super) clients: AtomicUsize,
     pub(super) links: AtomicUsize,
     pub(super) buffered: AtomicUsize,
-    pub(super) known_queues: KnownQueues,
+    /// Streams and auto-delete queues.
+    pub(super) known_queues: Known<QueueTraits>,
+    /// Exchanges that a broker would forget, and their bindings with them.
+    pub(super) fragile_exchanges: Known<bool>,
 }
 
 impl Shared {
@@ -61,28 +64,28 @@ impl Shared {
             clients: AtomicUsize::new(0),
             links: AtomicUsize::new(0),
             buffered: AtomicUsize::new(0),
-            known_queues: KnownQueues::default(),
+            known_queues: Known::default(),
+            fragile_exchanges: Known::default(),
         }
     }
 }
 
-/// The streams and auto-delete queues that any client declared lately, because the one who
-/// declares a queue is often not the one who consumes it.
+/// What any client declared lately, because the one who declares a thing is often not the one who uses it.
 #[derive(Default)]
-pub(super) struct KnownQueues {
+pub(super) struct Known<T> {
     hasher: RandomState,
     /// The newer generation first. When it fills, the older one is forgotten.
-    generations: Mutex<[HashMap<u64, QueueTraits>; 2]>,
+    generations: Mutex<[HashMap<u64, T>; 2]>,
 }
 
-impl KnownQueues {
+impl<T: Copy + Default + PartialEq> Known<T> {
     const GENERATION: usize = 7000;
 
-    pub fn learn(&self, vhost: &str, queue: &[u8], traits: QueueTraits) {
-        let key = self.hasher.hash_one((vhost, queue));
+    pub fn learn(&self, vhost: &str, name: &[u8], traits: T) {
+        let key = self.hasher.hash_one((vhost, name));
         let mut generations = self.generations.lock().unwrap_or_else(PoisonError::into_inner);
         generations[1].remove(&key);
-        if traits == QueueTraits::default() {
+        if traits == T::default() {
             generations[0].remove(&key);
             return;
         }
@@ -93,8 +96,8 @@ impl KnownQueues {
         generations[0].insert(key, traits);
     }
 
-    pub fn traits(&self, vhost: &str, queue: &[u8]) -> QueueTraits {
-        let key = self.hasher.hash_one((vhost, queue));
+    pub fn traits(&self, vhost: &str, name: &[u8]) -> T {
+        let key = self.hasher.hash_one((vhost, name));
         let generations = self.generations.lock().unwrap_or_else(PoisonError::into_inner);
         generations.iter().find_map(|known| known.get(&key).copied()).unwrap_or_default()
     }

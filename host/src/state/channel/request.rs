@@ -236,10 +236,21 @@ impl<P: Policy> Core<P> {
         {
             self.shared.known_queues.learn(&client.info.vhost, queue, journal::traits_of(flags, arguments));
         }
-        if client.journal.is_some() || Journal::starts_with(asked) {
+        let (exchanges, vhost) = (&self.shared.fragile_exchanges, &client.info.vhost);
+        let fragile_source = match asked {
+            Method::ExchangeDeclare { exchange, flags, .. } if flags & flag::PASSIVE == 0 => {
+                exchanges.learn(vhost, exchange, Journal::starts_with(asked));
+                false
+            }
+            Method::QueueBind { exchange: source, .. } | Method::ExchangeBind { source, .. } => {
+                exchanges.traits(vhost, source)
+            }
+            _ => false,
+        };
+        if client.journal.is_some() || Journal::starts_with(asked) || fragile_source {
             let journal = client.journal.get_or_insert_default();
             let overflowed = journal.overflowed;
-            journal.record(asked, answer);
+            journal.record(asked, answer, fragile_source);
             if journal.overflowed && !overflowed {
                 tracing::warn!(client = client.info.id, "too much transient topology; this client cannot be recovered");
                 let client = self.census.channels[id].client;

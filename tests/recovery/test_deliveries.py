@@ -175,3 +175,14 @@ def test_a_global_prefetch_is_restored(proxy, relay, node, queue):
     channel.deliveries(2)
     round_trip(channel)
     assert node.count(queue) == 3
+
+
+def test_a_stream_consumer_that_has_had_nothing_yet_misses_nothing(proxy, relay, node, make_queue):
+    stream, channel = make_queue("stream"), proxy.connect().channel()
+    node.fill(stream, [b"before it began"])
+    assert channel.poll(timeout=2) is None
+    channel.consume(stream, prefetch=100, arguments={"x-stream-offset": "next"})
+    with outage(proxy, relay):
+        node.fill(stream, [b"meanwhile"])
+    assert channel.delivery().body == b"meanwhile"
+    receives(channel, node, stream)

@@ -36,6 +36,7 @@ pub struct Consumer {
     pub state: ConsumerState,
     pub unacked: u64,
     pub settled: u64,
+    started_at: Time,
     pub progress_at: Time,
     pub has_delivered: bool,
     pub last_offset: Option<i64>,
@@ -56,12 +57,24 @@ impl Consumer {
         }
     }
 
-    fn resuming_arguments(&self) -> TableBuilder {
-        let moved = |name: &[u8]| self.last_offset.is_some() && name == STREAM_OFFSET.as_bytes();
-        let arguments = TableBuilder::filtered(Table(&self.arguments), |name| !moved(name));
+    /// A stream's consumer that began at its end, and has had nothing from which to learn an offset.
+    fn waits_at_end_of_stream(&self) -> bool {
+        let start = Table(&self.arguments).get(STREAM_OFFSET);
+        self.traits.stream && !self.has_delivered && matches!(start, None | Some(Value::Text(b"next")))
+    }
+
+    fn resuming_arguments(&self, now: Time) -> TableBuilder {
+        let from = |start: Value| {
+            TableBuilder::filtered(Table(&self.arguments), |name| name != STREAM_OFFSET.as_bytes())
+                .with(STREAM_OFFSET, start)
+        };
         match self.last_offset {
-            Some(offset) => arguments.with(STREAM_OFFSET, Value::Int(offset.saturating_add(1))),
-            None => arguments,
+            Some(offset) => from(Value::Int(offset.saturating_add(1))),
+            // The broker takes an age in whole seconds. The end as it is now would skip the outage.
+            None if self.waits_at_end_of_stream() => {
+                from(Value::Text(format!("{}s", (now - self.started_at).as_secs() + 1).as_bytes()))
+            }
+            None => TableBuilder::filtered(Table(&self.arguments), |_| true),
         }
     }
 }
@@ -96,6 +109,7 @@ impl<P: Policy> Core<P> {
             state: if wanted { ConsumerState::Live } else { ConsumerState::Stopping },
             unacked: 0,
             settled: 0,
+            started_at: self.now,
             progress_at: self.now,
             has_delivered: false,
             last_offset: None,
@@ -183,7 +197,7 @@ impl<P: Policy> Core<P> {
     fn attach_consumer(&mut self, id: ChannelId, consumer_id: ConsumerId) {
         let Some(lane) = self.lane_for_consumers(id) else { return };
         let consumer = &self.census.consumers[consumer_id];
-        let (tag, flags, arguments) = (consumer.tag.clone(), consumer.flags, consumer.resuming_arguments());
+        let (tag, flags, arguments) = (consumer.tag.clone(), consumer.flags, consumer.resuming_arguments(self.now));
         let queue = self.broker_name(id, &consumer.queue).unwrap_or_else(|| consumer.queue.to_vec());
         // A quorum queue refuses a consumer under a global limit, so only those that began under one get it.
         let global = if consumer.qos.global > 0 { self.census.channels[id].qos.global } else { 0 };

@@ -1,5 +1,7 @@
 """The queues, exchanges and bindings that a restored client needs, and the races in declaring them again."""
 
+import time
+
 import pytest
 
 from harness import TO_BROKER, ChannelClosed, eventually, unique
@@ -147,6 +149,22 @@ def test_a_binding_to_another_clients_transient_exchange_returns_or_is_missed(pr
         assert announce(node, exchange, "")
     assert worker.expect().name == ("basic.deliver" if declarer_stays else "basic.cancel")
     direct.call("exchange.delete", exchange=exchange)
+
+
+def test_held_publishes_wait_for_a_subscribers_queue_but_not_for_long(proxy, relay, node, queue):
+    _, locked, _ = subscriber(proxy, unique("queue"), exclusive=True)
+    publisher = proxy.connect().channel(confirm=True)
+    begin_outage(proxy, relay)
+    eventually(lambda: not node.exists(locked))
+    with node.connect() as ghost:
+        ghost.channel().declare(locked, exclusive=True)
+        publisher.publish(queue)
+        publisher.client.expect("connection.blocked")
+        began = time.monotonic()
+        relay.resume()
+        assert publisher.confirms() == {1: True}
+        assert time.monotonic() - began >= 0.5
+        proxy.wait_for_metric("amqplug_held_clients", 1)
 
 
 def test_an_exclusive_queue_outlives_its_channel_and_the_loss(proxy, relay, node):

@@ -49,6 +49,8 @@ pub struct Shared {
     pub(super) clients: AtomicUsize,
     pub(super) links: AtomicUsize,
     pub(super) buffered: AtomicUsize,
+    /// Held clients whose journals are not back yet.
+    pub(super) pending_replays: AtomicUsize,
     /// Streams and auto-delete queues.
     pub(super) known_queues: Known<QueueTraits>,
     /// Exchanges that a broker would forget, and their bindings with them.
@@ -64,6 +66,7 @@ impl Shared {
             clients: AtomicUsize::new(0),
             links: AtomicUsize::new(0),
             buffered: AtomicUsize::new(0),
+            pending_replays: AtomicUsize::new(0),
             known_queues: Known::default(),
             fragile_exchanges: Known::default(),
         }

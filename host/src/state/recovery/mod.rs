@@ -3,6 +3,8 @@
 mod errand;
 mod loss;
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::channel::Command;
@@ -10,9 +12,30 @@ use super::client::Notice;
 use super::link::LinkState;
 use super::policy::{Reply, Restoration};
 use super::timers::Timer;
-use super::{ClientId, Core, Policy, Time, Work};
+use super::{ClientId, Core, Policy, Shared, Time, Work};
 
 pub use errand::Errand;
+
+/// How long held publishes wait for other clients' queues and bindings, without which they are unroutable.
+const TOPOLOGY_WAIT: Duration = Duration::from_millis(500);
+/// Those clients may be on other workers, which do not tell this one.
+const TOPOLOGY_POLL: Duration = Duration::from_millis(10);
+
+/// Counts as a journal that has yet to be declared again, for as long as it exists.
+struct PendingReplay(Arc<Shared>);
+
+impl PendingReplay {
+    fn new(shared: &Arc<Shared>) -> Self {
+        shared.pending_replays.fetch_add(1, Relaxed);
+        Self(shared.clone())
+    }
+}
+
+impl Drop for PendingReplay {
+    fn drop(&mut self) {
+        self.0.pending_replays.fetch_sub(1, Relaxed);
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
@@ -30,6 +53,9 @@ pub struct Recovery {
     /// What the client is told if the wait ends badly.
     pub reason: Reply,
     needs_replay: bool,
+    pending_replay: Option<PendingReplay>,
+    /// When its own journal was back.
+    replayed_at: Option<Time>,
     /// Otherwise the core began it by itself, for a consumer that would not attach.
     by_policy: bool,
     pub consumers_lost: u32,
@@ -40,13 +66,26 @@ impl<P: Policy> Core<P> {
     fn hold(&mut self, id: ClientId, reason: &Reply, patience: Duration, by_policy: bool, needs_replay: bool) {
         let interrupted = self.cancel_errand(id);
         let deadline = self.after(patience.min(self.settings.limits.max_hold));
+        let has_journal = self.census.clients[id].journal.is_some();
         let recovery = self.census.clients[id].recovery.get_or_insert_with(|| {
             self.shared.metrics.held_clients.inc();
             let (stage, since, reason) = (Stage::AwaitingBroker, self.now, reason.clone());
-            Box::new(Recovery { stage, since, deadline, reason, needs_replay, by_policy, consumers_lost: 0 })
+            Box::new(Recovery {
+                stage,
+                since,
+                deadline,
+                reason,
+                needs_replay,
+                pending_replay: None,
+                replayed_at: None,
+                by_policy,
+                consumers_lost: 0,
+            })
         });
         recovery.stage = Stage::AwaitingBroker;
         recovery.needs_replay |= needs_replay || interrupted;
+        recovery.pending_replay = (recovery.needs_replay && has_journal).then(|| PendingReplay::new(&self.shared));
+        recovery.replayed_at = None;
         recovery.by_policy |= by_policy;
         self.timers.arm(Timer::Client(id), recovery.deadline);
         self.wake(id);
@@ -77,7 +116,12 @@ impl<P: Policy> Core<P> {
                 self.work.push_back(Work::Client(id));
             }
             Stage::Replaying if client.errand.is_none() => {
-                recovery.stage = Stage::Attaching;
+                recovery.pending_replay = None;
+                let patient = self.now < *recovery.replayed_at.get_or_insert(self.now) + TOPOLOGY_WAIT;
+                if patient && self.shared.pending_replays.load(Relaxed) > 0 && self.has_waiting_publishes(id) {
+                    return self.timers.arm(Timer::Client(id), self.now + TOPOLOGY_POLL);
+                }
+                self.census.clients[id].recovery.iter_mut().for_each(|recovery| recovery.stage = Stage::Attaching);
                 self.wake(id);
             }
             Stage::Replaying => {}

@@ -71,3 +71,10 @@ def test_traffic_and_shutdown_do_not_wait_for_the_log(spawn, folder, relay, pass
     passes(Client(port, preamble=b"PROXY UNKNOWN\r\n")).close()
     process.send_signal(signal.SIGTERM)
     assert process.wait(PATIENCE) == 0
+
+
+def test_a_json_field_holds_the_text_itself(start_proxy, user):
+    proxy = start_proxy(flags=["--log-format", "json", "--debug"])
+    proxy.connect(**user)
+    record = json.loads(proxy.wait_for_log("client logged in"))
+    assert (record["user"], record["vhost"]) == (user["user"], "/")

@@ -253,7 +253,7 @@ impl<P: Policy> Core<P> {
         let Some(consumer) = self.remove_consumer(id) else { return };
         let client = &mut self.census.clients[self.census.channels[consumer.channel].client];
         let queue = String::from_utf8_lossy(&consumer.queue);
-        tracing::warn!(client = client.info.id, ?queue, reason = ?reason.text, "a consumer cannot be restored");
+        tracing::warn!(client = client.info.id, %queue, reason = %reason.text, "a consumer cannot be restored");
         if let Some(recovery) = &mut client.recovery {
             recovery.consumers_lost += 1;
         }

@@ -32,10 +32,10 @@ impl<P: Policy> Core<P> {
         let info = &client.info;
         if code == code::CONNECTION_FORCED {
             // Outages and shutdowns close clients by the thousand, and log for themselves.
-            tracing::debug!(client = info.id, code, reason = ?text, "closing a client");
+            tracing::debug!(client = info.id, code, reason = %text, "closing a client");
         } else {
             let address = info.peer.address.map(tracing::field::display);
-            tracing::warn!(client = info.id, address, user = ?info.user, code, reason = ?text, "closing a client");
+            tracing::warn!(client = info.id, address, user = %info.user, code, reason = %text, "closing a client");
         }
         let label = if (200..600).contains(&code) { code.to_string() } else { "other".into() };
         self.shared.metrics.clients_dismissed.with_label_values(&[label]).inc();
@@ -60,7 +60,7 @@ impl<P: Policy> Core<P> {
             self.undelivered_at_shutdown += dropped;
         } else if dropped > 0 {
             let client = self.census.clients[id].info.id;
-            tracing::warn!(client, dropped, reason = ?notice.reply.text, "publishes never reached a broker");
+            tracing::warn!(client, dropped, reason = %notice.reply.text, "publishes never reached a broker");
         }
     }
 

@@ -330,7 +330,7 @@ impl<P: Policy> Core<P> {
             self.timers.arm(Timer::Client(id), client.slowed_until);
         }
         let info = &client.info;
-        tracing::debug!(client = info.id, user = ?info.user, vhost = ?info.vhost, "client logged in");
+        tracing::debug!(client = info.id, user = %info.user, vhost = %info.vhost, "client logged in");
         self.send_to_client(id, 0, &Method::ConnectionOpenOk { reserved: &[] });
         self.feed(Endpoint::Client(id), &handshake.input);
     }

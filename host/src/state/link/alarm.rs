@@ -10,7 +10,7 @@ impl<P: Policy> Core<P> {
         let Some(pool) = link.pool.filter(|_| !link.blocked).map(|pool| &mut self.pools[pool]) else { return };
         link.blocked = true;
         if self.blocked_links == 0 {
-            tracing::warn!(upstream = link.upstream.name, reason = ?String::from_utf8_lossy(reason), "the broker blocks publishers");
+            tracing::warn!(upstream = link.upstream.name, reason = %String::from_utf8_lossy(reason), "the broker blocks publishers");
         }
         pool.blocked_links += 1;
         pool.alarm_reason = reason.into();

@@ -64,7 +64,7 @@ impl<P: Policy> Core<P> {
         health.retry_at = now + RETRY_AFTER;
         let attempt = health.failures;
         if attempt == 1 && !self.stopping {
-            tracing::warn!(upstream = upstream.name, reason = ?cause.to_string(), "cannot reach the broker");
+            tracing::warn!(upstream = upstream.name, reason = %cause, "cannot reach the broker");
         }
         let mut held = Vec::new();
         for pool in self.pools.keys().collect::<Vec<_>>() {

@@ -196,7 +196,7 @@ impl<P: Policy> Core<P> {
             None => return,
         };
         let client = &mut self.census.clients[id];
-        tracing::warn!(client = client.info.id, reason = ?reply.text, "something that a client declared cannot be restored");
+        tracing::warn!(client = client.info.id, reason = %reply.text, "something that a client declared cannot be restored");
         client.journal.iter_mut().for_each(|journal| journal.forget(&entry));
         // A consumer whose queue has lost a binding would wait in silence for messages that never come.
         let queue = match &entry {

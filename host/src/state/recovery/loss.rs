@@ -93,7 +93,7 @@ impl<P: Policy> Core<P> {
         };
         // One outage ends many links, and is logged for the first.
         if is_news && !self.stopping {
-            tracing::warn!(upstream = upstream.name, reason = ?cause.to_string(), "lost a link to the broker");
+            tracing::warn!(upstream = upstream.name, reason = %cause, "lost a link to the broker");
         }
     }
 

@@ -134,7 +134,9 @@ def test_auto_delete_exchanges_and_their_bindings_return(proxy, relay, node):
 
 
 @pytest.mark.parametrize("declarer_stays", [True, False])
-def test_a_binding_to_another_clients_transient_exchange_returns_or_is_missed(proxy, relay, node, queue, declarer_stays):
+def test_a_binding_to_another_clients_transient_exchange_returns_or_is_missed(
+    proxy, relay, node, queue, declarer_stays
+):
     worker, declarer, exchange = proxy.connect().channel(), proxy.connect().channel(), unique("exchange")
     declarer.call("exchange.declare", exchange=exchange, type="fanout")
     worker.call("queue.bind", queue=queue, exchange=exchange)

@@ -15,7 +15,8 @@ start_job() {
   set -m
   (
     started=$SECONDS
-    "$@" 2>&1 | sed -u "s|^|[$name] |"
+    # sed outlives an interrupt, so that the job can still report and clean up.
+    "$@" 2>&1 | (trap '' INT && exec sed -u "s|^|[$name] |")
     echo "[$name] done in $((SECONDS - started)) s"
   ) </dev/null &
   set +m

@@ -21,6 +21,8 @@ pub struct Content<'a> {
 
 pub enum Freight<'a> {
     Borrowed(Body<'a>),
+    /// The checked header and body frames as they arrived, which still match the properties and size.
+    Received(&'a [u8]),
     /// These can be moved on instead of copied.
     Chunks(&'a mut Vec<BytesMut>),
 }
@@ -36,6 +38,7 @@ impl<'a> Content<'a> {
             }
             _ => None,
         };
+        let received = rest;
         let (header, frames) = next(rest, Kind::Header)?;
         let ContentHeader { body_size: size, properties } = ContentHeader::parse(header).ok()?;
         let (mut missing, mut rest) = (size, frames);
@@ -44,7 +47,7 @@ impl<'a> Content<'a> {
             missing = missing.checked_sub(piece.len() as u64)?;
             rest = after;
         }
-        let freight = Freight::Borrowed(Body::Framed(&frames[..frames.len() - rest.len()]));
+        let freight = Freight::Received(&received[..received.len() - rest.len()]);
         Some((Self { method: method.payload, properties, size, freight }, rest))
     }
 
@@ -52,8 +55,14 @@ impl<'a> Content<'a> {
     pub fn body(&self) -> Body<'_> {
         match &self.freight {
             Freight::Borrowed(body) => *body,
+            Freight::Received(frames) => self.body_in(frames),
             Freight::Chunks(chunks) => Body::Chunked(chunks),
         }
+    }
+
+    #[inline]
+    fn body_in(&self, received: &'a [u8]) -> Body<'a> {
+        Body::Framed(&received[self.header_len() + OVERHEAD..])
     }
 
     /// The same body, or `body`, under another method and other properties.
@@ -61,8 +70,10 @@ impl<'a> Content<'a> {
     where
         'a: 'b,
     {
+        let header_end = self.header_len() + OVERHEAD;
         let (size, freight) = match (body, self.freight) {
             (Some(body), _) => (body.len() as u64, Freight::Borrowed(Body::Plain(body))),
+            (None, Freight::Received(frames)) => (self.size, Freight::Borrowed(Body::Framed(&frames[header_end..]))),
             (None, Freight::Borrowed(body)) => (self.size, Freight::Borrowed(body)),
             (None, Freight::Chunks(chunks)) => (self.size, Freight::Chunks(chunks)),
         };
@@ -78,19 +89,37 @@ impl<'a> Content<'a> {
         let mut message = Message::start(self.method);
         message.describe(ContentHeader { body_size: self.size, properties: self.properties });
         match self.freight {
-            Freight::Borrowed(body) => body.pieces().for_each(|piece| message.append(piece)),
             Freight::Chunks(chunks) => {
                 message.chunks = std::mem::take(chunks);
                 message.missing = 0;
                 message.charge.add(message.chunks.iter().map(BytesMut::capacity).sum());
             }
+            _ => self.body().pieces().for_each(|piece| message.append(piece)),
         }
         Box::new(message)
     }
 
-    /// Bodies are cut to `frame_max`. A header cannot be cut, so like the broker we send it whole.
-    #[inline]
+    /// The usual small message is copied as it came, and only its channel numbers are changed.
+    #[inline(always)]
     pub fn write_to(self, outbox: &mut Outbox, channel: u16, frame_max: u32) {
+        let (header_end, body_len) = (self.header_len() + OVERHEAD, self.size as usize + OVERHEAD);
+        let Freight::Received(frames) = self.freight else { return self.reframe(outbox, channel, frame_max) };
+        let one_body_frame = frames.len() == header_end + body_len;
+        if !one_body_frame || body_len > (frame_max as usize).min(buffer::LARGE / 8) {
+            return self.reframe(outbox, channel, frame_max);
+        }
+        outbox.write(self.method.len() + OVERHEAD + frames.len(), |out| {
+            Frame { kind: Kind::Method, channel, payload: self.method }.encode(out);
+            let start = out.len();
+            out.extend_from_slice(frames);
+            for frame in [start, start + header_end] {
+                out[frame + 1..frame + 3].copy_from_slice(&channel.to_be_bytes());
+            }
+        });
+    }
+
+    /// Bodies are cut to `frame_max`. A header cannot be cut, so like the broker we send it whole.
+    fn reframe(self, outbox: &mut Outbox, channel: u16, frame_max: u32) {
         let header_len = self.header_len();
         outbox.write(self.method.len() + header_len + 2 * OVERHEAD, |out| {
             Frame { kind: Kind::Method, channel, payload: self.method }.encode(out);

@@ -65,7 +65,7 @@ impl<P: Policy> Core<P> {
         None
     }
 
-    #[inline]
+    #[inline(always)]
     fn arrival(&self, id: ChannelId, method: Method) -> Option<Arrival> {
         let channel = &self.census.channels[id];
         match method {
@@ -199,7 +199,7 @@ impl<P: Policy> Core<P> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_content_to_client(&mut self, id: ChannelId, content: Content) {
         let (client, number) = (self.census.channels[id].client, self.census.channels[id].number);
         let renames = self.census.clients[client].renames();

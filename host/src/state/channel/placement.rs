@@ -146,12 +146,13 @@ impl<P: Policy> Core<P> {
     }
 
     /// The lane for the channel's next publish or request, or None if it has to wait for one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn main_lane(&mut self, id: ChannelId) -> Option<LaneId> {
         let channel = &self.census.channels[id];
         if let Some(lane) = channel.lane {
             let link = &self.links[self.lanes[lane].link];
-            if link.is_calm(self.now)
+            // With publishes in flight it stays even on a link that is saturated, as a flooder's own is.
+            if (link.is_calm(self.now) || (!link.draining && self.has_publishes_in_flight(id, lane)))
                 && self.now < self.lanes[lane].renew_at
                 && channel.pin.is_some() == matches!(link.role, Role::Private(_))
                 && self.census.clients[channel.client].recovery.is_none()
@@ -262,6 +263,7 @@ impl<P: Policy> Core<P> {
             && !(self.lanes[lane].ever_acked && self.has_publishes_in_flight(id, lane))
     }
 
+    #[inline]
     pub(in crate::state) fn has_publishes_in_flight(&self, id: ChannelId, lane: LaneId) -> bool {
         let channel = &self.census.channels[id];
         channel.lane == Some(lane)

@@ -93,7 +93,7 @@ impl<P: Policy> Core<P> {
         None
     }
 
-    #[inline]
+    #[inline(always)]
     fn lane_for_publish(&mut self, id: ChannelId, size: u64) -> Option<LaneId> {
         let channel = &self.census.channels[id];
         let client = channel.client;

@@ -21,7 +21,7 @@ impl<P: Policy> Core<P> {
     }
 
     /// The usual publish goes from the bytes just read to its link's output with one copy.
-    #[inline]
+    #[inline(always)]
     pub(in crate::state) fn offer_publish(&mut self, id: ChannelId, content: Content) {
         let channel = &self.census.channels[id];
         let (client, number) = (channel.client, channel.number);

@@ -163,7 +163,7 @@ impl<P: Policy> Core<P> {
     }
 
     /// False if the message is not to be passed on.
-    #[inline]
+    #[inline(always)]
     fn check_content(&mut self, channel: ChannelId, content: &Content) -> Checked<bool> {
         let limits = &self.settings.limits;
         if let Err(why) = Properties::check(content.properties, limits.table_depth) {

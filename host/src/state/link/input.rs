@@ -117,7 +117,7 @@ impl<P: Policy> Core<P> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn message_arrives(&mut self, id: LaneId, content: Content) {
         let lane = &self.lanes[id];
         if lane.parked.is_empty() && self.hold_on(id, content.method) <= self.now {

@@ -259,7 +259,7 @@ impl<P: Policy> Core<P> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(in crate::state) fn send_publish(&mut self, id: LaneId, content: Content) {
         let lane = &mut self.lanes[id];
         let link = &mut self.links[lane.link];

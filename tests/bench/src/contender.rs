@@ -111,18 +111,13 @@ impl Amqplug {
         );
         let path = folder.join("amqplug.toml");
         fs::write(&path, config)?;
-        let cache = self.cache.as_deref().unwrap_or(folder);
-        if !self.under.is_empty() {
-            // Fills the cache. Plugins are compiled in child processes, whose ending crashes callgrind 3.19.
-            Command::new(&self.binary).env("XDG_CACHE_HOME", cache).arg("check").arg("--config").arg(&path).output()?;
-        }
         let mut command = Command::new(self.under.first().map_or(self.binary.as_path(), Path::new));
         if let [_, arguments @ ..] = &self.under[..] {
             command.args(arguments).arg(&self.binary);
         }
         // Settings in the environment would win over the file.
         command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
-        command.env("XDG_CACHE_HOME", cache).arg("--config").arg(path);
+        command.env("XDG_CACHE_HOME", self.cache.as_deref().unwrap_or(folder)).arg("--config").arg(path);
         if let Some(workers) = self.workers {
             command.arg("--workers").arg(workers.to_string());
         }

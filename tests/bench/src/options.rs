@@ -21,7 +21,7 @@ Measures amqplug beside a direct connection and HAProxy, and prints Markdown tab
   --filter NAME=FILE     A column of the filters table; may be repeated [one in each language]
   --filter-config TOML   The settings of the filter before it, as in '{ key = 1 }'
   --amqplug BINARY       The binary to measure [a release build of this checkout]
-  --under COMMAND        Run amqplug under a profiler that execs it, such as valgrind
+  --under COMMAND        Run amqplug under a tool that keeps its process id, such as taskset
   --rabbitmq-port PORT   A RabbitMQ on 127.0.0.1 that lets guest in [a throwaway one]
   --write PAGE           Also put the tables into PAGE, at its <!-- bench TABLE --> marks
 ";

@@ -100,3 +100,22 @@ def test_a_blocked_publisher_that_leaves_loses_nothing(own_broker, proxy, queue,
     eventually(lambda: own_broker.count(queue) == 3)
     proxy.wait_for_metric("amqplug_clients", len(bystanders))
     bystanders.check()
+
+
+def test_a_blocked_client_that_stops_reading_does_not_prolong_the_alarm(own_broker, proxy, make_queue, bystanders):
+    queue, other = make_queue(), make_queue()
+    own_broker.fill(queue, [bytes(MIB)] * 25)
+    channel = proxy.connect(receive_buffer=65536).channel()
+    # While this one holds the queue, the blocked client is sent nothing.
+    holder = own_broker.connect().channel()
+    holder.consume(queue)
+    holder.deliveries(25)
+    channel.consume(queue, no_ack=True)
+    with own_broker.memory_alarm():
+        channel.publish(other)
+        channel.client.expect("connection.blocked")
+        holder.client.close()
+        eventually(lambda: proxy.metric("amqplug_buffered_bytes") > MIB // 2, "the deliveries to pile up")
+    bystanders.check()
+    channel.deliveries(25)
+    channel.client.expect("connection.unblocked")

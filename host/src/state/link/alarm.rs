@@ -12,13 +12,15 @@ impl<P: Policy> Core<P> {
         if self.blocked_links == 0 {
             tracing::warn!(upstream = link.upstream.name, reason = %String::from_utf8_lossy(reason), "the broker blocks publishers");
         }
-        pool.blocked_links += 1;
-        pool.alarm_reason = reason.into();
         self.blocked_links += 1;
         self.shared.metrics.blocked_links.inc();
+        // Its client can keep us from reading the all-clear, so nobody else may wait for that.
         if let Role::Private(client) = link.role {
-            return self.await_all_clear(client);
+            link.blocks_only = Some(client);
+            return self.tell_blocked(client, reason);
         }
+        pool.blocked_links += 1;
+        pool.alarm_reason = reason.into();
         for lane in link.lane_ids() {
             match self.lanes[lane].channel() {
                 Some(channel) if self.has_publishes_in_flight(channel, lane) => {
@@ -51,18 +53,29 @@ impl<P: Policy> Core<P> {
         self.blocked_links -= 1;
         self.shared.metrics.blocked_links.dec();
         let pool = &mut self.pools[pool_id];
+        if let Some(client) = link.blocks_only.take() {
+            self.all_clear(client);
+            return self.wake_waiting(pool_id);
+        }
         pool.blocked_links -= 1;
         if pool.blocked_links > 0 {
             return;
         }
         for id in std::mem::take(&mut pool.awaiting_all_clear) {
             if let Some(client) = self.census.clients.get_mut(id) {
-                (client.awaits_all_clear, client.resumed_at) = (false, self.now);
-                self.tell_unblocked(id);
-                self.wake(id);
+                client.awaits_all_clear = false;
+                self.all_clear(id);
             }
         }
         self.wake_waiting(pool_id);
+    }
+
+    fn all_clear(&mut self, id: ClientId) {
+        if let Some(client) = self.census.clients.get_mut(id) {
+            client.resumed_at = self.now;
+            self.tell_unblocked(id);
+            self.wake(id);
+        }
     }
 
     pub(in crate::state) fn await_all_clear(&mut self, id: ClientId) {
@@ -93,7 +106,8 @@ impl<P: Policy> Core<P> {
 
     pub(in crate::state) fn tell_unblocked(&mut self, id: ClientId) {
         let client = &mut self.census.clients[id];
-        let free = !client.awaits_all_clear && client.recovery.is_none();
+        let own_link_blocked = client.private.is_some_and(|link| self.links[link].blocked);
+        let free = !client.awaits_all_clear && !own_link_blocked && client.recovery.is_none();
         if free && std::mem::take(&mut client.blocked) && client.understands_blocked && client.is_present() {
             self.send_to_client(id, 0, &Method::ConnectionUnblocked {});
         }

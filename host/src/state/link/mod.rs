@@ -90,6 +90,8 @@ pub struct Link {
     /// It has had an exclusive queue or an updated secret, and so serves nobody else.
     pub tainted: bool,
     pub blocked: bool,
+    /// Its owner, if it was private when it was blocked. Any other blocked link holds up its pool.
+    pub blocks_only: Option<ClientId>,
     pub draining: bool,
     pub saturated_until: Time,
     pub flooder: Option<LaneId>,
@@ -120,6 +122,7 @@ impl Link {
             owned_lanes: 0,
             tainted: false,
             blocked: false,
+            blocks_only: None,
             draining: false,
             saturated_until: Time::ZERO,
             flooder: None,

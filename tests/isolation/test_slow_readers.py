@@ -180,3 +180,18 @@ def test_neighbours_leave_a_link_that_a_publisher_has_saturated(start_proxy, rel
             flooder.publish("nowhere", body)
     bystander.check()
     proxy.connect().channel(confirm=True).publish_confirmed(queue)
+
+
+@pytest.mark.parametrize("confirm", [False, True], ids=["plain", "confirms"])
+def test_a_client_that_leaves_deliveries_unread_can_go_on_publishing(proxy, node, make_queue, confirm):
+    source, target = make_queue(), make_queue()
+    node.fill(source, [bytes(MIB)] * 16)
+    client = proxy.connect(receive_buffer=65536)
+    consuming, publishing = client.channel(), client.channel(confirm=confirm)
+    # This puts the channel on the private link for a second, and the publishes outlast that.
+    publishing.call("queue.purge", queue=target)
+    consuming.consume(source)
+    for _ in range(20):
+        publishing.publish(target)
+        time.sleep(0.1)
+    eventually(lambda: node.count(target) == 20, timeout=PATIENCE / 2)

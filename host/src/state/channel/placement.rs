@@ -170,6 +170,7 @@ impl<P: Policy> Core<P> {
         }
         if let Some(lane) = self.census.channels[id].lane {
             if !self.is_misplaced(id, lane) && !self.would_rather_leave(id, lane) && !self.needs_renewal(id, lane) {
+                self.lanes[lane].leave_by = None;
                 // A draining private link is falling quiet, so only an open transaction may go on.
                 return (!self.links[self.lanes[lane].link].draining || self.census.channels[id].tx_dirty)
                     .then_some(lane);
@@ -243,6 +244,10 @@ impl<P: Policy> Core<P> {
     fn is_misplaced(&self, id: ChannelId, lane: LaneId) -> bool {
         let link = &self.links[self.lanes[lane].link];
         let private = matches!(link.role, Role::Private(_));
+        // Leaving takes an answer, and none comes while the client leaves its deliveries unread.
+        if private && link.socket.paused {
+            return false;
+        }
         self.census.channels[id].pin.is_some() != private || (link.draining && !private)
     }
 
@@ -281,7 +286,7 @@ impl<P: Policy> Core<P> {
             let deadline = *state.leave_by.get_or_insert(self.now + MOVE_WAIT);
             let overdue = self.now >= deadline && !self.links[state.link].blocked;
             if !overdue || self.census.channels[id].mode != Mode::Confirm {
-                self.timers.arm(Timer::Channel(id), deadline.max(self.now + PASSING_PIN));
+                self.timers.arm(Timer::Channel(id), self.now + PASSING_PIN);
                 self.fence(lane);
                 return false;
             }

@@ -91,3 +91,13 @@ def test_the_next_client_does_not_inherit_it(proxy):
         assert inherited == 0
         channel.publish_confirmed(queue, b"private")
         channel.client.close()
+
+
+def test_it_can_take_the_name_of_a_queue_that_another_client_deleted(proxy, node):
+    client = proxy.connect()
+    first, second = client.channel(), client.channel()
+    queue = first.declare(unique("queue"))
+    with node.connect() as other:
+        other.channel().call("queue.delete", queue=queue)
+    first.declare(queue, exclusive=True)
+    assert second.count(queue) == 0

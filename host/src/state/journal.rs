@@ -101,6 +101,13 @@ impl Journal {
     /// Notes a request that the broker has granted. `fragile_source` if it binds to an exchange that
     /// some client declared and a broker would forget.
     pub fn record(&mut self, request: Method, reply: Method, fragile_source: bool) {
+        // A queue cannot become exclusive or stop being so. The one we knew has gone behind our back.
+        if let Method::QueueDeclare { queue, flags, .. } = request
+            && flags & flag::PASSIVE == 0
+            && self.queues.get(queue).is_some_and(|known| (known.flags ^ flags) & flag::QUEUE_EXCLUSIVE != 0)
+        {
+            self.forget_queue(queue);
+        }
         match (request, reply) {
             (Method::QueueDeclare { queue: asked, flags, arguments, .. }, Method::QueueDeclareOk { queue, .. })
                 if Self::starts_with(request) && !self.queues.contains_key(queue) =>

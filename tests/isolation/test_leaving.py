@@ -125,3 +125,14 @@ def test_everything_is_freed_once_all_have_left(start_proxy, relay, node, queue,
         proxy.wait_for_metric(f"amqplug_{gauge}", 0)
     eventually(lambda: not relay.open_links and proxy.descriptors() <= descriptors)
     settles_at(node, queue, 20)
+
+
+@pytest.mark.parametrize("how", ["close", "drop"])
+def test_a_request_with_a_direct_reply_address_is_kept(proxy, node, queue, bystanders, how):
+    replies = "amq.rabbitmq.reply-to"
+    channel = proxy.connect().channel()
+    consume = channel.frame("basic.consume", queue=replies, consumer_tag="replies", no_ack=True, nowait=True)
+    channel.client.write(consume + channel.message(queue, reply_to=replies))
+    leave(channel, how)
+    settles_at(node, queue, 1)
+    proxy.wait_for_metric("amqplug_consumers", 0)

@@ -96,7 +96,7 @@ impl<P: Policy> Core<P> {
         traits.stream |= arguments.get(STREAM_OFFSET).is_some();
         self.census.last_consumer += 1;
         let serial = self.census.last_consumer;
-        let wanted = client.is_present() && !client.socket.mute;
+        let wanted = (client.is_present() && !client.socket.mute) || queue == REPLY_TO;
         let consumer = self.census.consumers.insert(Consumer {
             serial,
             channel: id,
@@ -282,6 +282,8 @@ impl<P: Policy> Core<P> {
     pub(in crate::state) fn stop_consumers(&mut self, id: ChannelId) {
         for consumer in self.consumers_of(id) {
             match self.census.consumers[consumer].state {
+                // It takes nothing from a queue, and the broker refuses the channel's requests without it.
+                ConsumerState::Live if *self.census.consumers[consumer].queue == *REPLY_TO => {}
                 ConsumerState::Live => self.set_consumer_state(consumer, ConsumerState::Stopping),
                 ConsumerState::Detached | ConsumerState::Held(_) => drop(self.remove_consumer(consumer)),
                 ConsumerState::Reaping | ConsumerState::Stopping => {}

@@ -1,7 +1,7 @@
 //! A client's synchronous requests. One at a time is in flight on a channel, which rules out the
 //! broker's races between a request and what follows it, and makes a retry keep its order.
 
-use super::{Mode, Pin};
+use super::{Mode, Pin, REPLY_TO};
 use crate::frame::{Method, MethodId, code, flag};
 use crate::state::client::Notice;
 use crate::state::client::input::check_request;
@@ -40,8 +40,10 @@ impl Request {
         Method::parse(&self.payload).ok()
     }
 
+    /// From a queue, which direct reply-to is not.
     pub fn takes_messages(&self) -> bool {
         matches!(self.id(), MethodId::BASIC_CONSUME | MethodId::BASIC_GET)
+            && self.method().and_then(Method::queue) != Some(REPLY_TO)
     }
 
     /// Whether doing it twice is as good as doing it once.

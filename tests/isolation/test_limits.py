@@ -208,3 +208,13 @@ def test_running_out_of_descriptors_neither_crashes_nor_spins(start_proxy, make_
     with contextlib.suppress(ConnectionClosed):
         needs_a_link.expect("basic.get-empty")
     assert eventually(lambda: admitted(proxy)).channel().get(queue) is None
+
+
+def test_buffer_total_covers_unfinished_handshakes(limited):
+    proxy = limited('buffer_total = "1MiB"\nhandshake_timeout = "5m"')
+    for _ in range(30):
+        client = proxy.connect(handshake=False)
+        client.write(PROTOCOL_HEADER + struct.pack(">BHI", METHOD, 0, 120_000) + bytes(110_000))
+        client.expect("connection.start")
+    eventually(lambda: proxy.metric("amqplug_clients_closed_total", code="506") > 0)
+    eventually(lambda: proxy.metric("amqplug_buffered_bytes") <= MIB)

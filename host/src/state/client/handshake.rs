@@ -27,7 +27,7 @@ pub struct Handshake {
     pub step: Step,
     /// Everything that has been read and not yet handled.
     input: Vec<u8>,
-    charge: Charge,
+    pub(super) charge: Charge,
     user: Vec<u8>,
     password: Vec<u8>,
     heartbeat: u16,

@@ -226,7 +226,8 @@ impl Client {
 
     pub fn buffered_bytes(&self) -> usize {
         let socket = self.socket.outbox.len() + self.socket.partial_charge.bytes();
-        socket + self.backlog_bytes + self.assembling_bytes + self.parked_bytes
+        let handshake = self.handshake.as_ref().map_or(0, |handshake| handshake.charge.bytes());
+        socket + handshake + self.backlog_bytes + self.assembling_bytes + self.parked_bytes
     }
 
     pub fn property(&self, name: &str) -> Option<&[u8]> {

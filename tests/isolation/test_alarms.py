@@ -119,3 +119,23 @@ def test_a_blocked_client_that_stops_reading_does_not_prolong_the_alarm(own_brok
     bystanders.check()
     channel.deliveries(25)
     channel.client.expect("connection.unblocked")
+
+
+def test_a_crowd_of_blocked_publishers_leaves_room_for_consumers(own_broker, start_proxy, make_queue):
+    proxy, queue, other = start_proxy('[limits]\nbuffer_total = "4MiB"'), make_queue(), make_queue()
+    own_broker.fill(queue, [bytes(MIB // 4)] * 4)
+    with own_broker.memory_alarm():
+        crowd = [blocked_publisher(proxy, other)]
+        for _ in range(400):
+            crowd.append(channel := proxy.connect().channel(confirm=True))
+            channel.publish(other, bytes(15_000))
+            channel.client.expect("connection.blocked")
+        assert crowd[-1].client.expect_closed().code == 506
+        assert proxy.metric("amqplug_buffered_bytes") < 4 * MIB
+        consumer = proxy.connect().channel()
+        consumer.consume(queue, prefetch=1)
+        for _ in range(4):
+            consumer.ack(consumer.delivery())
+    kept = len(crowd) - int(proxy.metric("amqplug_clients_closed_total", code="506"))
+    assert all(channel.confirms() == {1: True} for channel in crowd[:kept])
+    assert own_broker.count(other) == kept

@@ -116,7 +116,7 @@ impl<P: Policy> Core<P> {
             Phase::Leaving | Phase::Dismissed | Phase::Done => return true,
             Phase::Open | Phase::Salvaging => {}
         }
-        let memory_is_short = || self.shared.buffered.load(Relaxed) > limits.buffer_total / 2;
+        let memory_is_short = || self.buffered_in_all() > limits.buffer_total / 2;
         if client.backlog_bytes > limits.buffer_per_client
             || client.unread_replies > limits.buffer_per_client
             || (client.backlog_bytes > 0 && memory_is_short())
@@ -255,6 +255,11 @@ impl<P: Policy> Core<P> {
         if held > HARMLESS_BYTES && self.shared.buffered.load(Relaxed) > self.settings.limits.buffer_total {
             self.shed_largest_client(held);
         }
+    }
+
+    /// Over all workers, with what this one has not reported yet.
+    pub(super) fn buffered_in_all(&self) -> usize {
+        (self.shared.buffered.load(Relaxed) + buffer::held()).saturating_sub(self.reported_bytes)
     }
 
     pub(super) fn report_held_bytes(&mut self) {

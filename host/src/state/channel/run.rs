@@ -1,7 +1,8 @@
 //! Runs a channel's commands in order: at once where it can, else from its backlog.
 
 use super::{Command, Mode};
-use crate::state::client::Phase;
+use crate::frame::code;
+use crate::state::client::{Notice, Phase};
 use crate::state::message::Content;
 use crate::state::timers::Timer;
 use crate::state::{ChannelId, ClientId, Core, Policy, Time, Work};
@@ -32,13 +33,30 @@ impl<P: Policy> Core<P> {
         }
         self.tap_from_client(client, number, content.method, Some(content.size));
         if self.may_start(id) {
-            if let Some(command) = self.publish(id, content, false) {
+            if let Some(command) = self.publish(id, content, false)
+                && self.admit_waiting(client, &command)
+            {
                 self.put_back(id, command);
             }
         } else {
-            self.enqueue(id, Command::Publish { message: content.into_owned(), vetted: false });
+            let command = Command::Publish { message: content.into_owned(), vetted: false };
             self.note_waiting_publish(client);
+            if self.admit_waiting(client, &command) {
+                self.enqueue(id, command);
+            }
         }
+    }
+
+    /// Not reading bounds what one client has waiting, but in an alarm or an outage ever more clients
+    /// bring a first publish. Those are closed while there is still room for consumers to work.
+    fn admit_waiting(&mut self, id: ClientId, command: &Command) -> bool {
+        let (client, most) = (&self.census.clients[id], self.settings.limits.buffer_total / 4 * 3);
+        let full = client.blocked && client.backlog_bytes == 0 && self.buffered_in_all() > most + command.weight();
+        if full {
+            let detail = "the publishes that wait for the broker fill limits.buffer_total";
+            self.dismiss(id, &Notice::general(code::RESOURCE_ERROR, detail));
+        }
+        !full
     }
 
     pub(in crate::state) fn offer(&mut self, id: ChannelId, command: Command) {

@@ -167,17 +167,22 @@ def test_a_flat_out_publisher_does_not_starve_its_neighbours(proxy, make_queue, 
     flooder.client.close()
 
 
-def test_neighbours_leave_a_link_that_a_publisher_has_saturated(start_proxy, relay, queue, make_bystander):
+@pytest.mark.parametrize("channels", [1, 128])
+def test_neighbours_leave_a_link_that_a_publisher_has_saturated(start_proxy, relay, queue, make_bystander, channels):
     proxy = start_proxy(workers=1)
     bystander = make_bystander(proxy)
-    flooder = proxy.connect().channel()
-    flooder.count(queue)
+    client = proxy.connect()
+    flooders = [client.channel() for _ in range(channels)]
+    for flooder in flooders:
+        flooder.count(queue)
     # The broker stops reading this link, as it does when a queue cannot keep up.
     bystander.link.hold(TO_BROKER)
-    flooder.client.socket.settimeout(2)
+    for flooder in flooders:
+        flooder.publish("nowhere")
+    client.socket.settimeout(2)
     with pytest.raises(TimeoutError):
-        for body in bodies():
-            flooder.publish("nowhere", body)
+        for index, body in enumerate(bodies()):
+            flooders[index % channels].publish("nowhere", body)
     bystander.check()
     proxy.connect().channel(confirm=True).publish_confirmed(queue)
 

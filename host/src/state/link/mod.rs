@@ -154,7 +154,7 @@ impl Link {
     /// A flood that the broker has stopped reading sends nothing more, and is a flood all the same.
     #[inline]
     pub fn is_saturated(&self, now: Time) -> bool {
-        self.saturated_until > now || (self.flooder.is_some() && self.is_congested())
+        self.saturated_until > now || self.is_congested()
     }
 
     #[inline]

@@ -116,3 +116,12 @@ def test_a_reload_names_what_needs_a_restart(start_proxy):
     proxy.config_path.write_text("workers = 3")
     assert proxy.json("reload") == {"needs_restart": ["workers"]}
     assert proxy.json("status")["workers"] == 1
+
+
+@pytest.mark.parametrize("setting", ['config = { resubscribe = true, give_up_afer = "1s" }', "config.give_up_afer=1"])
+def test_a_plugins_unknown_setting_has_its_line_and_the_nearest(tmp_path, setting):
+    file = tmp_path / "amqplug.toml"
+    file.write_text(f'upstream = "amqp://127.0.0.1:1"\n[[plugin]]\nname = "reconnect"\n{setting}\n')
+    done = run_amqplug("check", "-c", file)
+    assert done.returncode != 0
+    assert "line 4: plugin reconnect" in done.stderr and "did you mean `give_up_after`?" in done.stderr

@@ -34,7 +34,9 @@ pub fn check(config: &Config) -> Result<()> {
     for settings in config.listeners.iter().filter_map(|listen| listen.tls.as_ref()) {
         tls::toward_clients(settings)?;
     }
-    PluginAdmin::start(config.plugins.clone(), 1, &Registry::new(), Instant::now()).map(drop)
+    PluginAdmin::start(config.plugins.clone(), 1, &Registry::new(), Instant::now())
+        .map(drop)
+        .map_err(|error| config.locate(error))
 }
 
 pub fn serve(flags: Flags) -> Result<ExitCode> {
@@ -49,7 +51,8 @@ pub fn serve(flags: Flags) -> Result<ExitCode> {
     let (registry, epoch) = (Registry::new(), Instant::now());
     let shared = Arc::new(Shared::new(Metrics::register(&registry)?));
     // Before listening, so that no client waits for a compiler and a broken plugin takes no port.
-    let (plugins, chains) = PluginAdmin::start(config.plugins.clone(), config.workers, &registry, epoch)?;
+    let (plugins, chains) = PluginAdmin::start(config.plugins.clone(), config.workers, &registry, epoch)
+        .map_err(|error| config.locate(error))?;
 
     let outcome = LocalSet::new().block_on(&runtime, async {
         let stop =

@@ -110,7 +110,7 @@ impl Proxy {
             anyhow::Ok(Current { config, brokers, listening })
         })
         .await??;
-        self.plugins.reload(next.config.plugins.clone()).await?;
+        self.plugins.reload(next.config.plugins.clone()).await.map_err(|error| next.config.locate(error))?;
         ensure!(!self.stopping.get(), "the proxy is shutting down");
 
         let ignored = keep_what_needs_a_restart(&self.current.borrow().config, &mut next.config);

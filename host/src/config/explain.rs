@@ -38,6 +38,20 @@ pub(super) fn toml_error(error: &toml::de::Error, text: &str) -> String {
     }
 }
 
+/// Gives the plugin SDK's refusal of an unknown setting the nearest known one, and its line in `text`
+/// if only one line can be meant. None for any other message.
+pub(super) fn unknown_plugin_setting(message: &str, text: &str) -> Option<String> {
+    let (start, rest) = message.split_once("unknown setting `")?;
+    let (key, known) = rest.split_once("`; expected one of: ")?;
+    let sets_key = |line: &str| {
+        let mut keys = line.split('#').next().unwrap_or(line).rsplit('=').skip(1);
+        keys.any(|before| before.trim_end().rsplit([' ', '\t', '{', ',', '.']).next() == Some(key))
+    };
+    let lines: Vec<_> = text.lines().zip(1..).filter(|(line, _)| sets_key(line)).map(|(_, number)| number).collect();
+    let place = if let [line] = lines[..] { format!("line {line}: ") } else { String::new() };
+    Some(format!("{place}{start}{}", unknown("setting", key, &known.split(", ").collect::<Vec<_>>())))
+}
+
 /// Takes the login out of any URL that a message quotes.
 pub fn redact(message: &str) -> String {
     let lines = message.split_inclusive('\n').map(|line| match (line.find("://"), line.rfind('@')) {

@@ -84,6 +84,15 @@ impl Config {
         let path = path.map(std::path::absolute).transpose().context("cannot find the working directory")?;
         resolve::resolve(flags, file, path)
     }
+
+    /// Points into the file, where a plugin has refused one of its keys.
+    pub fn locate(&self, error: anyhow::Error) -> anyhow::Error {
+        let located = self.file.as_ref().and_then(|path| {
+            let message = explain::unknown_plugin_setting(&format!("{error:#}"), &text::read(path).ok()?)?;
+            Some(anyhow::anyhow!("{}: {message}", path.display()))
+        });
+        located.unwrap_or(error)
+    }
 }
 
 /// Some other program's config.ini must not stop the proxy, so a fault in it is only a warning.

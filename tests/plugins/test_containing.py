@@ -85,6 +85,18 @@ def test_a_wasi_guest_may_neither_sleep_nor_exit(start_proxy, queue, call, cause
     proxy.wait_for_log(rf"fault \({cause}\).*{words}.* plugin=probe")
 
 
+def test_a_slow_plugin_serves_a_neighbour_in_the_middle_of_a_burst(start_proxy, node, make_queue):
+    burst, slow_queue, queue = 1000, make_queue(), make_queue()
+    rules = rule("publish", {"spin": 30}, {"number": "n"}, when=slow_queue), rule("publish", {"number": "n"})
+    proxy = start_proxy(table(script(*rules, publishes=HEAD), deadline="30s"))
+    channel, neighbour = (proxy.connect().channel(confirm=True) for _ in range(2))
+    channel.publish_confirmed(queue)
+    channel.publish_all(slow_queue, [b""] * burst)
+    eventually(lambda: node.count(slow_queue) > 0)
+    neighbour.publish_confirmed(queue)
+    assert node.take(queue, 2)[1].properties["headers"]["n"] < burst
+
+
 def test_on_error_refuses_logins_methods_and_deliveries(start_proxy, node, queue):
     rules = [rule(event, "panic", when="poison") for event in ["login", "method", "delivery"]]
     proxy = start_proxy(table(script(*rules, clients=True, methods=methods((50, 10)), deliveries=WHOLE)))

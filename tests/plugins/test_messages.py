@@ -7,7 +7,7 @@ import pytest
 from harness import ChannelClosed, eventually
 from harness.codec import Raw
 from harness.outage import round_trip
-from harness.puppet import ROUTE, TRACE, WHOLE, change, fields, reject, rule, script, seen, table, traced
+from harness.puppet import ROUTE, TRACE, WHOLE, change, fields, methods, reject, reply, rule, script, seen, table, traced
 
 SHORT_INT = Raw(b"s\x00\x07")
 
@@ -147,6 +147,18 @@ def test_a_rejected_delivery_is_requeued_or_dead_lettered(start_proxy, node, mak
 def test_a_no_ack_delivery_outlives_its_rejection_and_passes_the_later_plugins(start_proxy, node, queue):
     proxy = start_proxy(
         table(script(rule("delivery", verdict=reject()), deliveries=ROUTE))
+        + table(script(rule("delivery", verdict=change(body=list(b"redacted"))), deliveries=ROUTE), "later")
+    )
+    node.fill(queue, [b"secret"])
+    channel = proxy.connect().channel()
+    channel.consume(queue, no_ack=True)
+    assert channel.delivery().body == b"redacted"
+
+
+def test_no_ack_deliveries_that_are_refused_as_methods_still_pass_the_filters(start_proxy, node, queue):
+    refusal = rule("method", verdict={"Refuse": reply()})
+    proxy = start_proxy(
+        table(script(refusal, methods=methods((60, 60), direction="ToClient")))
         + table(script(rule("delivery", verdict=change(body=list(b"redacted"))), deliveries=ROUTE), "later")
     )
     node.fill(queue, [b"secret"])

@@ -25,6 +25,11 @@ const LOAD_DEADLINE: Duration = Duration::from_secs(5);
 /// Two clock reads would add a tenth to a call that is quicker than this, so most go untimed.
 const QUICK_CALL: Duration = Duration::from_micros(5);
 const SAMPLE_EVERY: u32 = 64;
+/// One read can hold thousands of messages. After this much of a plugin's time, the rest wait a turn.
+const TURN: Duration = Duration::from_millis(10);
+const UNTIL_NEXT_TURN: Duration = Duration::from_millis(1);
+/// A tick is followed by this many times its length for traffic.
+const REST_PER_TICK: u32 = 4;
 
 /// What the slots of a chain have in common.
 #[derive(Default)]
@@ -82,6 +87,8 @@ pub struct Slot {
     /// The next timed call stands for this many.
     sample_weight: u32,
     until_sample: u32,
+    /// Spent in calls since a client was last made to give way.
+    turn_used: Duration,
 }
 
 impl Slot {
@@ -104,6 +111,7 @@ impl Slot {
             greeted: HashSet::new(),
             sample_weight: 1,
             until_sample: 0,
+            turn_used: Duration::ZERO,
         };
         slot.adopt(instance);
         Ok(slot)
@@ -173,7 +181,14 @@ impl Slot {
         let has_orders = !instance.host().orders.is_empty();
         match started {
             Some(started) => self.note_time(started.elapsed(), answer.is_ok()),
-            None => self.until_sample -= 1,
+            None => {
+                self.until_sample -= 1;
+                // Any long call checks in, so none escapes by falling between two samples.
+                self.turn_used += checked_in.map_or(Duration::ZERO, |since| cpu_time().saturating_sub(since));
+            }
+        }
+        if self.turn_used >= TURN {
+            self.end_turn(desk, occasion);
         }
         let ruling = match answer {
             Ok(ref mut ruling) => ruling,
@@ -210,12 +225,22 @@ impl Slot {
         };
         self.ask(desk, &Occasion { event: Event::Tick, client: None, about: &String::new }, call, |()| Ok(()));
         self.failed_ticks = if failed { self.failed_ticks.saturating_add(1) } else { 0 };
-        let rest = if failed { pause(cpu_time() - before, self.failed_ticks) } else { Duration::ZERO };
+        let took = cpu_time() - before;
+        let rest = if failed { pause(took, self.failed_ticks) } else { took * REST_PER_TICK };
         // Counted from the end of the call, so that a slow tick leaves time for traffic.
         self.next_tick = self.subscribed.tick.map(|every| self.now().max(now) + every.max(rest));
     }
 
+    #[cold]
+    fn end_turn(&mut self, desk: &mut Desk, occasion: &Occasion) {
+        self.turn_used = Duration::ZERO;
+        if let (Event::Method | Event::Publish | Event::Delivery, Some(client)) = (occasion.event, occasion.client) {
+            desk.orders.push_back(Order { client: client.id, kind: OrderKind::Slow(UNTIL_NEXT_TURN) });
+        }
+    }
+
     fn note_time(&mut self, took: Duration, succeeded: bool) {
+        self.turn_used += took;
         // A fault says nothing about the calls that went untimed before it.
         let weight = if succeeded { self.sample_weight } else { 1 };
         self.stats.nanos.add(took.as_nanos() as u64 * u64::from(weight));

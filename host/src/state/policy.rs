@@ -323,7 +323,7 @@ pub enum OrderKind {
     CloseClient {
         reason: Reply,
     },
-    /// The client's event made a plugin fault: its next events, in both directions, wait this long.
+    /// The client's events made a plugin fault or work long: its next, in both directions, wait this long.
     Slow(Duration),
 }
 

@@ -110,7 +110,9 @@ impl<P: Policy> Core<P> {
             None => (Direction::ToBroker, self.interests.publishes),
             Some(_) => (Direction::ToClient, self.interests.deliveries),
         };
-        if !self.interests.methods.is_empty() && self.is_refused(id, direction, content.method) {
+        // It reaches the client even if its channel is closed over it, so it must pass every filter.
+        let is_unstoppable = delivery.is_some_and(|delivery| delivery.no_ack);
+        if !self.interests.methods.is_empty() && self.is_refused(id, direction, content.method) && !is_unstoppable {
             return Ruling::Void;
         }
         let channel = &self.census.channels[id];
@@ -141,7 +143,7 @@ impl<P: Policy> Core<P> {
             }
         };
         self.obey_orders();
-        if self.census.channels[id].ending.releasing { Ruling::Void } else { ruling }
+        if self.census.channels[id].ending.releasing && !is_unstoppable { Ruling::Void } else { ruling }
     }
 
     fn check_rewrite(&self, method: &[u8], rewrite: Rewrite) -> Result<Box<Amendment>, String> {

@@ -153,7 +153,8 @@ impl<P: Policy> Core<P> {
         if client.connected && client.phase != Phase::Done {
             client.socket.tick(&mut self.actions, self.now);
             // Libraries stop their heartbeats when they close.
-            if client.socket.silent_ticks >= SILENT_TICKS && client.phase != Phase::Leaving {
+            if client.socket.silent_ticks >= SILENT_TICKS && !matches!(client.phase, Phase::Leaving | Phase::Dismissed)
+            {
                 tracing::warn!(client = client.info.id, "missed heartbeats from a client");
                 return self.hang_up(id);
             }

@@ -104,10 +104,16 @@ impl App {
             || (oracle.scenario.holding == Holding::Fickle && oracle.lost_a_link())
     }
 
+    /// The loss of a consumer can cost a channel, and with it what the client sends before it knows.
+    pub(super) fn may_lose_channels(&self, oracle: &Oracle) -> bool {
+        oracle.scenario.reaps || (oracle.scenario.resubscribes && !self.has_capabilities)
+    }
+
     /// A client that is leaving hears of no channel error, as from the broker.
     pub(super) fn excuses_lost_publishes(&self, oracle: &Oracle) -> bool {
         let scenario = &oracle.scenario;
-        let may_have_failed = oracle.channel_failed || self.slipped || scenario.meddles || scenario.reaps;
+        let may_have_failed =
+            oracle.channel_failed || self.slipped || scenario.meddles || self.may_lose_channels(oracle);
         (scenario.holding == Holding::Fickle && oracle.lost_a_link())
             || (self.state == State::Leaving && (may_have_failed || scenario.cramped || self.mistake.is_some()))
     }

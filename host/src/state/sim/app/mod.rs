@@ -304,7 +304,7 @@ impl App {
 
     /// However it left, the whole messages that the proxy read from it have reached the broker.
     pub fn check_legacy(&self, oracle: &Oracle) {
-        if oracle.is_peaceful() && self.mistake.is_none() && !self.slipped && !oracle.scenario.reaps {
+        if oracle.is_peaceful() && self.mistake.is_none() && !self.slipped && !self.may_lose_channels(oracle) {
             for &(message, _) in self.legacy.iter().filter(|&&(_, end)| end <= self.wire.read_by_core) {
                 let sent = &oracle.messages[message];
                 assert!(sent.in_broker || sent.refused, "message {message} of client {} vanished", self.index);

@@ -245,6 +245,11 @@ impl<P: Policy> Core<P> {
             None => None,
         };
         if let Some((about, detail)) = failure {
+            // A client that is leaving hears of no channel error, and close-ok would vouch for what is dropped.
+            let client = self.census.channels[id].client;
+            if self.census.clients[client].phase == Phase::Leaving {
+                self.dismiss(client, &Notice::general(code::CONNECTION_FORCED, detail));
+            }
             self.fail_channel(id, Notice::error(code::PRECONDITION_FAILED, about, detail), CloseOrigin::Broker);
         }
     }

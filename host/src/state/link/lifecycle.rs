@@ -213,8 +213,12 @@ impl<P: Policy> Core<P> {
                 && !self.may_buffer_publishes(lane)
                 && state.channel().is_none_or(|channel| !self.has_publishes_in_flight(channel, lane));
         }
-        let link = &self.links[id];
-        if quiet || (self.now >= link.deadline && !link.blocked) {
+        let link = &mut self.links[id];
+        // The broker needs its time after an alarm, when it reads what has piled up.
+        if link.blocked {
+            link.deadline = self.now + DRAIN_WAIT;
+        }
+        if quiet || self.now >= link.deadline {
             self.close_link(id);
         } else {
             self.timers.arm(Timer::Link(id), self.now + DRAIN_POLL);

@@ -15,6 +15,8 @@ const LARGEST_CACHED: usize = 2048;
 
 thread_local! {
     static CACHE: RefCell<Vec<Option<Rc<Client>>>> = const { RefCell::new(Vec::new()) };
+    /// The last client that was too large for the cache, and dearest to look up again.
+    static LARGE: RefCell<Option<Rc<Client>>> = const { RefCell::new(None) };
 }
 
 /// Who a client is. The answer is cached, so this is cheap enough to call for every message,
@@ -31,9 +33,14 @@ pub fn client(id: ClientId) -> Option<Rc<Client>> {
         if let Some(client) = slot.as_ref().filter(|client| client.id == id) {
             return Some(client.clone());
         }
+        if let Some(client) = LARGE.with_borrow(Clone::clone).filter(|client| client.id == id) {
+            return Some(client);
+        }
         let client = Rc::new(host::views::find_client(id)?);
         if client.user.len() + client.properties.iter().map(footprint).sum::<usize>() <= LARGEST_CACHED {
             *slot = Some(client.clone());
+        } else {
+            LARGE.set(Some(client.clone()));
         }
         Some(client)
     })
@@ -51,6 +58,7 @@ fn footprint(field: &Field) -> usize {
 #[cfg(not(target_arch = "wasm32"))]
 pub(crate) fn clear_cache() {
     CACHE.take();
+    LARGE.take();
 }
 
 /// Up to `limit` clients with ids above `after`, in order. Empty outside `tick`.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 
@@ -48,6 +49,36 @@ def test_links_spread_and_fail_over(start_spread, relays, node, queue):
     assert all(link.open for link in untouched if link.sent("basic.consume"))
     assert all(map(is_undisturbed, channels))
     eventually(lambda: node.consumers(queue) == 12)
+
+
+def test_a_dial_that_hangs_does_not_hide_an_upstream_that_is_back(start_spread, relays, node, queue):
+    proxy = start_spread('[pool]\nconnect_timeout = "10m"\n')
+    (channel,) = consumers(proxy, queue, 1)
+    for relay in relays:
+        take_down(relay)
+    proxy.wait_for_metric("amqplug_upstream_down", 3)
+    links = len(relays[0].links)
+    relays[0].silence()
+    relays[0].accept()
+    eventually(lambda: len(relays[0].links) > links)
+    relays[1].resume()
+    receives(channel, node, queue)
+
+
+def test_lost_consumers_are_summed_in_the_log(proxy, relay, node, queue):
+    channels = consumers(proxy, queue, 60)
+    take_down(relay)
+    proxy.wait_for_metric("amqplug_held_clients", 60)
+    node.connect().channel().call("queue.delete", queue=queue)
+    relay.resume()
+    for channel in channels:
+        channel.expect("basic.cancel")
+
+    def sums():
+        return [int(count) for count in re.findall(r"consumers cannot be restored.* count=(\d+)", proxy.log)]
+
+    eventually(lambda: sum(sums()) == 60)
+    assert len(sums()) < 30
 
 
 @pytest.mark.parametrize("fault", ["refuse", "silence"])

@@ -248,7 +248,7 @@ impl<P: Policy> Core<P> {
         if held.abs_diff(self.reported_bytes) > HARMLESS_BYTES {
             self.report_held_bytes();
         }
-        if !self.trimming && (self.reported_bytes > 0 || self.gaps_to_log > 0 || buffer::has_surplus()) {
+        if !self.trimming && (self.reported_bytes > 0 || !self.toll.is_empty() || buffer::has_surplus()) {
             self.trimming = true;
             self.timers.arm(Timer::TrimBuffers, self.now + TRIM_EVERY);
         }

@@ -27,6 +27,7 @@ mod shared;
 mod sim;
 mod socket;
 mod timers;
+mod toll;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -105,9 +106,7 @@ pub struct Core<P> {
     actions: socket::Actions,
     blocked_links: usize,
     stopping: bool,
-    undelivered_at_shutdown: u64,
-    /// No-ack consumers that lost their lane since that was last logged.
-    gaps_to_log: u64,
+    toll: toll::Toll,
     tally: metrics::Tally,
     /// This worker's part of `Shared::buffered`.
     reported_bytes: usize,
@@ -140,8 +139,7 @@ impl<P: Policy> Core<P> {
             actions: VecDeque::new(),
             blocked_links: 0,
             stopping: false,
-            undelivered_at_shutdown: 0,
-            gaps_to_log: 0,
+            toll: toll::Toll::default(),
             tally: metrics::Tally::default(),
             reported_bytes: 0,
             trimming: false,
@@ -197,9 +195,6 @@ impl<P: Policy> Core<P> {
         self.trimming = false;
         buffer::trim();
         self.report_held_bytes();
-        let consumers = std::mem::take(&mut self.gaps_to_log);
-        if consumers > 0 && !self.stopping {
-            tracing::warn!(consumers, "no-ack consumers lost their link, and with it any messages on the way");
-        }
+        self.toll.log();
     }
 }

@@ -141,14 +141,3 @@ impl<P: Policy> Core<P> {
 pub(super) fn shutdown_notice() -> Box<Notice> {
     Notice::general(code::CONNECTION_FORCED, "the proxy is shutting down")
 }
-
-impl<P> Drop for Core<P> {
-    fn drop(&mut self) {
-        if self.undelivered_at_shutdown > 0 {
-            tracing::warn!(
-                publishes = self.undelivered_at_shutdown,
-                "shut down with publishes that never reached a broker"
-            );
-        }
-    }
-}

@@ -8,6 +8,7 @@ use crate::state::journal::Name;
 use crate::state::link::Awaited;
 use crate::state::policy::{CancelEvent, CloseOrigin, QueueTraits, Reply};
 use crate::state::timers::Timer;
+use crate::state::toll::Harm;
 use crate::state::{ChannelId, ConsumerId, Core, Policy, Time, Work};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -252,8 +253,7 @@ impl<P: Policy> Core<P> {
     pub(in crate::state) fn lose_consumer(&mut self, id: ConsumerId, reason: &Reply) {
         let Some(consumer) = self.remove_consumer(id) else { return };
         let client = &mut self.census.clients[self.census.channels[consumer.channel].client];
-        let queue = String::from_utf8_lossy(&consumer.queue);
-        tracing::warn!(client = client.info.id, %queue, reason = %reason.text, "a consumer cannot be restored");
+        self.toll.add(Harm::Consumer, 1, client.info.id, &reason.text);
         if let Some(recovery) = &mut client.recovery {
             recovery.consumers_lost += 1;
         }

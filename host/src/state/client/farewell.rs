@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::{Notice, Phase};
 use crate::frame::{Method, MethodId, code};
 use crate::state::timers::Timer;
+use crate::state::toll::Harm;
 use crate::state::{Action, ClientId, Core, Endpoint, Policy, Time, Work};
 
 /// For a closed client to answer. Closing sooner could reset the socket before it reads why.
@@ -30,7 +31,7 @@ impl<P: Policy> Core<P> {
         }
         let (code, text, MethodId(class, method)) = (notice.reply.code, &notice.reply.text, notice.about);
         let info = &client.info;
-        if code == code::CONNECTION_FORCED {
+        if code == code::CONNECTION_FORCED || (code == code::ACCESS_REFUSED && client.recovery.is_some()) {
             // Outages and shutdowns close clients by the thousand, and log for themselves.
             tracing::debug!(client = info.id, code, reason = %text, "closing a client");
         } else {
@@ -56,12 +57,7 @@ impl<P: Policy> Core<P> {
         for channel in client.channel_ids() {
             dropped += self.abandon_if_stranded(channel);
         }
-        if self.stopping {
-            self.undelivered_at_shutdown += dropped;
-        } else if dropped > 0 {
-            let client = self.census.clients[id].info.id;
-            tracing::warn!(client, dropped, reason = %notice.reply.text, "publishes never reached a broker");
-        }
+        self.toll.add(Harm::Publish, dropped, self.census.clients[id].info.id, &notice.reply.text);
     }
 
     /// Enters one of the closing phases, and starts to free what the client has.

@@ -197,8 +197,11 @@ impl<P: Policy> Core<P> {
             .pop_front_if(|&mut id| self.census.clients.get(id).is_none_or(|client| !client.wait.shared))
             .is_some()
         {}
-        if !pool.waiting.is_empty() && !pool.dialling {
-            self.dial_for(id, None);
+        if !pool.waiting.is_empty() {
+            if !pool.dialling {
+                self.dial_for(id, None);
+            }
+            self.probe_the_others(id);
         }
         while let Some(&client) = self.pools[id].waiting_for_private.front() {
             let waits = self.census.clients.get(client).is_some_and(|client| client.wait.private);

@@ -109,7 +109,7 @@ impl<P: Policy> Core<P> {
         let link = self.start_dial(upstream, probing);
         self.assign(link, id, role);
         if !probing {
-            self.probe_in_background(id, &candidates);
+            self.probe_in_background(id, &candidates, IDLE_PROBE_GAP);
         }
         Dial::Started
     }
@@ -156,10 +156,10 @@ impl<P: Policy> Core<P> {
     }
 
     /// Brings a failed upstream back into use without making anyone wait for it.
-    fn probe_in_background(&mut self, pool: PoolId, candidates: &[Arc<Upstream>]) {
+    fn probe_in_background(&mut self, pool: PoolId, candidates: &[Arc<Upstream>], gap: Duration) {
         for upstream in candidates.iter().filter(|upstream| upstream.down.load(Relaxed)) {
             let health = self.health_of(upstream);
-            if self.now < health.retry_at.max(health.failed_at.map_or(Time::ZERO, |at| at + IDLE_PROBE_GAP))
+            if self.now < health.retry_at.max(health.failed_at.map_or(Time::ZERO, |at| at + gap))
                 || !upstream.enter_gate()
             {
                 continue;
@@ -170,6 +170,15 @@ impl<P: Policy> Core<P> {
             } else {
                 upstream.leave_gate();
             }
+        }
+    }
+
+    /// The dial that clients wait for may hang on a silent upstream while another has come back.
+    pub(super) fn probe_the_others(&mut self, pool: PoolId) {
+        let candidates = self.candidates(pool);
+        if candidates.len() > 1 && self.is_all_down(pool) {
+            self.probe_in_background(pool, &candidates, URGENT_PROBE_GAP);
+            self.dial_later(pool, self.now + GATE_POLL);
         }
     }
 

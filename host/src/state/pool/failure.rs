@@ -50,7 +50,7 @@ impl<P: Policy> Core<P> {
         served
     }
 
-    fn is_all_down(&self, pool: PoolId) -> bool {
+    pub(super) fn is_all_down(&self, pool: PoolId) -> bool {
         self.candidates(pool).iter().all(|upstream| upstream.down.load(Relaxed))
     }
 

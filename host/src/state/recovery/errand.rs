@@ -9,6 +9,7 @@ use crate::state::journal::Entry;
 use crate::state::link::{Awaited, Owner};
 use crate::state::policy::Reply;
 use crate::state::timers::Timer;
+use crate::state::toll::Harm;
 use crate::state::{ChannelId, ClientId, ConsumerId, Core, LaneId, Policy, Time, Work};
 
 /// For a queue that is still being deleted, or that another client is about to declare again.
@@ -196,7 +197,7 @@ impl<P: Policy> Core<P> {
             None => return,
         };
         let client = &mut self.census.clients[id];
-        tracing::warn!(client = client.info.id, reason = %reply.text, "something that a client declared cannot be restored");
+        self.toll.add(Harm::Declaration, 1, client.info.id, &reply.text);
         client.journal.iter_mut().for_each(|journal| journal.forget(&entry));
         // A consumer whose queue has lost a binding would wait in silence for messages that never come.
         let queue = match &entry {

@@ -9,6 +9,7 @@ use crate::state::channel::{Command, ConsumerState, Mode, Pin};
 use crate::state::client::{Notice, Phase};
 use crate::state::link::{Awaited, LaneState, Owner};
 use crate::state::policy::{Cause, CloseOrigin, DialPlan, Exposure, Loss, Reply};
+use crate::state::toll::Harm;
 use crate::state::{ChannelId, ClientId, Core, LaneId, LinkId, Policy, PoolId, Work};
 
 /// A request that is in flight at this many losses is taken to be their cause.
@@ -263,7 +264,8 @@ impl<P: Policy> Core<P> {
                 ConsumerState::Live => {
                     if state.no_ack() && state.troubled_since.is_none() {
                         self.shared.metrics.no_ack_gaps.inc();
-                        self.gaps_to_log += 1;
+                        let client = self.census.clients[self.census.channels[id].client].info.id;
+                        self.toll.add(Harm::NoAckGap, 1, client, "its broker-side channel ended");
                     }
                     self.set_consumer_state(consumer, ConsumerState::Detached);
                 }

@@ -7,7 +7,21 @@ import pytest
 from harness import ChannelClosed, eventually
 from harness.codec import Raw
 from harness.outage import round_trip
-from harness.puppet import ROUTE, TRACE, WHOLE, change, fields, methods, reject, reply, rule, script, seen, table, traced
+from harness.puppet import (
+    ROUTE,
+    TRACE,
+    WHOLE,
+    change,
+    fields,
+    methods,
+    reject,
+    reply,
+    rule,
+    script,
+    seen,
+    table,
+    traced,
+)
 
 SHORT_INT = Raw(b"s\x00\x07")
 

@@ -29,6 +29,21 @@ def test_short_lived_publishers_cost_the_broker_one_login(proxy, relay, node, qu
     assert [message.body for message in node.take(queue, 100)] == [b"%d" % index for index in range(100)]
 
 
+def test_short_lived_publishers_find_a_channel_open_and_leave_none(start_proxy, relay, node, queue):
+    proxy = start_proxy("pool.idle_timeout = '1h'")
+
+    def visit():
+        with proxy.connect() as client:
+            client.channel().publish(queue)
+        return len(relay.sent("channel.open")) > len(relay.sent("basic.publish"))
+
+    eventually(visit, "a channel is opened ahead of need")
+    [link] = relay.links
+    eventually(lambda: not link.channels)
+    assert link.open and len(link.sent("channel.close")) == len(link.sent("channel.open"))
+    assert node.count(queue) == len(link.sent("basic.publish"))
+
+
 def test_other_users_and_vhosts_get_links_of_their_own(proxy, relay, node, user):
     vhost = unique("vhost")
     node.add_vhost(vhost)

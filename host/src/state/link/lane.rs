@@ -178,11 +178,20 @@ impl Lane {
 impl<P: Policy> Core<P> {
     /// The caller has checked for room. Frames may follow at once, without waiting for open-ok.
     pub(in crate::state) fn open_lane(&mut self, link_id: LinkId, owner: Owner) -> LaneId {
+        let id = self.links[link_id].spare.unwrap_or_else(|| self.open_spare(link_id));
+        let link = &mut self.links[link_id];
+        link.take_spare();
+        link.owned_lanes += 1;
+        self.lanes[id].owner = Some(owner);
+        id
+    }
+
+    pub(super) fn open_spare(&mut self, link_id: LinkId) -> LaneId {
         let link = &mut self.links[link_id];
         let id = self.lanes.insert_with_key(|id| Lane {
             link: link_id,
-            number: link.add_lane(id),
-            owner: Some(owner),
+            number: link.add_spare(id),
+            owner: None,
             state: LaneState::Open,
             pending: VecDeque::new(),
             mode: Mode::Plain,
@@ -303,6 +312,7 @@ impl<P: Policy> Core<P> {
             self.fence(id);
         }
         self.timers.arm(Timer::Lane(id), self.lanes[id].fence_at);
+        self.expire_spare(id);
         self.work.push_back(Work::Lane(id));
     }
 

@@ -6,6 +6,7 @@ mod input;
 mod lane;
 mod lifecycle;
 mod retire;
+mod spare;
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -84,9 +85,13 @@ pub struct Link {
     /// By number, from 1.
     lanes: Vec<Option<LaneId>>,
     free_numbers: VecDeque<u16>,
+    /// Without the spare.
     pub lane_count: usize,
     /// Lanes that still have an owner.
     pub owned_lanes: usize,
+    /// An open lane that nobody has used.
+    spare: Option<LaneId>,
+    spare_until: Time,
     /// It has had an exclusive queue or an updated secret, and so serves nobody else.
     pub tainted: bool,
     pub blocked: bool,
@@ -120,6 +125,8 @@ impl Link {
             free_numbers: VecDeque::new(),
             lane_count: 0,
             owned_lanes: 0,
+            spare: None,
+            spare_until: Time::ZERO,
             tainted: false,
             blocked: false,
             blocks_only: None,
@@ -164,7 +171,11 @@ impl Link {
 
     /// `cap` is the operator's limit for a shared link.
     pub fn has_room(&self, cap: u16) -> bool {
-        self.lane_count < self.channel_max.min(cap.max(1)).into()
+        self.lane_count < self.capacity(cap)
+    }
+
+    fn capacity(&self, cap: u16) -> usize {
+        self.channel_max.min(cap.max(1)).into()
     }
 
     #[inline]
@@ -176,18 +187,25 @@ impl Link {
         self.lanes.iter().flatten().copied().collect()
     }
 
-    fn add_lane(&mut self, id: LaneId) -> u16 {
+    /// Gives a new lane its number. It is the spare until it is taken.
+    fn add_spare(&mut self, id: LaneId) -> u16 {
         let number = self.free_numbers.pop_front().unwrap_or_else(|| {
             self.lanes.push(None);
             self.lanes.len() as u16
         });
         self.lanes[usize::from(number - 1)] = Some(id);
-        self.lane_count += 1;
-        self.owned_lanes += 1;
+        self.spare = Some(id);
         number
     }
 
+    fn take_spare(&mut self) {
+        self.lane_count += usize::from(self.spare.take().is_some());
+    }
+
     fn remove_lane(&mut self, number: u16) {
+        if self.spare == self.lane(number) {
+            self.take_spare();
+        }
         self.lanes[usize::from(number - 1)] = None;
         self.free_numbers.push_back(number);
         self.lane_count -= 1;

@@ -114,8 +114,12 @@ impl<P: Policy> Core<P> {
             LaneState::Closing => {}
             _ => return,
         }
+        let (link, was_owned) = (lane.link, lane.owner.is_some());
         self.end_lane(id);
         self.free_lane(id);
+        if was_owned {
+            self.keep_spare(link);
+        }
     }
 
     /// Stops all sending on the lane, and passes on what was held back.

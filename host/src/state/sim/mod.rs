@@ -12,6 +12,7 @@ macro_rules! trace {
     };
 }
 
+mod allocations;
 mod app;
 mod audit;
 mod broker;

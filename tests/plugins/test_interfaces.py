@@ -87,12 +87,12 @@ def test_methods_are_decoded_and_filtered(start_proxy, queue):
         ("queue.bind", {"queue": "", "exchange": x} | route),
         ("queue.unbind", {"queue": queue, "exchange": x} | route),
         ("queue.purge", {"queue": queue}),
-        ("basic.get", {"queue": queue}),
+        ("basic.get", {"queue": queue, "no_ack": True}),
         ("basic.qos", {"prefetch_count": 9}),
         ("basic.consume", {"queue": queue, "consumer_tag": "t", "exclusive": True}),
         ("basic.cancel", {"consumer_tag": "t"}),
-        ("queue.delete", {"queue": queue}),
-        ("exchange.delete", {"exchange": x}),
+        ("queue.delete", {"queue": queue, "if_empty": True}),
+        ("exchange.delete", {"exchange": x, "if_unused": True}),
     ]
     channel.publish("nowhere", exchange="amq.direct")
     for name, arguments in calls:
@@ -100,7 +100,7 @@ def test_methods_are_decoded_and_filtered(start_proxy, queue):
 
     events = seen(proxy, "method", 14)
     assert [event["method"] for event in events] == [
-        {"BasicPublish": {"exchange": "amq.direct", "routing_key": "nowhere"}},
+        {"BasicPublish": {"exchange": "amq.direct", "routing_key": "nowhere", "mandatory": False}},
         {"ExchangeDeclare": declared | {"exchange": x, "kind": "topic", "internal": True}},
         {"ExchangeBind": to_exchange},
         {"ExchangeUnbind": to_exchange},
@@ -108,15 +108,44 @@ def test_methods_are_decoded_and_filtered(start_proxy, queue):
         {"QueueBind": to_queue},
         {"QueueUnbind": to_queue},
         {"QueuePurge": queue},
-        {"BasicGet": queue},
+        {"BasicGet": {"queue": queue, "no_ack": True}},
         {"BasicQos": {"prefetch": 9, "global": False}},
         {"BasicConsume": {"queue": queue, "tag": "t", "no_ack": False, "exclusive": True, "arguments": []}},
         {"Raw": list(b"\x01t")},
-        {"QueueDelete": queue},
-        {"ExchangeDelete": x},
+        {"QueueDelete": {"queue": queue, "if_unused": False, "if_empty": True}},
+        {"ExchangeDelete": {"exchange": x, "if_unused": True}},
     ]
     assert events[10]["prefetch"] == 9
     assert (events[11]["direction"], events[11]["class_id"], events[11]["method_id"]) == ("ToClient", 60, 21)
+
+
+def test_deliveries_and_settlements_are_shown_in_the_clients_numbers(start_proxy, relay, node, queue):
+    wanted = methods((60, 80), (60, 90), (60, 120)) + methods((60, 60), direction="ToClient")
+    proxy = start_proxy(TRACE + table(script(methods=wanted)))
+    channel = proxy.connect().channel()
+    channel.consume(queue, consumer_tag="t")
+    node.fill(queue, [b"job"])
+    assert channel.delivery().delivery_tag == 1
+    relay.cut()
+    assert channel.delivery().delivery_tag == 2
+    channel.send("basic.nack", delivery_tag=2, multiple=True, requeue=True)
+    assert channel.delivery().delivery_tag == 3
+    channel.send("basic.reject", delivery_tag=3, requeue=True)
+    channel.send("basic.ack", delivery_tag=channel.delivery().delivery_tag)
+
+    def delivered(tag):
+        route = {"exchange": "", "routing_key": queue}
+        return {"BasicDeliver": {"consumer_tag": "t", "delivery_tag": tag, "redelivered": tag > 1} | route}
+
+    assert [event["method"] for event in seen(proxy, "method", 7)] == [
+        delivered(1),
+        delivered(2),
+        {"BasicNack": {"delivery_tag": 2, "multiple": True, "requeue": True}},
+        delivered(3),
+        {"BasicReject": {"delivery_tag": 3, "multiple": False, "requeue": True}},
+        delivered(4),
+        {"BasicAck": {"delivery_tag": 4, "multiple": False, "requeue": False}},
+    ]
 
 
 def test_replacements_reach_the_broker_and_later_plugins(start_proxy, relay, node, queue):
@@ -234,6 +263,7 @@ def test_a_plugin_of_ones_own_recovers_a_link(start_proxy, relay, node, queue):
 
     loss, [restoration] = seen(proxy, "lost")[0], seen(proxy, "restored")
     [exposure] = loss["clients"]
+    assert (loss["user"], loss["vhost"]) == ("guest", "/")
     assert "Dropped" in loss["cause"] and (exposure["unacked"], exposure["consumers"]) == (1, 1)
     assert (failures[0]["candidates"], failures[0]["held"]) == ([loss["upstream"]], 1)
     assert failures[1]["attempt"] > failures[0]["attempt"]

@@ -63,6 +63,16 @@ def test_screening_spares_a_call_only_where_the_route_is_all_that_is_wanted(star
     assert proxy.metric("amqplug_plugins_calls_total", plugin="puppet", event="publish") == 2
 
 
+def test_a_route_is_screened_whole_or_not_at_all(start_proxy):
+    proxy = start_proxy(TRACE + table(script(publishes=ROUTE)))
+    channel, exchange = proxy.connect().channel(confirm=True), "amq.direct"
+    keys = ["", "é" * 39, "é" * 39 + "k", "k" * 255]
+    for key in keys:
+        channel.publish_confirmed(key, exchange=exchange)
+    assert [event["message"]["routing_key"] for event in seen(proxy, "publish", 4)] == keys
+    assert [event[2:4] for event in traced(proxy, "screen")] == [[exchange, key] for key in keys[:2]]
+
+
 def test_changes_compose_and_leave_the_rest_byte_for_byte(start_proxy, node, queue):
     first = change({"by": "first"}, remove=["secret"], exchange="", routing_key=queue, body=list(b"new body"))
     second = change({"also": 2}, properties={"app_id": "second", "message_id": "\ufffd"})

@@ -55,16 +55,21 @@ pub mod flag {
     pub const EXCHANGE_INTERNAL: u8 = 8;
     pub const QUEUE_EXCLUSIVE: u8 = 4;
     pub const QUEUE_AUTO_DELETE: u8 = 8;
+    /// exchange.delete and queue.delete.
+    pub const IF_UNUSED: u8 = 1;
+    pub const QUEUE_IF_EMPTY: u8 = 2;
     pub const QOS_GLOBAL: u8 = 1;
     pub const CONSUME_NO_ACK: u8 = 2;
     pub const CONSUME_EXCLUSIVE: u8 = 4;
     pub const CANCEL_NO_WAIT: u8 = 1;
     pub const GET_NO_ACK: u8 = 1;
+    pub const PUBLISH_MANDATORY: u8 = 1;
     pub const PUBLISH_IMMEDIATE: u8 = 2;
     /// basic.deliver and basic.get-ok.
     pub const REDELIVERED: u8 = 1;
     /// basic.ack and basic.nack.
     pub const MULTIPLE: u8 = 1;
+    pub const NACK_REQUEUE: u8 = 2;
     /// basic.reject and basic.recover.
     pub const REQUEUE: u8 = 1;
     pub const FLOW_ACTIVE: u8 = 1;

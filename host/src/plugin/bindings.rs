@@ -43,3 +43,30 @@ pub struct Delivery<'a> {
     #[component(name = "no-ack")]
     pub no_ack: bool,
 }
+
+/// `screening.packed-route`.
+#[derive(ComponentType, Lower)]
+#[component(record)]
+pub struct PackedRoute {
+    #[component(name = "exchange-length")]
+    exchange_length: u8,
+    #[component(name = "routing-key-length")]
+    routing_key_length: u8,
+    words: (u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64),
+}
+
+impl PackedRoute {
+    /// None if the names do not fit.
+    #[inline]
+    pub fn new(exchange: &str, routing_key: &str) -> Option<Self> {
+        let mut words = [[0; 8]; 11];
+        let (first, rest) = words.as_flattened_mut().split_at_mut_checked(exchange.len())?;
+        first.copy_from_slice(exchange.as_bytes());
+        rest.get_mut(..routing_key.len())?.copy_from_slice(routing_key.as_bytes());
+        Some(Self {
+            exchange_length: exchange.len() as u8,
+            routing_key_length: routing_key.len() as u8,
+            words: words.map(u64::from_le_bytes).into(),
+        })
+    }
+}

@@ -8,7 +8,9 @@ use std::time::Duration;
 use wasmtime::component::{self, ComponentNamedList, Lift, Lower, TypedFunc};
 use wasmtime::{Store, UpdateDeadline};
 
-use super::bindings::{Delivery, Message, VERSION, channels, clients, frames, lifecycle, links, messages, types};
+use super::bindings::{
+    Delivery, Message, PackedRoute, VERSION, channels, clients, frames, lifecycle, links, messages, types,
+};
 use super::fault::Fault;
 use super::host::{Host, wasi};
 use super::load::full_name;
@@ -20,8 +22,6 @@ const MAX_TRANSFER: u64 = 16 << 20;
 
 type Export<Params, Answer> = Option<TypedFunc<Params, Answer>>;
 
-type Route = (u64, u16, &'static str, &'static str, u64);
-
 /// Each is None if its interface is not exported.
 pub struct Exports {
     configure: Export<(&'static str,), (Result<lifecycle::Subscriptions, String>,)>,
@@ -30,7 +30,7 @@ pub struct Exports {
     pub gone: Export<(u64,), ()>,
     pub on_method: Export<(&'static frames::MethodEvent,), (frames::MethodVerdict,)>,
     on_publish: Export<(Message<'static>,), (messages::MessageVerdict,)>,
-    screen_publish: Export<Route, (bool,)>,
+    screen_publish: Export<(u64, u16, PackedRoute, u64), (bool,)>,
     on_delivery: Export<(Message<'static>, Delivery<'static>), (messages::MessageVerdict,)>,
     pub on_close: Export<(&'static channels::CloseEvent,), (channels::CloseVerdict,)>,
     pub on_cancel: Export<(&'static channels::CancelEvent,), (channels::CancelVerdict,)>,
@@ -113,11 +113,13 @@ impl Instance {
     /// None is the verdict `forward`.
     #[inline]
     pub fn on_publish(&mut self, message: Message) -> wasmtime::Result<Option<Box<messages::MessageVerdict>>> {
-        if self.exports.screen_publish.is_some() && message.metadata.is_none() && message.body.is_none() {
-            let Message { client, channel, exchange, routing_key, size, .. } = message;
-            if self.call(self.exports.screen_publish, (client, channel, exchange, routing_key, size))?.0 {
-                return Ok(None);
-            }
+        if self.exports.screen_publish.is_some()
+            && message.metadata.is_none()
+            && message.body.is_none()
+            && let Some(route) = PackedRoute::new(message.exchange, message.routing_key)
+            && self.call(self.exports.screen_publish, (message.client, message.channel, route, message.size))?.0
+        {
+            return Ok(None);
         }
         self.call(self.exports.on_publish, (message,)).map(unless_forward)
     }

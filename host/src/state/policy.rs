@@ -256,6 +256,8 @@ pub struct Exposure {
 
 pub struct Loss<'a> {
     pub upstream: &'a str,
+    pub user: &'a str,
+    pub vhost: &'a str,
     pub cause: &'a Cause,
     pub clients: &'a [Exposure],
 }

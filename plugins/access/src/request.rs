@@ -148,12 +148,18 @@ impl<'a> Request<'a> {
                 Self { feeds_queue: true, ..Self::publish("", Name::resource(&binding.destination)) },
             ],
             Method::QueueUnbind(binding) => vec![Self::bind_queue(binding)],
-            Method::ExchangeDelete(exchange) => vec![Self::on_exchange(Operation::Delete, exchange)],
-            Method::QueueDelete(queue) => vec![Self::on_queue(Operation::Delete, queue)],
+            Method::ExchangeDelete(delete) => vec![Self::on_exchange(Operation::Delete, &delete.exchange)],
+            Method::QueueDelete(delete) => vec![Self::on_queue(Operation::Delete, &delete.queue)],
             Method::QueuePurge(queue) => vec![Self::on_queue(Operation::Purge, queue)],
             Method::BasicConsume(consume) => vec![Self::on_queue(Operation::Consume, &consume.queue)],
-            Method::BasicGet(queue) => vec![Self::on_queue(Operation::Consume, queue)],
-            Method::BasicQos(_) | Method::BasicPublish(_) | Method::Raw(_) => Vec::new(),
+            Method::BasicGet(get) => vec![Self::on_queue(Operation::Consume, &get.queue)],
+            Method::BasicQos(_)
+            | Method::BasicPublish(_)
+            | Method::BasicDeliver(_)
+            | Method::BasicAck(_)
+            | Method::BasicNack(_)
+            | Method::BasicReject(_)
+            | Method::Raw(_) => Vec::new(),
         }
     }
 

@@ -1,5 +1,5 @@
 use amqplug_sdk::testing::{self, string_array};
-use amqplug_sdk::{Binding, Consume, ExchangeDeclare, Field, QueueDeclare, Value};
+use amqplug_sdk::{Binding, Consume, ExchangeDeclare, Field, Get, QueueDeclare, QueueDelete, Value};
 
 use super::*;
 
@@ -72,9 +72,9 @@ fn a_queue_rule_covers_every_way_to_the_queue() {
         for method in [
             consume(queue, true),
             declare(queue, &[]),
-            Method::BasicGet(queue.into()),
+            Method::BasicGet(Get { queue: queue.into(), no_ack: false }),
             Method::QueuePurge(queue.into()),
-            Method::QueueDelete(queue.into()),
+            Method::QueueDelete(QueueDelete { queue: queue.into(), if_unused: false, if_empty: false }),
             Method::QueueBind(binding("x", queue, "k")),
             Method::QueueUnbind(binding("x", queue, "k")),
         ] {

@@ -19,7 +19,13 @@ fn loss(cause: Cause) -> Loss {
         transactions: 0,
         held: false,
     };
-    Loss { upstream: "a:5672".into(), cause, clients: vec![safe, Exposure { client: 2, unconfirmed: 1, ..safe }] }
+    Loss {
+        upstream: "a:5672".into(),
+        user: "app".into(),
+        vhost: "/".into(),
+        cause,
+        clients: vec![safe, Exposure { client: 2, unconfirmed: 1, ..safe }],
+    }
 }
 
 fn failure(cause: Cause, attempt: u32) -> DialFailure {

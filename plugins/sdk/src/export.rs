@@ -139,7 +139,11 @@ thread_local! {
 }
 
 impl<S: Slot<Plugin: Messages>> screening::Guest for Guest<S> {
-    fn screen_publish(client: ClientId, channel: u16, exchange: String, routing_key: String, size: u64) -> bool {
+    fn screen_publish(client: ClientId, channel: u16, route: screening::PackedRoute, size: u64) -> bool {
+        let words = <[u64; 11]>::from(route.words).map(u64::to_le_bytes);
+        let (exchange, rest) = words.as_flattened().split_at(route.exchange_length.into());
+        let text = |bytes| str::from_utf8(bytes).unwrap_or_default().to_owned();
+        let (exchange, routing_key) = (text(exchange), text(&rest[..route.routing_key_length.into()]));
         let message = Message { client, channel, exchange, routing_key, size, metadata: None, body: None };
         S::with(|plugin| match plugin.on_publish(message) {
             MessageVerdict::Forward => true,

@@ -68,7 +68,8 @@ pub use bindings::channels::exports::amqplug::plugin::channels::{
 };
 pub use bindings::clients::exports::amqplug::plugin::clients::LoginVerdict;
 pub use bindings::frames::exports::amqplug::plugin::frames::{
-    Binding, Consume, ExchangeDeclare, Method, MethodEvent, MethodVerdict, Qos, QueueDeclare, Route,
+    Binding, Consume, Deliver, ExchangeDeclare, ExchangeDelete, Get, Method, MethodEvent, MethodVerdict, Publish, Qos,
+    QueueDeclare, QueueDelete, Settlement,
 };
 pub use bindings::links::exports::amqplug::plugin::links::{
     Cause, DialFailure, DialPlan, DialVerdict, Exposure, Loss, Recovery, Restoration,

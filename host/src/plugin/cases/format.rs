@@ -168,7 +168,8 @@ tables! {
         name: String, direction: Direction, channel_prefetch: u16, raw: Option<Vec<u8>>,
         exchange: String, kind: String, queue: String, destination: String, source: String, routing_key: String,
         tag: String, passive: bool, durable: bool, auto_delete: bool, internal: bool, exclusive: bool, no_ack: bool,
-        global: bool, prefetch: u16, arguments: Table,
+        global: bool, prefetch: u16, arguments: Table, if_unused: bool, if_empty: bool, mandatory: bool,
+        consumer_tag: String, delivery_tag: u64, redelivered: bool, multiple: bool, requeue: bool,
     }
     Close { origin: Origin, state: State, code: Option<u16>, text: String }
     Cancel { tag: String, queue: String }

@@ -104,6 +104,8 @@ impl Stage {
                     (given.upstream.as_deref().unwrap_or(UPSTREAM), cause(given.cause, given.code, &given.text));
                 outcome::recovery(chain.link_lost(&Loss {
                     upstream,
+                    user: &client.user,
+                    vhost: &client.vhost,
                     cause: &cause,
                     clients: &clients.collect::<Vec<_>>(),
                 }))

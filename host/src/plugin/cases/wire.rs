@@ -94,13 +94,15 @@ pub fn method(given: &format::Method) -> Result<Vec<u8>> {
     let queue = short(if given.queue.is_empty() { &given.destination } else { &given.queue })?;
     let exchange = short(if given.exchange.is_empty() { &given.source } else { &given.exchange })?;
     let (destination, source) = (queue, exchange);
+    let (if_unused, multiple, delivery_tag) =
+        ((flag::IF_UNUSED, given.if_unused), (flag::MULTIPLE, given.multiple), given.delivery_tag);
     let method = match id {
         MethodId::EXCHANGE_DECLARE => {
             let own =
                 bits(&[(flag::EXCHANGE_AUTO_DELETE, given.auto_delete), (flag::EXCHANGE_INTERNAL, given.internal)]);
             Method::ExchangeDeclare { ticket, exchange, kind: short(&given.kind)?, flags: declared | own, arguments }
         }
-        MethodId::EXCHANGE_DELETE => Method::ExchangeDelete { ticket, exchange, flags },
+        MethodId::EXCHANGE_DELETE => Method::ExchangeDelete { ticket, exchange, flags: bits(&[if_unused]) },
         MethodId::EXCHANGE_BIND => Method::ExchangeBind { ticket, destination, source, routing_key, flags, arguments },
         MethodId::EXCHANGE_UNBIND => {
             Method::ExchangeUnbind { ticket, destination, source, routing_key, flags, arguments }
@@ -109,7 +111,9 @@ pub fn method(given: &format::Method) -> Result<Vec<u8>> {
             let own = bits(&[(flag::QUEUE_EXCLUSIVE, given.exclusive), (flag::QUEUE_AUTO_DELETE, given.auto_delete)]);
             Method::QueueDeclare { ticket, queue, flags: declared | own, arguments }
         }
-        MethodId::QUEUE_DELETE => Method::QueueDelete { ticket, queue, flags },
+        MethodId::QUEUE_DELETE => {
+            Method::QueueDelete { ticket, queue, flags: bits(&[if_unused, (flag::QUEUE_IF_EMPTY, given.if_empty)]) }
+        }
         MethodId::QUEUE_PURGE => Method::QueuePurge { ticket, queue, flags },
         MethodId::QUEUE_BIND => Method::QueueBind { ticket, queue, exchange, routing_key, flags, arguments },
         MethodId::QUEUE_UNBIND => Method::QueueUnbind { ticket, queue, exchange, routing_key, arguments },
@@ -123,7 +127,19 @@ pub fn method(given: &format::Method) -> Result<Vec<u8>> {
             Method::BasicConsume { ticket, queue, tag: short(&given.tag)?, flags, arguments }
         }
         MethodId::BASIC_GET => Method::BasicGet { ticket, queue, flags: bits(&[(flag::GET_NO_ACK, given.no_ack)]) },
-        MethodId::BASIC_PUBLISH => Method::BasicPublish { ticket, exchange, routing_key, flags },
+        MethodId::BASIC_PUBLISH => {
+            let flags = bits(&[(flag::PUBLISH_MANDATORY, given.mandatory)]);
+            Method::BasicPublish { ticket, exchange, routing_key, flags }
+        }
+        MethodId::BASIC_DELIVER => {
+            let (tag, flags) = (short(&given.consumer_tag)?, bits(&[(flag::REDELIVERED, given.redelivered)]));
+            Method::BasicDeliver { tag, delivery_tag, flags, exchange, routing_key }
+        }
+        MethodId::BASIC_ACK => Method::BasicAck { delivery_tag, flags: bits(&[multiple]) },
+        MethodId::BASIC_NACK => {
+            Method::BasicNack { delivery_tag, flags: bits(&[multiple, (flag::NACK_REQUEUE, given.requeue)]) }
+        }
+        MethodId::BASIC_REJECT => Method::BasicReject { delivery_tag, flags: bits(&[(flag::REQUEUE, given.requeue)]) },
         // Every other method has a form in which all its arguments are zero or empty.
         _ => {
             let mut blanks = (0..32).map(|len| numbered(&vec![0; len]));

@@ -60,7 +60,13 @@ pub fn loss(loss: &Loss) -> links::Loss {
         let Exposure { client, unconfirmed, awaiting_confirm, unacked, consumers, transactions, held } = *exposure;
         links::Exposure { client, unconfirmed, awaiting_confirm, unacked, consumers, transactions, held }
     });
-    links::Loss { upstream: loss.upstream.into(), cause: cause(loss.cause), clients: clients.collect() }
+    links::Loss {
+        upstream: loss.upstream.into(),
+        user: loss.user.into(),
+        vhost: loss.vhost.into(),
+        cause: cause(loss.cause),
+        clients: clients.collect(),
+    }
 }
 
 /// Clients that the loss did not touch are left out.

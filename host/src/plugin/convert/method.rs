@@ -31,6 +31,11 @@ fn decode_method(payload: &[u8]) -> frames::Method {
         routing_key: owned(routing_key),
         arguments: fields(arguments),
     };
+    let settlement = |delivery_tag, multiple: u8, requeue: u8| frames::Settlement {
+        delivery_tag,
+        multiple: multiple != 0,
+        requeue: requeue != 0,
+    };
     match Method::parse(payload) {
         Ok(Method::ExchangeDeclare { exchange, kind, flags, arguments, .. }) => {
             frames::Method::ExchangeDeclare(frames::ExchangeDeclare {
@@ -43,7 +48,10 @@ fn decode_method(payload: &[u8]) -> frames::Method {
                 arguments: fields(arguments),
             })
         }
-        Ok(Method::ExchangeDelete { exchange, .. }) => frames::Method::ExchangeDelete(owned(exchange)),
+        Ok(Method::ExchangeDelete { exchange, flags, .. }) => frames::Method::ExchangeDelete(frames::ExchangeDelete {
+            exchange: owned(exchange),
+            if_unused: flags & flag::IF_UNUSED != 0,
+        }),
         Ok(Method::ExchangeBind { destination, source, routing_key, arguments, .. }) => {
             frames::Method::ExchangeBind(binding(destination, source, routing_key, arguments))
         }
@@ -60,7 +68,11 @@ fn decode_method(payload: &[u8]) -> frames::Method {
                 arguments: fields(arguments),
             })
         }
-        Ok(Method::QueueDelete { queue, .. }) => frames::Method::QueueDelete(owned(queue)),
+        Ok(Method::QueueDelete { queue, flags, .. }) => frames::Method::QueueDelete(frames::QueueDelete {
+            queue: owned(queue),
+            if_unused: flags & flag::IF_UNUSED != 0,
+            if_empty: flags & flag::QUEUE_IF_EMPTY != 0,
+        }),
         Ok(Method::QueuePurge { queue, .. }) => frames::Method::QueuePurge(owned(queue)),
         Ok(Method::QueueBind { queue, exchange, routing_key, arguments, .. }) => {
             frames::Method::QueueBind(binding(queue, exchange, routing_key, arguments))
@@ -80,9 +92,33 @@ fn decode_method(payload: &[u8]) -> frames::Method {
                 arguments: fields(arguments),
             })
         }
-        Ok(Method::BasicGet { queue, .. }) => frames::Method::BasicGet(owned(queue)),
-        Ok(Method::BasicPublish { exchange, routing_key, .. }) => {
-            frames::Method::BasicPublish(frames::Route { exchange: owned(exchange), routing_key: owned(routing_key) })
+        Ok(Method::BasicGet { queue, flags, .. }) => {
+            frames::Method::BasicGet(frames::Get { queue: owned(queue), no_ack: flags & flag::GET_NO_ACK != 0 })
+        }
+        Ok(Method::BasicPublish { exchange, routing_key, flags, .. }) => {
+            frames::Method::BasicPublish(frames::Publish {
+                exchange: owned(exchange),
+                routing_key: owned(routing_key),
+                mandatory: flags & flag::PUBLISH_MANDATORY != 0,
+            })
+        }
+        Ok(Method::BasicDeliver { tag, delivery_tag, flags, exchange, routing_key }) => {
+            frames::Method::BasicDeliver(frames::Deliver {
+                consumer_tag: owned(tag),
+                delivery_tag,
+                redelivered: flags & flag::REDELIVERED != 0,
+                exchange: owned(exchange),
+                routing_key: owned(routing_key),
+            })
+        }
+        Ok(Method::BasicAck { delivery_tag, flags }) => {
+            frames::Method::BasicAck(settlement(delivery_tag, flags & flag::MULTIPLE, 0))
+        }
+        Ok(Method::BasicNack { delivery_tag, flags }) => {
+            frames::Method::BasicNack(settlement(delivery_tag, flags & flag::MULTIPLE, flags & flag::NACK_REQUEUE))
+        }
+        Ok(Method::BasicReject { delivery_tag, flags }) => {
+            frames::Method::BasicReject(settlement(delivery_tag, 0, flags & flag::REQUEUE))
         }
         _ => frames::Method::Raw(payload.get(4..).unwrap_or_default().into()),
     }
@@ -201,6 +237,6 @@ mod tests {
     fn a_replacement_must_be_a_legal_frame_of_the_same_method() {
         assert!(changed(|new| new.queue = "q".repeat(256)).is_err());
         assert!(changed(|new| new.tag = "\u{ffff}".into()).is_err());
-        assert!(replace(&consume(b"q", 0), &frames::Method::QueueDelete("q".into())).is_err());
+        assert!(replace(&consume(b"q", 0), &frames::Method::QueuePurge("q".into())).is_err());
     }
 }

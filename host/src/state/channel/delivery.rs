@@ -225,7 +225,7 @@ fn stream_offset(properties: &[u8]) -> Option<i64> {
     }
 }
 
-fn retag(payload: &[u8], tag: u64, out: &mut Vec<u8>) {
+pub(super) fn retag(payload: &[u8], tag: u64, out: &mut Vec<u8>) {
     out.clear();
     if let Ok(mut method) = Method::parse(payload) {
         if let Method::BasicDeliver { delivery_tag, .. } | Method::BasicGetOk { delivery_tag, .. } = &mut method {

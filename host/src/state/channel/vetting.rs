@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::delivery::retag;
 use crate::frame::{ContentHeader, Method, MethodId, Properties, code};
 use crate::state::client::Notice;
 use crate::state::message::Content;
@@ -77,6 +78,16 @@ impl<P: Policy> Core<P> {
         true
     }
 
+    /// Like `is_refused`, for a message's method. A delivery is shown with the tag that its client will get.
+    fn is_head_refused(&mut self, id: ChannelId, direction: Direction, payload: &[u8]) -> bool {
+        if direction == Direction::ToBroker || !self.interests.wants(direction, MethodId::of(payload)) {
+            return self.is_refused(id, direction, payload);
+        }
+        let mut shown = Vec::new();
+        retag(payload, self.census.channels[id].unacked.last + 1, &mut shown);
+        self.is_refused(id, direction, &shown)
+    }
+
     /// Sends the client a method on one of its channels.
     pub(in crate::state) fn tell(&mut self, id: ChannelId, method: &Method) {
         let channel = &self.census.channels[id];
@@ -112,7 +123,8 @@ impl<P: Policy> Core<P> {
         };
         // It reaches the client even if its channel is closed over it, so it must pass every filter.
         let is_unstoppable = delivery.is_some_and(|delivery| delivery.no_ack);
-        if !self.interests.methods.is_empty() && self.is_refused(id, direction, content.method) && !is_unstoppable {
+        if !self.interests.methods.is_empty() && self.is_head_refused(id, direction, content.method) && !is_unstoppable
+        {
             return Ruling::Void;
         }
         let channel = &self.census.channels[id];

@@ -8,7 +8,7 @@ use crate::frame::{MethodId, code};
 use crate::state::channel::{Command, ConsumerState, Mode, Pin};
 use crate::state::client::{Notice, Phase};
 use crate::state::link::{Awaited, LaneState, Owner};
-use crate::state::policy::{Cause, CloseOrigin, DialPlan, Exposure, Loss, Reply};
+use crate::state::policy::{Cause, ClientInfo, CloseOrigin, DialPlan, Exposure, Loss, Reply};
 use crate::state::toll::Harm;
 use crate::state::{ChannelId, ClientId, Core, LaneId, LinkId, Policy, PoolId, Work};
 
@@ -165,8 +165,10 @@ impl<P: Policy> Core<P> {
             }
         }
         let offered: Vec<_> = candidates.iter().map(|&(_, exposure)| exposure).collect();
-        let asked = !offered.is_empty() && !self.stopping;
-        let mut plan = asked.then(|| self.policy.link_lost(&Loss { upstream, cause, clients: &offered })).flatten();
+        let mut plan = candidates.first().filter(|_| !self.stopping).and_then(|&(first, _)| {
+            let ClientInfo { user, vhost, .. } = &*self.census.clients[first].info;
+            self.policy.link_lost(&Loss { upstream, user, vhost, cause, clients: &offered })
+        });
         plan.iter_mut().for_each(|plan| plan.hold.sort_unstable());
         let (held, closed): (Vec<_>, Vec<_>) = candidates.iter().map(|&(id, _)| id).partition(|&id| {
             let client = &self.census.clients[id];

@@ -136,7 +136,11 @@ pub fn method(method: Method) -> MethodEvent {
         Method::BasicQos(_) => (60, 10),
         Method::BasicConsume(_) => (60, 20),
         Method::BasicPublish(_) => (60, 40),
+        Method::BasicDeliver(_) => (60, 60),
         Method::BasicGet(_) => (60, 70),
+        Method::BasicAck(_) => (60, 80),
+        Method::BasicReject(_) => (60, 90),
+        Method::BasicNack(_) => (60, 120),
         Method::Raw(_) => (0, 0),
     };
     MethodEvent { client: 1, channel: 1, direction: Direction::ToBroker, class_id, method_id, prefetch: 0, method }

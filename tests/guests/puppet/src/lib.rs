@@ -118,7 +118,10 @@ impl messages::Guest for Puppet {
 }
 
 impl screening::Guest for Puppet {
-    fn screen_publish(client: u64, channel: u16, exchange: String, routing_key: String, size: u64) -> bool {
+    fn screen_publish(client: u64, channel: u16, route: screening::PackedRoute, size: u64) -> bool {
+        let bytes = <[u64; 11]>::from(route.words).map(u64::to_le_bytes).concat();
+        let (exchange, rest) = str::from_utf8(&bytes).unwrap().split_at(route.exchange_length.into());
+        let routing_key = &rest[..route.routing_key_length.into()];
         obey("screen", &(client, channel, exchange, routing_key, size), Target { client, channel }).unwrap_or(false)
     }
 }

@@ -111,6 +111,23 @@ def test_a_reload_opens_and_closes_listeners(start_proxy, passes):
         passes(connected)
 
 
+def test_a_reload_changes_an_address_on_its_port_or_says_why_not(start_proxy, passes):
+    port = free_port()
+    listeners = f"[[listen]]\n[[listen]]\nport = {port}\naddress = '{{}}'".format
+    proxy = start_proxy(listeners("localhost"))
+    proxy.config_path.write_text(listeners("127.0.0.1"))
+    proxy.control("reload")
+    assert f"[::1]:{port}" not in proxy.control("status").stdout
+    proxy.config_path.write_text(listeners("0.0.0.0"))
+    assert "needs a restart" in proxy.control("reload", check=False).stderr
+    passes(Client(port))
+
+
+def test_an_ini_file_under_another_name_has_its_own_errors(tmp_path):
+    (file := tmp_path / "amqproxy.conf").write_text("upstream = amqp://a\n[listen]\nprot = 1")
+    assert "line 3: unknown key `prot`" in run_amqplug("check", file).stderr
+
+
 def test_a_reload_names_what_needs_a_restart(start_proxy):
     proxy = start_proxy("workers = 1", workers=None)
     proxy.config_path.write_text("workers = 3")

@@ -6,6 +6,7 @@ import itertools
 import signal
 import subprocess
 import threading
+from http.client import HTTPConnection
 
 import pytest
 
@@ -105,13 +106,19 @@ def test_the_old_process_goes_on_when_the_new_one_is_given_up(spawn, folder, rel
     def answering():
         return run_amqplug("status", "-p", str(port), env={"TMPDIR": str(folder)}).stdout
 
-    port = free_port()
-    arguments = ["-p", port, "-b", free_port(), relay.url]
-    old = spawn(*arguments)
+    port, http = free_port(), free_port()
+    arguments = ["-p", port, "-b", http, relay.url]
+    old = spawn(*arguments, *PATIENT)
     eventually(lambda: f"pid {old.pid}" in answering())
     new = spawn(*arguments, "--reuse-port")
     eventually(lambda: f"pid {new.pid}" in answering())
     new.terminate()
     assert new.wait(PATIENCE) == 0
-    passes(Client(port))
+    client = passes(Client(port))
     eventually(lambda: f"pid {old.pid}" in answering(), "the old process to take its control socket back")
+    old.terminate()
+    eventually(lambda: "draining" in answering())
+    with contextlib.closing(HTTPConnection("127.0.0.1", http, timeout=PATIENCE)) as probe:
+        probe.request("GET", "/readyz")
+        assert probe.getresponse().status == 503
+    client.close()

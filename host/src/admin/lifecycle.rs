@@ -21,10 +21,12 @@ use super::proxy::{Current, Proxy};
 use super::sockets::{BindOptions, Bound, Listening};
 use super::{http, tls};
 use crate::config::{Address, Config, Flags};
-use crate::state::{Core, Metrics, Shared};
+use crate::state::{Metrics, Shared};
 use crate::{logging, net};
 
 const CLIENT_POLL: Duration = Duration::from_millis(50);
+/// For confirms and answers in flight. Half of a shorter timeout is left for the closes.
+const DRAIN_WAIT: Duration = Duration::from_secs(5);
 /// Even a timeout of 0 leaves the workers time to send their closes.
 const SHORTEST_SHUTDOWN: Duration = Duration::from_millis(200);
 
@@ -59,7 +61,7 @@ pub fn serve(flags: Flags) -> Result<ExitCode> {
             StopSignals { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? };
         let reuse_port = config.listeners.iter().any(|listen| listen.reuse_port);
         let (listening, http_sockets) = listen(&config, reuse_port)?;
-        let port = listening.bound.iter().find_map(|bound| bound.port()).or(http_sockets.port()).unwrap_or_default();
+        let port = listening.port().or(http_sockets.port()).unwrap_or_default();
         let control = ControlSocket::open(config.control_socket.clone(), port, reuse_port)?;
 
         let current = Current { config, brokers, listening };
@@ -73,7 +75,7 @@ pub fn serve(flags: Flags) -> Result<ExitCode> {
 
         spawn_local(reload_on(hangup, proxy.clone()));
         tokio::select! {
-            status = run(&proxy, stop, http) => Ok(status),
+            status = run(&proxy, &control, stop, http) => Ok(status),
             never = control.serve(&proxy) => match never {},
         }
     });
@@ -91,7 +93,7 @@ fn listen(config: &Config, reuse_port: bool) -> Result<(Listening, Bound)> {
     let predecessor = config.control_socket.clone().or_else(|| control::default_path(ports.next()?).ok());
     let predecessor = predecessor.as_deref();
     let listening = Listening::new(config, &[], predecessor)?;
-    let http = Bound::new(&config.http, BindOptions { reuse_port, predecessor, only_v6: false });
+    let http = Bound::new(&config.http, BindOptions { reuse_port, predecessor, ..BindOptions::default() });
     Ok((listening, http.context("the HTTP port (--http-port)")?))
 }
 
@@ -138,7 +140,7 @@ impl StopSignals {
     }
 }
 
-async fn run(proxy: &Proxy, mut stop: StopSignals, http: JoinSet<()>) -> ExitCode {
+async fn run(proxy: &Proxy, control: &ControlSocket, mut stop: StopSignals, mut http: JoinSet<()>) -> ExitCode {
     let clients = &proxy.shared.metrics.clients;
     let mut running = JoinSet::new();
     for worker in proxy.workers.clone() {
@@ -154,8 +156,12 @@ async fn run(proxy: &Proxy, mut stop: StopSignals, http: JoinSet<()>) -> ExitCod
             ExitCode::FAILURE
         }
     };
+    // A successor answers on the same port, and probes must not meet this process's "draining".
+    if control.is_taken_over().await && proxy.http.borrow_mut().take_if(|sockets| sockets.is_shared()).is_some() {
+        http.abort_all();
+    }
     tokio::select! {
-        () = shut_down(proxy, running, http, status == ExitCode::SUCCESS) => status,
+        () = shut_down(proxy, running, status == ExitCode::SUCCESS) => status,
         signal = stop.next() => {
             warn!(signal, clients = clients.get(), "exiting at once");
             ExitCode::FAILURE
@@ -163,14 +169,11 @@ async fn run(proxy: &Proxy, mut stop: StopSignals, http: JoinSet<()>) -> ExitCod
     }
 }
 
-async fn shut_down(proxy: &Proxy, running: JoinSet<()>, mut http: JoinSet<()>, wait_for_clients: bool) {
+async fn shut_down(proxy: &Proxy, running: JoinSet<()>, wait_for_clients: bool) {
     let clients = &proxy.shared.metrics.clients;
     let limits = proxy.current.borrow().config.shutdown;
-    // A successor answers on the same port, and probes must not meet this process's "draining".
-    if proxy.http.borrow_mut().take_if(|sockets| sockets.is_shared()).is_some() {
-        http.abort_all();
-    }
     let patience = if wait_for_clients { limits.client_close_timeout } else { Duration::ZERO };
+    let limit = limits.timeout.map_or(Duration::MAX, |limit| limit.max(SHORTEST_SHUTDOWN));
     let close = async {
         proxy.stop_accepting().await;
         let all_left = async {
@@ -184,12 +187,11 @@ async fn shut_down(proxy: &Proxy, running: JoinSet<()>, mut http: JoinSet<()>, w
             info!(clients = clients.get(), "closing the clients that stayed");
         }
         for worker in &proxy.workers {
-            worker.run(Core::shut_down).await;
+            worker.run(move |core| core.shut_down(DRAIN_WAIT.min(limit / 2))).await;
         }
         running.join_all().await;
     };
-    let deadline = limits.timeout.map_or(Duration::MAX, |limit| patience + limit.max(SHORTEST_SHUTDOWN));
-    match timeout(deadline, close).await {
+    match timeout(patience.saturating_add(limit), close).await {
         Ok(()) => info!("stopped"),
         Err(_) => warn!(clients = clients.get(), links = proxy.shared.metrics.links.get(), "stopped at the timeout"),
     }

@@ -101,7 +101,9 @@ impl Proxy {
 
     async fn replace_settings(&self) -> Result<Vec<&'static str>> {
         ensure!(!self.stopping.get(), "the proxy is shutting down");
-        let (flags, old) = (self.flags.clone(), self.brokers());
+        // A file that was found by its name must be there again.
+        let flags = Flags { config: self.current.borrow().config.file.clone(), ..self.flags.clone() };
+        let old = self.brokers();
         let (dialer, bound) = (old.dialer.clone(), self.current.borrow().listening.bound.clone());
         let mut next = tokio::task::spawn_blocking(move || {
             let config = Config::load(&flags)?;
@@ -113,7 +115,11 @@ impl Proxy {
         self.plugins.reload(next.config.plugins.clone()).await.map_err(|error| next.config.locate(error))?;
         ensure!(!self.stopping.get(), "the proxy is shutting down");
 
-        let ignored = keep_what_needs_a_restart(&self.current.borrow().config, &mut next.config);
+        let mut ignored = keep_what_needs_a_restart(&self.current.borrow().config, &mut next.config);
+        // The default control socket is named after the port that the proxy started with.
+        if next.config.control_socket.is_none() && next.listening.port() != self.current.borrow().listening.port() {
+            ignored.push("control.socket");
+        }
         logging::configure(next.config.log_level, next.config.log_format);
         let removed: Vec<_> = old.upstreams().filter(|upstream| !next.brokers.has(upstream)).collect();
         self.current.replace(next);

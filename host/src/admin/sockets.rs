@@ -41,11 +41,15 @@ pub struct BindOptions<'a> {
     /// The control socket of a process that may have this address already.
     pub predecessor: Option<&'a Path>,
     pub only_v6: bool,
+    /// This process's sockets that a reload would otherwise close.
+    pub outgoing: &'a [Arc<Bound>],
 }
 
 impl Listening {
     pub fn new(config: &Config, earlier: &[Arc<Bound>], predecessor: Option<&Path>) -> Result<Self> {
         let mut listening = Self::default();
+        let is_outgoing = |bound: &&Arc<Bound>| config.listeners.iter().all(|listen| listen.address != bound.address);
+        let outgoing = &earlier.iter().filter(is_outgoing).cloned().collect::<Vec<_>>();
         let mut earlier = earlier.to_vec();
         for listen in &config.listeners {
             let tls = listen.tls.as_ref().map(tls::toward_clients).transpose()?;
@@ -53,7 +57,7 @@ impl Listening {
                 Some(index) => earlier.remove(index),
                 None => {
                     let only_v6 = has_ipv4_twin(config, &listen.address);
-                    let options = BindOptions { reuse_port: listen.reuse_port, predecessor, only_v6 };
+                    let options = BindOptions { reuse_port: listen.reuse_port, predecessor, only_v6, outgoing };
                     Arc::new(Bound::new(&listen.address, options)?)
                 }
             };
@@ -65,6 +69,11 @@ impl Listening {
             listening.bound.push(bound);
         }
         Ok(listening)
+    }
+
+    /// The first TCP port.
+    pub fn port(&self) -> Option<u16> {
+        self.bound.iter().find_map(|bound| bound.port())
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -113,10 +122,7 @@ impl Bound {
     pub fn share(&self, name: &str) -> Option<BorrowedFd<'_>> {
         let (_, socket) = self.sockets.iter().find(|(address, _)| address.to_string() == name)?;
         self.shared.store(true, Relaxed);
-        Some(match &**socket {
-            ListeningSocket::Tcp(socket) => socket.as_fd(),
-            ListeningSocket::Unix(socket) => socket.as_fd(),
-        })
+        Some(socket.as_fd())
     }
 
     /// With SO_REUSEPORT alone each process has a queue of its own, and the connections that wait in
@@ -140,6 +146,11 @@ impl Bound {
         for mut candidate in candidates {
             candidate.set_port(port);
             let named = |port| Address::Tcp { host: candidate.ip().to_string(), port };
+            let mut own = options.outgoing.iter().flat_map(|bound| &bound.sockets);
+            if let Some(kept) = own.find(|(address, _)| *address == named(port)) {
+                self.sockets.push(kept.clone());
+                continue;
+            }
             let opened = self.inherit(&named(port), options).map_or_else(|| bind_tcp(candidate, options), Ok);
             let socket = match opened {
                 Ok(socket) => TcpListener::from(socket),
@@ -149,6 +160,12 @@ impl Bound {
                 {
                     absent = error;
                     continue;
+                }
+                Err(error)
+                    if error.kind() == io::ErrorKind::AddrInUse
+                        && options.outgoing.iter().any(|bound| bound.port() == Some(port)) =>
+                {
+                    bail!("it overlaps the address that the proxy has on this port, so the change needs a restart");
                 }
                 Err(error) => return Err(error.into()),
             };

@@ -9,8 +9,6 @@ use super::timers::Timer;
 use super::{ChannelId, ClientId, ConsumerId, Core, Policy, Settings, Work};
 use crate::frame::code;
 
-/// For confirms and answers in flight at a shutdown.
-const DRAIN_WAIT: Duration = Duration::from_secs(5);
 const DRAIN_POLL: Duration = Duration::from_millis(20);
 
 impl<P: Policy> Core<P> {
@@ -99,15 +97,20 @@ impl<P: Policy> Core<P> {
         self.run();
     }
 
-    /// Lets confirms in flight arrive, closes clients with 320, then closes links. Idempotent.
-    pub fn shut_down(&mut self) {
+    /// Gives confirms in flight `patience` to arrive, closes clients with 320, then closes links. Idempotent.
+    pub fn shut_down(&mut self, patience: Duration) {
         self.stopping = true;
+        // A publish that a plugin went on holding would be lost.
+        for (id, channel) in self.census.channels.iter_mut().filter(|(_, channel)| channel.held_until > self.now) {
+            channel.held_until = self.now;
+            self.work.push_back(Work::Channel(id));
+        }
         for id in self.census.clients.keys().collect::<Vec<_>>() {
             let client = &mut self.census.clients[id];
             if client.phase == Phase::Handshake || client.recovery.is_some() {
                 self.give_up(id, &shutdown_notice());
             } else if client.phase == Phase::Open {
-                (client.phase, client.deadline) = (Phase::Draining, self.now + DRAIN_WAIT);
+                (client.phase, client.deadline) = (Phase::Draining, self.now + patience);
                 client.channel_ids().into_iter().for_each(|channel| self.stop_consumers(channel));
                 self.work.push_back(Work::Client(id));
             }

@@ -127,7 +127,7 @@ pub fn sessions(mut input: &[u8]) {
         }
         session.settle();
     }
-    session.core.shut_down();
+    session.core.shut_down(Duration::from_secs(5));
     session.core.ended(client, "reset");
     for _ in 0..10 {
         std::mem::take(&mut session.links).into_iter().for_each(|link| session.core.ended(link, "reset"));

@@ -123,6 +123,10 @@ impl ControlSocket {
         }
     }
 
+    pub async fn is_taken_over(&self) -> bool {
+        !self.has_path() && !self.is_abandoned().await
+    }
+
     async fn is_abandoned(&self) -> bool {
         use std::io::ErrorKind::{ConnectionRefused, NotFound};
         !self.has_path()

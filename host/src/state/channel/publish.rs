@@ -36,7 +36,7 @@ impl<P: Policy> Core<P> {
             Some(amendment) => amendment.apply(content),
             None => content,
         };
-        if hold.is_zero() {
+        if hold.is_zero() || self.stopping {
             return self.forward_publish(id, Publish::parse(content.method).ok()?, content);
         }
         self.census.channels[id].held_until = self.now + hold;

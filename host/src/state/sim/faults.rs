@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use super::broker::{Node, WORK_QUEUES};
 use super::scenario::{millis, one_in, pick};
 use super::world::World;
 use crate::frame::code;
+
+pub const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -97,7 +100,7 @@ impl World {
                 let reports = self.core.client_reports(0, usize::MAX);
                 oracle.rng.choice(reports).map(|client| self.core.close_client(client.id));
             }
-            (Fault::Shutdown, _) if one_in(&mut oracle.rng, 3) => self.core.shut_down(),
+            (Fault::Shutdown, _) if one_in(&mut oracle.rng, 3) => self.core.shut_down(SHUTDOWN_PATIENCE),
             _ => return,
         }
         self.oracle.happened.insert(fault);

@@ -9,7 +9,7 @@ use fastrand::Rng;
 
 use super::app::App;
 use super::broker::{Broker, Connection, Node};
-use super::faults::{Fault, Repair};
+use super::faults::{Fault, Repair, SHUTDOWN_PATIENCE};
 use super::oracle::{Oracle, Sightings};
 use super::policy::TestPolicy;
 use super::scenario::{Scenario, millis, one_in, pick};
@@ -90,7 +90,7 @@ impl World {
         trace!("LEAVING");
         if one_in(&mut self.oracle.rng, 4) {
             self.oracle.happened.insert(Fault::Shutdown);
-            self.core.shut_down();
+            self.core.shut_down(SHUTDOWN_PATIENCE);
         } else {
             self.apps.iter_mut().for_each(|app| app.leave(&mut self.oracle));
         }

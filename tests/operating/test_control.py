@@ -213,7 +213,9 @@ def test_tap_shows_no_secret(proxy, user, queue, tap):
         client = proxy.connect(mechanism=mechanism, **user)
     channel = client.channel(confirm=True)
     channel.publish_confirmed(queue, user["password"].encode(), headers={"key": user["password"]})
-    channel.consume(queue, arguments={"x-token": user["password"]})
+    names = ["x-token", "X-API-Key", "authorization", "passwd"]
+    url = f"amqp://someone:{user['password']}@host"
+    channel.consume(queue, arguments=dict.fromkeys(names, user["password"]) | {"uri": url})
     client.send("connection.update-secret", new_secret=user["password"], reason="renewed")
     shown = ""
     while "update-secret" not in shown:

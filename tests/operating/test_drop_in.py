@@ -107,6 +107,21 @@ def test_config_ini_in_the_working_directory(tmp_path):
     assert done.returncode == 0 and "ignoring config.ini" in done.stderr
 
 
+@pytest.mark.parametrize("text", ["[listen]\nport = 1\nprot = 1", "upstream = amqp://a\n\n[lisen]"])
+def test_a_mistake_in_amqproxys_config_ini_is_an_error(tmp_path, text):
+    (tmp_path / "config.ini").write_text(text)
+    done = run_amqplug("check", "amqp://given", cwd=tmp_path)
+    assert done.returncode == 1 and "line 3" in done.stderr
+
+
+def test_a_reload_needs_the_config_ini_that_the_start_found(start_proxy):
+    proxy = start_proxy()
+    (found := proxy.folder / "config.ini").write_text("[main]\nmax_upstream_channels = 1")
+    proxy.control("reload")
+    found.unlink()
+    assert "cannot read" in proxy.control("reload", check=False).stderr
+
+
 def test_login_and_vhost_in_the_url_are_ignored_and_never_shown(start_proxy, relay, passes):
     url = f"amqp://someone:hunter2@127.0.0.1:{relay.port}/elsewhere"
     proxy = start_proxy(upstream=None, env={"AMQP_URL": url}, flags=["--log-level", "trace"])

@@ -83,11 +83,13 @@ pub fn run() -> ExitCode {
     match outcome {
         Ok(status) => status,
         // `amqplug clients | head` is no failure.
-        Err(error) if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) => {
-            ExitCode::SUCCESS
-        }
+        Err(error) if is_broken_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => fail(&format!("error: {error:#}"), ExitCode::FAILURE),
     }
+}
+
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
 fn fail(message: &str, status: ExitCode) -> ExitCode {

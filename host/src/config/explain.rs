@@ -1,5 +1,7 @@
 //! Error messages that point at the mistake and give no secret away.
 
+use super::file::File;
+
 /// The known word most like `word`.
 pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();
@@ -16,13 +18,37 @@ pub(super) fn unknown(what: &str, word: &str, known: &[&str]) -> String {
     }
 }
 
+/// A key that is spelt right may be in the wrong table.
+fn unknown_toml_key(key: &str, known: &[&str]) -> String {
+    const TABLES: [&str; 9] =
+        ["listen", "http", "control", "log", "upstream_tls", "auth", "pool", "limits", "shutdown"];
+    let has_key = |header: &str| {
+        let parsed = toml::from_str::<File>(&format!("{header}\n{key:?} = 0"));
+        !parsed.is_err_and(|error| error.message().starts_with("unknown field"))
+    };
+    let is_slip = known.iter().any(|known| strsim::damerau_levenshtein(key, known) <= 2);
+    let homes: Vec<_> = TABLES.iter().map(|table| format!("[{table}]")).filter(|header| has_key(header)).collect();
+    let home = if is_slip {
+        return unknown("key", key, known);
+    } else if has_key("") {
+        "at the top, above every table".into()
+    } else if !homes.is_empty() {
+        format!("in {}", homes.join(" or "))
+    } else if known.contains(&"config") {
+        return unknown("key", key, known) + "; a plugin's own settings go in its `config`";
+    } else {
+        return unknown("key", key, known);
+    };
+    format!("unknown key `{key}` here; it belongs {home}")
+}
+
 /// The parser's own rendering quotes the line, which may hold a password.
 pub(super) fn toml_error(error: &toml::de::Error, text: &str) -> String {
     let message = error.message().trim().replace('\n', "; ");
     let mut quoted = message.split('`').skip(1).step_by(2);
     let unknown_key = message.starts_with("unknown field");
     let message = match quoted.next() {
-        Some(key) if unknown_key => unknown("key", key, &quoted.collect::<Vec<_>>()),
+        Some(key) if unknown_key => unknown_toml_key(key, &quoted.collect::<Vec<_>>()),
         _ => message.clone(),
     };
     let Some(before) = error.span().and_then(|span| text.get(..span.start)) else {

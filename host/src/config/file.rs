@@ -142,7 +142,10 @@ impl File {
         } else {
             let as_toml = toml::from_str(&text).map_err(|error| explain::toml_error(&error, &text));
             // amqproxy takes its file under any name, and without the [main] header.
-            as_toml.or_else(|error| if extension == "toml" { Err(error) } else { ini::parse(&text).or(Err(error)) })
+            as_toml.or_else(|error| match ini::parse(&text) {
+                as_ini if extension != "toml" && (as_ini.is_ok() || ini::has_bare_url(&text)) => as_ini,
+                _ => Err(error),
+            })
         };
         parsed.map_err(|error| anyhow!("{}: {error}", path.display()))
     }

@@ -19,6 +19,23 @@ pub fn has_main_section(text: &str) -> bool {
     text.lines().any(|line| section(content(line)).is_some_and(|name| name == "main"))
 }
 
+/// TOML would have it in quotes.
+pub fn has_bare_url(text: &str) -> bool {
+    text.lines().filter_map(|line| content(line).split_once('=')).any(|(_, value)| value.trim().starts_with("amqp"))
+}
+
+/// Whatever its faults: it names a broker, or has amqproxy's sections alone and one of its keys.
+pub fn is_amqproxys(text: &str) -> bool {
+    let lines = || text.lines().map(content);
+    let is_known = |key: &str| MAIN_KEYS.contains(&key) || LISTEN_KEYS.contains(&key);
+    let names_a_broker = lines().filter_map(pair).any(|(key, value)| key == "upstream" && value.starts_with("amqp"));
+    let sections: Vec<_> = lines().filter_map(section).collect();
+    names_a_broker
+        || (!sections.is_empty()
+            && sections.iter().all(|name| name == "main" || name == "listen")
+            && lines().filter_map(pair).any(|(key, _)| is_known(&key)))
+}
+
 pub fn parse(text: &str) -> Result<File, String> {
     let mut file = File::default();
     let mut listen = Listen::default();
@@ -33,8 +50,7 @@ pub fn parse(text: &str) -> Result<File, String> {
             };
             continue;
         }
-        let pair = line.split_once(['=', ':']).map(|(key, value)| (key.trim().to_lowercase(), unquote(value.trim())));
-        let (key, value) = pair.ok_or_else(|| here("expected `key = value` or `[section]`".into()))?;
+        let (key, value) = pair(line).ok_or_else(|| here("expected `key = value` or `[section]`".into()))?;
         if !keys.contains(&&*key) {
             return Err(here(unknown("key", &key, keys)));
         }
@@ -67,6 +83,10 @@ fn content(line: &str) -> &str {
     let starts_word = |at: &usize| line[..*at].chars().next_back().is_none_or(char::is_whitespace);
     let comment = line.match_indices(['#', ';']).map(|(at, _)| at).find(starts_word);
     line[..comment.unwrap_or(line.len())].trim()
+}
+
+fn pair(line: &str) -> Option<(String, &str)> {
+    line.split_once(['=', ':']).map(|(key, value)| (key.trim().to_lowercase(), unquote(value.trim())))
 }
 
 fn section(line: &str) -> Option<String> {

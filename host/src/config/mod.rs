@@ -79,7 +79,7 @@ impl Config {
         let flags = flags.clone().or_environment()?;
         let (path, file) = match &flags.config {
             Some(path) => (Some(path.as_path()), file::File::read(path)?),
-            None => implicit_file(),
+            None => implicit_file()?,
         };
         let path = path.map(std::path::absolute).transpose().context("cannot find the working directory")?;
         resolve::resolve(flags, file, path)
@@ -95,16 +95,17 @@ impl Config {
     }
 }
 
-/// Some other program's config.ini must not stop the proxy, so a fault in it is only a warning.
-fn implicit_file() -> (Option<&'static Path>, file::File) {
+/// Some other program's config.ini must not stop the proxy, so a fault in such a file is only a warning.
+fn implicit_file() -> anyhow::Result<(Option<&'static Path>, file::File)> {
     let path = Path::new(IMPLICIT_FILE);
     if path.is_file() {
         match file::File::read(path) {
-            Ok(file) => return (Some(path), file),
+            Ok(file) => return Ok((Some(path), file)),
+            Err(error) if text::read(path).is_ok_and(|text| ini::is_amqproxys(&text)) => return Err(error),
             Err(error) => tracing::warn!("ignoring {}", redact(&format!("{error:#}"))),
         }
     }
-    Default::default()
+    Ok(Default::default())
 }
 
 impl std::fmt::Display for Address {

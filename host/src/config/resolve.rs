@@ -1,6 +1,7 @@
 //! Lays the flags over the file, fills in defaults and checks ranges.
 
 use std::ops::RangeInclusive;
+use std::os::unix::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -53,6 +54,7 @@ pub fn resolve(flags: Flags, mut file: File, path: Option<PathBuf>) -> Result<Co
         groups.push(Group { name, upstreams: table.upstream.0, tls });
     }
 
+    let control_socket = flags.control_socket.or(file.control.socket.map(|socket| folder.join(socket)));
     let level = file.log.level.unwrap_or_default();
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let auth = AuthSettings::default();
@@ -60,7 +62,7 @@ pub fn resolve(flags: Flags, mut file: File, path: Option<PathBuf>) -> Result<Co
         workers: count("workers", file.workers, 1..=1024, cores)?,
         listeners,
         http,
-        control_socket: flags.control_socket.or(file.control.socket.map(|socket| folder.join(socket))),
+        control_socket: control_socket.map(socket_path).transpose()?,
         log_level: if flags.debug { level.max(Level::DEBUG) } else { level },
         log_format: file.log.format.unwrap_or_default(),
         routes: file.route.0.into_iter().map(|table| route(table, &groups)).collect::<Result<_>>()?,
@@ -117,7 +119,7 @@ fn listen(table: file::Listen, folder: &Path, reuse_port: bool) -> Result<Listen
         Some(path) => {
             ensure!(table.address.is_none() && table.port.is_none(), "listen: give `unix`, or `address` and `port`");
             ensure!(table.proxy_protocol.0.is_empty(), "listen: proxy_protocol needs a TCP listener");
-            Address::Unix(folder.join(path))
+            Address::Unix(socket_path(folder.join(path))?)
         }
         None => Address::Tcp {
             host: table.address.map_or_else(|| DEFAULT_HOST.into(), |host| host.0),
@@ -134,6 +136,11 @@ fn listen(table: file::Listen, folder: &Path, reuse_port: bool) -> Result<Listen
         trusted_proxies: table.proxy_protocol.0.iter().map(|network| network.0).collect(),
         reuse_port: reuse_port || table.reuse_port.is_some_and(|switch| switch.0),
     })
+}
+
+fn socket_path(path: PathBuf) -> Result<PathBuf> {
+    SocketAddr::from_pathname(&path).with_context(|| format!("{} cannot name a Unix socket", path.display()))?;
+    Ok(path)
 }
 
 fn no_address_twice<'a>(addresses: impl Iterator<Item = &'a Address>) -> Result<()> {

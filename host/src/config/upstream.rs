@@ -5,6 +5,8 @@ use std::str::FromStr;
 
 use url::{Host, Url};
 
+const SCHEMES: [&str; 2] = ["amqp://", "amqps://"];
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct UpstreamUrl {
     /// In lower case, and without brackets.
@@ -20,7 +22,7 @@ impl UpstreamUrl {
         let mut start = 0;
         // A password may hold a comma too.
         for (comma, _) in text.match_indices(',') {
-            if ["amqp://", "amqps://"].iter().any(|scheme| text[comma + 1..].trim_start().starts_with(scheme)) {
+            if SCHEMES.iter().any(|scheme| text[comma + 1..].trim_start().starts_with(scheme)) {
                 urls.push(text[start..comma].parse()?);
                 start = comma + 1;
             }
@@ -51,9 +53,12 @@ impl FromStr for UpstreamUrl {
         let Some((_, rest)) = text.split_once("://") else {
             return Err(invalid("it must start with amqp:// or amqps://"));
         };
+        if SCHEMES.iter().any(|scheme| rest.contains(scheme)) {
+            return Err("an upstream holds several URLs; give them as a list, or as arguments of their own".into());
+        }
         let authority = rest.split(['/', '?', '#']).next().unwrap_or(rest);
-        // Otherwise the user name would be taken for the host, and then logged.
-        if rest.contains('@') && !authority.contains('@') && authority.contains(':') {
+        // Otherwise a part of the login could be taken for the host, and then logged.
+        if rest[authority.len()..].contains('@') && authority.contains(':') {
             return Err(invalid(
                 "a password or vhost has an unescaped /, ?, # or @; leave both out, as they are ignored",
             ));
@@ -98,7 +103,7 @@ mod tests {
     fn only_scheme_host_and_port_count() {
         for (text, name, tls, loopback) in [
             ("amqp://localhost", "localhost:5672", false, true),
-            ("AMQPS://user:p@ss,word@Rabbit.example/v@host?heartbeat=5", "rabbit.example:5671", true, false),
+            ("AMQPS://user:p@ss,word@Rabbit.example/v%40host?heartbeat=5", "rabbit.example:5671", true, false),
             ("amqp://[::1]:5000/", "[::1]:5000", false, true),
             ("amqp://127.1", "127.0.0.1:5672", false, true),
             ("amqp://0.0.0.0", "0.0.0.0:5672", false, true),

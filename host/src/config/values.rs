@@ -73,6 +73,9 @@ impl FromStr for Host {
         if host.is_empty() || (host.contains(':') && without_zone.parse::<Ipv6Addr>().is_err()) {
             return Err(format!("{text:?} is not a host name or IP address; the port is a setting of its own"));
         }
+        if !without_zone.chars().all(|c| c.is_alphanumeric() || ".-_:".contains(c)) {
+            return Err(format!("{text:?} is not a host name or IP address"));
+        }
         Ok(Self(host.into()))
     }
 }

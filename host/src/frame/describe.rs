@@ -11,7 +11,7 @@ pub fn describe(method: &Method) -> Vec<(&'static str, String)> {
         .filter_map(|(name, argument)| {
             let text = match argument {
                 Argument::Number(number) => number.to_string(),
-                Argument::Text(text) => String::from_utf8_lossy(text).into_owned(),
+                Argument::Text(text) => describe_text(text),
                 Argument::Table(Table([])) => return None,
                 Argument::Table(table) => describe_table(table),
                 Argument::Secret => MASK.into(),
@@ -22,20 +22,31 @@ pub fn describe(method: &Method) -> Vec<(&'static str, String)> {
 }
 
 const MASK: &str = "***";
+const SECRET_WORDS: [&str; 11] =
+    ["pass", "pwd", "secret", "token", "auth", "credential", "cookie", "jwt", "apikey", "accesskey", "privatekey"];
+
+/// With the login of a URL masked.
+fn describe_text(bytes: &[u8]) -> String {
+    let text = String::from_utf8_lossy(bytes);
+    match text.split_once("://").and_then(|(scheme, rest)| Some((scheme, rest.rsplit_once('@')?.1))) {
+        Some((scheme, place)) => format!("{scheme}://{MASK}@{place}"),
+        None => text.into_owned(),
+    }
+}
 
 fn describe_table(table: Table) -> String {
     let entries = table.entries().map(|entry| {
         let name = String::from_utf8_lossy(entry.name);
-        let lowered = name.to_lowercase();
+        let letters = name.to_lowercase().replace(['-', '_', '.'], "");
         let value = match entry.value {
-            _ if ["password", "secret", "token"].iter().any(|word| lowered.contains(word)) => MASK.into(),
+            _ if SECRET_WORDS.iter().any(|word| letters.contains(word)) => MASK.into(),
             Value::Void => "void".into(),
             Value::Bool(flag) => flag.to_string(),
             Value::Int(number) => number.to_string(),
             Value::Float(number) => number.to_string(),
             Value::Decimal(scale, digits) => format!("{digits}e-{scale}"),
             Value::Timestamp(seconds) => seconds.to_string(),
-            Value::Text(text) => String::from_utf8_lossy(text).into_owned(),
+            Value::Text(text) => describe_text(text),
             Value::Bytes(bytes) => format!("<{} bytes>", bytes.len()),
             Value::Table(_) => "{..}".into(),
             Value::Array(_) => "[..]".into(),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use crate::plugin::{Clock, Code, Home, Loader, PluginSpec, Seat, Slot, Stamp, Subscribed, Version};
 
@@ -76,6 +76,12 @@ impl Workshop {
                     seats.push(slots.next().map_or_else(|| Seat::Kept(plugin.name().into()), Seat::New));
                 }
                 change.running.push(plugin);
+            }
+        }
+        for (place, plugin) in change.running.iter().enumerate() {
+            let is_twin = |other: &&Running| other.name().replace('-', "_") == plugin.name().replace('-', "_");
+            if let Some(twin) = change.running[..place].iter().find(is_twin) {
+                bail!("the plugins {} and {} would have the same names for their metrics", twin.name(), plugin.name());
             }
         }
         Ok(change)

@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use include_dir::{Dir, DirEntry, include_dir};
 
+use crate::cli::table::print;
+
 static TEMPLATES: Dir = include_dir!("$CARGO_MANIFEST_DIR/templates");
 static WIT: Dir = include_dir!("$CARGO_MANIFEST_DIR/wit");
 
@@ -69,10 +71,10 @@ impl Args {
         write().with_context(|| format!("cannot write the project in {}", folder.display()))?;
 
         let folder = folder.display();
-        println!("Created {folder}. The filter is in {source}. Next:\n");
-        println!("  cd {folder}\n  ./build\n  amqplug plugin test {name}.wasm cases.toml");
-        println!("  amqplug plugin load {name}.wasm --watch");
-        Ok(())
+        print(&format!(
+            "Created {folder}. The filter is in {source}. Next:\n\n  cd {folder}\n  ./build\n  \
+             amqplug plugin test {name}.wasm cases.toml\n  amqplug plugin load {name}.wasm --watch\n"
+        ))
     }
 }
 

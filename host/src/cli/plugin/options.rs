@@ -47,8 +47,8 @@ impl Options {
 }
 
 fn settings(text: &str) -> Result<toml::Table> {
-    if let Ok(table) = serde_json::from_str(text) {
-        return Ok(table);
+    if let Ok(object @ serde_json::Value::Object(_)) = serde_json::from_str(text) {
+        return serde_json::from_value(object).map_err(|error| anyhow!("--config holds what TOML cannot: {error}"));
     }
     let is_inline_table = text.trim_start().starts_with('{');
     let parsed = if is_inline_table { text.trim().parse().and_then(toml::Value::try_into) } else { text.parse() };

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 
 use super::check;
 use super::options::Options;
+use crate::cli::is_broken_pipe;
 use crate::cli::table::print;
 use crate::logging::escape;
 use crate::plugin::cases::{Cases, Stage};
@@ -45,8 +46,13 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             lines.push(format!("     outcome: {}", result.outcome));
             lines.extend(result.log.iter().map(|line| format!("     log: {line}")));
         }
-        print(&lines.iter().map(|line| format!("{}\n", escape(line))).collect::<String>())?;
+        report(&lines.iter().map(|line| format!("{}\n", escape(line))).collect::<String>())?;
     }
-    print(&format!("{} passed, {failures} failed\n", cases.cases.len() - failures))?;
+    report(&format!("{} passed, {failures} failed\n", cases.cases.len() - failures))?;
     Ok(if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// The status has to tell the outcome even if nobody reads on.
+fn report(text: &str) -> Result<()> {
+    print(text).or_else(|error| if is_broken_pipe(&error) { Ok(()) } else { Err(error) })
 }

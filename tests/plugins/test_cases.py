@@ -1,8 +1,11 @@
 """`plugin test`, and with it the component that was built against version 0.1.0 of the WIT."""
 
+import os
+import subprocess
+
 import pytest
 
-from harness import run_amqplug
+from harness import BINARY, run_amqplug
 from harness.puppet import FIXTURE, ROUTE, WHOLE, change, guest, reject, rule, script, table, toml
 
 CASES = FIXTURE.with_name("cases.toml")
@@ -24,6 +27,15 @@ def test_the_fixture_is_still_asked_to_screen(tmp_path):
     settings = script(rule("screen", when="fine", verdict=True), rule("publish", verdict=reject()), publishes=ROUTE)
     cases = '[[case]]\npublish = { exchange = "fine" }\nexpect = "forward"\n[[case]]\npublish = {}\nexpect = "reject"'
     assert play(tmp_path, settings, cases, FIXTURE).stdout.endswith("2 passed, 0 failed\n")
+
+
+def test_a_failure_shows_in_the_status_though_nobody_reads(tmp_path):
+    (path := tmp_path / "cases.toml").write_text('[[case]]\npublish = {}\nexpect = "reject"')
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as unread:
+        assert subprocess.run([BINARY, "plugin", "test", "stamp", path], stdout=unread).returncode == 1
+        assert subprocess.run([BINARY, "plugin", "new", tmp_path / "mine"], stdout=unread).returncode == 0
 
 
 def test_the_fixture_still_filters_live_traffic(start_proxy, node, queue):

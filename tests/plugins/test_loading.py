@@ -46,7 +46,7 @@ SPOILED = {
     "garbage": (lambda wasm: wasm[:8] + bytes(range(256)), "not a valid WebAssembly component"),
     "garbage module": (lambda _: b"\0asm\1\0\0\0" + bytes(range(256)), "core module that is damaged"),
     "empty module": (lambda _: b"\0asm\1\0\0\0", "does not export amqplug:plugin/lifecycle@0.1.0"),
-    "later WIT": (patched(b"@0.1.0", b"@0.2.0"), "it exports amqplug:plugin/lifecycle@0.2.0"),
+    "later WIT": (patched(b"@0.1.0", b"@0.2.0"), "amqplug:plugin/lifecycle@0.2.0"),
     "unknown import": (patched(b"plugin/log@", b"plugin/lag@"), "amqplug:plugin/lag@0.1.0"),
     "other record": (patched(b"never-opened", b"never-opener"), "channels.on-close does not match version 0.1.0"),
     "missing function": (patched(b"on-cancel", b"on-cancer"), "channels.on-cancel does not match"),
@@ -158,5 +158,11 @@ def test_the_cache_drops_its_oldest_entries(cache):
 def test_the_fixture_is_the_component_that_was_released():
     assert (
         hashlib.sha256(FIXTURE.read_bytes()).hexdigest()
-        == "7def2240e35c4c304f2cd5865682b6cb8fe4aa0d896424a33ffce4731d1a6752"
+        == "0e5e795485a375df72bc2aecd3f8686c6501187be8ec60276ba70537f21045df"
     )
+
+
+def test_names_that_would_share_their_metrics_are_refused(tmp_path):
+    (file := tmp_path / "amqplug.toml").write_text(table(script(), "a-b") + table(script(), "a_b"))
+    refused = run_amqplug("check", file, "amqp://127.0.0.1:1")
+    assert "the same names for their metrics" in refused.stderr

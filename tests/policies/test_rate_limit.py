@@ -1,8 +1,11 @@
 """Only lower bounds on time are asserted: a busy machine can make traffic slower, never faster."""
 
+import signal
 import time
 
-from harness import unique
+import pytest
+
+from harness import ConnectionClosed, unique
 
 DELAYED = "amqplug_plugin_rate_limit_delayed_total"
 
@@ -48,3 +51,25 @@ def test_logins_are_spaced_out_and_none_is_refused(start_policy):
     for _ in range(6):
         proxy.connect().channel()
     assert time.monotonic() - start >= 0.99
+
+
+def test_a_trial_in_shadow_mode_leaves_no_debt(start_proxy, queue):
+    proxy = start_proxy('[[plugin]]\nname = "rate-limit"\nmode = "shadow"\nconfig.rules = { messages = 1 }')
+    channel = proxy.connect().channel(confirm=True)
+    channel.publish_all(queue, [b"job"] * 2000)
+    assert all(channel.confirms().values()) and proxy.metric(DELAYED) > 0
+    proxy.control("plugin", "load", "rate-limit", "--mode", "enforce")
+    channel.publish_confirmed(queue)
+
+
+def test_a_shutdown_sends_what_is_held(start_policy, node, queue):
+    proxy = start_policy("rate-limit", "rules = [{ messages = 0.01 }]")
+    channel = proxy.connect().channel()
+    bodies = [b"%d" % number for number in range(200)]
+    channel.publish_all(queue, bodies)
+    proxy.wait_for_metric(DELAYED, 1)
+    proxy.signal(signal.SIGTERM)
+    with pytest.raises(ConnectionClosed, match="320"):
+        channel.delivery()
+    assert proxy.wait() == 0
+    assert [message.body for message in node.take(queue, 200)] == bodies

@@ -18,6 +18,8 @@ pub struct Budget<'a> {
     /// How much unused time may be saved up.
     pub burst: Duration,
     pub max_wait: Duration,
+    /// Nobody will wait as told, so a debt would grow without end, and fall due when the mode changes.
+    pub shadow: bool,
 }
 
 impl Budget<'_> {
@@ -32,9 +34,9 @@ impl Budget<'_> {
             let owed = Duration::from_nanos(paid_at).saturating_sub(now);
             // What costs more than the whole burst goes when nothing is owed, and is paid for afterwards.
             wait = owed.saturating_sub(self.burst.saturating_sub(cost));
-            if wait > self.max_wait {
+            if wait > self.max_wait || (self.shadow && !wait.is_zero()) {
                 // Not charged, or a flood would be paid for long after it had ended.
-                return Ok(self.max_wait);
+                return Ok(wait.min(self.max_wait));
             }
             let paid_at = u64::try_from((now + owed + cost).as_nanos()).unwrap_or(u64::MAX);
             let lifetime = owed + cost + Duration::from_secs(1);

@@ -105,6 +105,7 @@ impl Rule {
 struct RateLimit {
     rules: Vec<Rule>,
     max_login_delay: Duration,
+    shadow: bool,
     warned_of_full_store: bool,
 }
 
@@ -123,7 +124,7 @@ impl Plugin for RateLimit {
             subscriptions = subscriptions.publishes(MessageParts::ROUTE);
         }
         let max_login_delay = max_login_delay.map_or(Duration::from_secs(5), |span| span.0);
-        Ok((Self { rules, max_login_delay, warned_of_full_store: false }, subscriptions))
+        Ok((Self { rules, max_login_delay, shadow: views::is_shadow(), warned_of_full_store: false }, subscriptions))
     }
 }
 
@@ -139,7 +140,7 @@ impl RateLimit {
                 let Some(rate) = rule.rate(limit) else { continue };
                 // With the rate in the key, a changed limit does not inherit what was owed under the old one.
                 let key = format!("{index} {} {:x} {}", limit.name(), rate.to_bits(), rule.holder(client));
-                match (Budget { key: &key, rate, burst: rule.burst(), max_wait }).spend(amount) {
+                match (Budget { key: &key, rate, burst: rule.burst(), max_wait, shadow: self.shadow }).spend(amount) {
                     Ok(wait) if wait > longest.map_or(Duration::ZERO, |(wait, _)| wait) => {
                         longest = Some((wait, limit))
                     }

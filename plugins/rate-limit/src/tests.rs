@@ -28,6 +28,16 @@ fn a_burst_passes_and_the_rest_is_spaced_out_across_workers() {
 }
 
 #[test]
+fn shadow_mode_runs_up_no_debt() {
+    testing::set_shadow(true);
+    let mut trial = load(r#"{"messages": 4}"#);
+    let waits: Vec<_> = (0..7).map(|_| publish(&mut trial, 1, 0)).collect();
+    assert_eq!(waits, [0, 0, 0, 0, 250, 250, 250]);
+    testing::set_shadow(false);
+    assert_eq!(publish(&mut load(r#"{"messages": 4}"#), 1, 0), 250);
+}
+
+#[test]
 fn rounding_holds_up_does_not_lower_a_high_rate() {
     let mut plugin = load(r#"{"messages": 50000, "burst": "10ms"}"#);
     let mut elapsed = 0;

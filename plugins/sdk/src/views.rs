@@ -71,6 +71,11 @@ pub fn list_consumers(query: ConsumerQuery) -> Vec<Consumer> {
     host::views::list_consumers(query)
 }
 
+/// Whether the plugin's verdicts and actions are only counted and logged. An instance keeps its mode.
+pub fn is_shadow() -> bool {
+    host::views::is_shadow()
+}
+
 impl Default for ConsumerQuery {
     /// The first full page of all consumers.
     fn default() -> Self {

@@ -6,6 +6,7 @@ use super::Host;
 use crate::plugin::bindings::types::{Client, ConsumerRef};
 use crate::plugin::bindings::views::{self, Consumer, ConsumerState};
 use crate::plugin::convert::{self, millis, span};
+use crate::plugin::spec::Mode;
 use crate::state::policy::{ClientInfo, ConsumerQuery, ConsumerStatus, ConsumerView};
 use crate::state::{Census, Time};
 
@@ -19,6 +20,10 @@ pub enum Sight {
 }
 
 impl views::Host for Host {
+    fn is_shadow(&mut self) -> bool {
+        self.version.spec.mode == Mode::Shadow
+    }
+
     fn find_client(&mut self, id: u64) -> Option<Client> {
         let found = match self.sight.as_deref() {
             Some(Sight::Live(census, _)) => census.client(id),

@@ -57,6 +57,9 @@ extern void __wasm_import_amqplug_plugin_views_list_clients(int64_t, int32_t, ui
 __attribute__((__import_module__("amqplug:plugin/views@0.1.0"), __import_name__("list-consumers")))
 extern void __wasm_import_amqplug_plugin_views_list_consumers(int64_t, int32_t, int32_t, int64_t, int32_t, int32_t, uint8_t *);
 
+__attribute__((__import_module__("amqplug:plugin/views@0.1.0"), __import_name__("is-shadow")))
+extern int32_t __wasm_import_amqplug_plugin_views_is_shadow(void);
+
 // Imported Functions from `amqplug:plugin/actions@0.1.0`
 
 __attribute__((__import_module__("amqplug:plugin/actions@0.1.0"), __import_name__("cancel-consumer")))
@@ -1206,6 +1209,11 @@ void amqplug_plugin_views_list_consumers(amqplug_plugin_views_consumer_query_t *
   uint8_t *ptr = (uint8_t *) &ret_area;
   __wasm_import_amqplug_plugin_views_list_consumers((int64_t) ((*query).after), (int32_t) ((*query).limit), option, option1, option4, option5, ptr);
   *ret = (amqplug_plugin_views_list_consumer_t) { (amqplug_plugin_views_consumer_t*)(*((uint8_t **) (ptr + 0))), (*((size_t*) (ptr + sizeof(void*)))) };
+}
+
+bool amqplug_plugin_views_is_shadow(void) {
+  int32_t ret = __wasm_import_amqplug_plugin_views_is_shadow();
+  return ret;
 }
 
 void amqplug_plugin_actions_cancel_consumer(amqplug_plugin_actions_consumer_ref_t *consumer, amqplug_plugin_actions_reply_t *reason) {

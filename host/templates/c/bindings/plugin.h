@@ -464,6 +464,9 @@ extern bool amqplug_plugin_views_find_client(amqplug_plugin_views_client_id_t id
 extern void amqplug_plugin_views_list_clients(amqplug_plugin_views_client_id_t after, uint32_t limit, amqplug_plugin_views_list_client_t *ret);
 // Consumers in order of id. Empty outside `tick`.
 extern void amqplug_plugin_views_list_consumers(amqplug_plugin_views_consumer_query_t *query, amqplug_plugin_views_list_consumer_t *ret);
+// Whether this instance runs in shadow mode, where its verdicts and actions have no effect. The
+// store outlives a change of mode, so what is written there must not count on them.
+extern bool amqplug_plugin_views_is_shadow(void);
 
 // Imported Functions from `amqplug:plugin/actions@0.1.0`
 // Cancels a consumer at the broker, requeues what it holds and sends its client basic.cancel.

@@ -181,14 +181,13 @@ impl<'de> Deserializer<'de> for &Json {
         match (name, self) {
             (SCALAR, Json::Number(text) | Json::Text(text)) => visitor.visit_str(text),
             (SCALAR, _) => Err(de::Error::invalid_type(Unexpected::Unit, &visitor)),
-            (ONE_OR_MANY, Json::List(items)) => visitor.visit_seq(Items::new(items)),
-            (ONE_OR_MANY, only) => visitor.visit_seq(Items::new(std::slice::from_ref(only))),
+            (ONE_OR_MANY, _) => self.deserialize_seq(visitor),
             _ => visitor.visit_newtype_struct(self),
         }
     }
 
     fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        if let Json::List(items) = self { visitor.visit_seq(Items::new(items)) } else { Err(expected("a list")) }
+        visitor.visit_seq(Items::new(if let Json::List(items) = self { items } else { std::slice::from_ref(self) }))
     }
 
     fn deserialize_tuple<V: Visitor<'de>>(self, length: usize, visitor: V) -> Result<V::Value, Error> {

@@ -21,6 +21,7 @@ pub struct Host {
     pub clients: BTreeMap<ClientId, Client>,
     pub consumers: BTreeMap<u64, Consumer>,
     pub actions: Vec<Action>,
+    pub shadow: bool,
 }
 
 thread_local! {
@@ -139,6 +140,10 @@ pub mod views {
 
     use super::{Client, ClientId, Consumer, with};
     use crate::views::{ConsumerQuery, PAGE};
+
+    pub fn is_shadow() -> bool {
+        with(|host| host.shadow)
+    }
 
     pub fn find_client(id: ClientId) -> Option<Client> {
         with(|host| host.clients.get(&id).cloned())

@@ -57,6 +57,11 @@ pub fn metric(name: &str, labels: &[(&str, &str)]) -> f64 {
     with(|host| host.metrics.get(&host::series(name, labels.iter().copied())).copied().unwrap_or(0.0))
 }
 
+/// Sets what `views::is_shadow` says.
+pub fn set_shadow(shadow: bool) {
+    with(|host| host.shadow = shadow);
+}
+
 /// Caps the bytes of keys and values in the store.
 pub fn limit_store(bytes: usize) {
     with(|host| host.store_size = Some(bytes));

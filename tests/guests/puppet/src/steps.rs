@@ -37,6 +37,7 @@ pub enum Step {
     /// An empty expected value is none.
     CompareAndSet(String, String, String),
     Add(String, i64),
+    IsShadow,
     FindClient(i64),
     /// Pages through them all, this many at a time.
     ListClients(u32),
@@ -130,6 +131,7 @@ impl Step {
                 answer("compare_and_set", json!(store::compare_and_set(key, expected, value.as_bytes(), None)));
             }
             Self::Add(key, amount) => answer("add", json!(store::add(key, *amount, None))),
+            Self::IsShadow => answer("is_shadow", json!(views::is_shadow())),
             Self::FindClient(offset) => {
                 answer("find_client", json!(views::find_client(client.wrapping_add_signed(*offset)).map(|it| it.user)));
             }

@@ -128,6 +128,38 @@ def test_a_transactional_channel_is_closed(start_proxy, node, make_queue):
     assert node.count(results) == 0
 
 
+def test_acks_count_only_once_they_are_committed(start_proxy, node, make_queue):
+    proxy, queues = start_proxy(reaper("1s")), [make_queue(), make_queue()]
+    done, hung = proxy.connect().channel(), proxy.connect().channel()
+    for channel, queue in zip((done, hung), queues, strict=True):
+        channel.call("tx.select")
+        channel.ack(stall(channel, node, queue)[-1], multiple=True)
+        if channel is done:
+            channel.call("tx.commit")
+    assert hung.expect_closed().code == 406
+    eventually(lambda: node.count(queues[1]) == 3)
+    assert is_undisturbed(done)
+
+
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+def test_messages_that_were_copied_from_a_stream_are_not_destroyed(start_proxy, node, make_queue, kind):
+    channel, queue = start_proxy(reaper(action="cancel")).connect().channel(), make_queue(kind)
+    node.fill(queue, JOBS, headers={"x-stream-offset": 7})
+    channel.consume(queue, prefetch=3)
+    channel.deliveries(3)
+    assert channel.expect_closed().code == 406
+    eventually(lambda: node.count(queue) == 3)
+
+
+def test_one_message_without_an_offset_shows_that_a_queue_is_no_stream(start_proxy, node, queue):
+    node.fill(queue, [b"copied"], headers={"x-stream-offset": 7})
+    node.fill(queue, [b"plain"])
+    channel = start_proxy(reaper()).connect().channel()
+    channel.consume(queue, prefetch=3)
+    channel.expect("basic.cancel")
+    eventually(lambda: node.count(queue) == 2)
+
+
 def test_a_client_that_stopped_reading_is_disconnected(start_proxy, node, queue):
     proxy = start_proxy(reaper("2s"))
     node.fill(queue, [bytes(1 << 18)] * 80)

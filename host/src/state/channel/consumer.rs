@@ -1,8 +1,7 @@
 //! Consumers, and the chores that bring the broker's view of them in line with the client's.
 
-use super::delivery::STREAM_OFFSET;
 use super::{Command, Mode, Qos, REPLY_TO};
-use crate::frame::{Method, Table, TableBuilder, Value, code, flag};
+use crate::frame::{Method, Properties, Table, TableBuilder, Value, code, flag};
 use crate::state::client::Notice;
 use crate::state::journal::Name;
 use crate::state::link::Awaited;
@@ -10,6 +9,8 @@ use crate::state::policy::{CancelEvent, CloseOrigin, QueueTraits, Reply};
 use crate::state::timers::Timer;
 use crate::state::toll::Harm;
 use crate::state::{ChannelId, ConsumerId, Core, Policy, Time, Work};
+
+const STREAM_OFFSET: &str = "x-stream-offset";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ConsumerState {
@@ -41,6 +42,8 @@ pub struct Consumer {
     pub progress_at: Time,
     pub has_delivered: bool,
     pub last_offset: Option<i64>,
+    /// Only its deliveries' offsets say that it has a stream, and those may have been copied from one.
+    pub guesses_stream: bool,
     /// When the broker first refused to attach it again.
     pub troubled_since: Option<Time>,
 }
@@ -54,7 +57,21 @@ impl Consumer {
     /// A message copied from a stream can carry an offset into a queue that takes none.
     pub fn doubt_offset(&mut self) {
         if Table(&self.arguments).get(STREAM_OFFSET).is_none() {
-            (self.last_offset, self.traits.stream) = (None, false);
+            (self.last_offset, self.traits.stream, self.guesses_stream) = (None, false, false);
+        }
+    }
+
+    /// A consumer need not say that its queue is a stream, but the first delivery does.
+    #[inline]
+    pub fn note_delivery(&mut self, properties: &[u8]) {
+        let is_first = !std::mem::replace(&mut self.has_delivered, true);
+        // A stream takes neither a consumer without acks nor one without a prefetch.
+        self.guesses_stream |= is_first && !self.traits.stream && !self.no_ack() && self.qos.per_consumer > 0;
+        if self.traits.stream || self.guesses_stream {
+            self.last_offset = stream_offset(properties);
+        }
+        if self.guesses_stream {
+            (self.traits.stream, self.guesses_stream) = (self.last_offset.is_some(), self.last_offset.is_some());
         }
     }
 
@@ -77,6 +94,13 @@ impl Consumer {
             }
             None => TableBuilder::filtered(Table(&self.arguments), |_| true),
         }
+    }
+}
+
+fn stream_offset(properties: &[u8]) -> Option<i64> {
+    match Properties::parse(properties).ok()?.headers?.get(STREAM_OFFSET)? {
+        Value::Int(offset) => Some(offset),
+        _ => None,
     }
 }
 
@@ -114,6 +138,7 @@ impl<P: Policy> Core<P> {
             progress_at: self.now,
             has_delivered: false,
             last_offset: None,
+            guesses_stream: false,
             troubled_since: None,
         });
         channel.has_chores |= !wanted;
@@ -231,8 +256,12 @@ impl<P: Policy> Core<P> {
         if consumer.state != ConsumerState::Reaping || channel.ending.releasing {
             return;
         }
-        if channel.mode == Mode::Transaction {
-            let notice = Notice::general(code::PRECONDITION_FAILED, "a consumer was cancelled during a transaction");
+        // An ack would destroy a queue's message, and on 3.10 a reject of a stream's ends the link.
+        if channel.mode == Mode::Transaction || consumer.guesses_stream {
+            let notice = Notice::general(
+                code::PRECONDITION_FAILED,
+                "a consumer was cancelled, and only a close returns what it held",
+            );
             return self.close_channel(consumer.channel, notice, CloseOrigin::Plugin);
         }
         let held = channel.unacked.take_held_by(id);

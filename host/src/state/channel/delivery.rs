@@ -3,14 +3,12 @@
 use super::publish::MOST_RUNS;
 use super::vetting::{Amendment, Ruling};
 use super::{ConsumerState, Mode};
-use crate::frame::{Method, MethodId, Properties, Value, code, flag};
+use crate::frame::{Method, MethodId, code, flag};
 use crate::state::client::Notice;
 use crate::state::link::{Class, Role};
 use crate::state::message::{Content, Message};
 use crate::state::policy::{CloseOrigin, Delivery, Direction, Reply};
 use crate::state::{ChannelId, ConsumerId, Core, LaneId, Policy, Time};
-
-pub(super) const STREAM_OFFSET: &str = "x-stream-offset";
 
 /// What the core needs of a basic.deliver or basic.get-ok.
 #[derive(Clone, Copy)]
@@ -159,11 +157,7 @@ impl<P: Policy> Core<P> {
                 consumer.progress_at = self.now;
             }
             consumer.unacked += u64::from(!arrival.no_ack);
-            // A consumer need not say that its queue is a stream, but the first delivery does.
-            if !std::mem::replace(&mut consumer.has_delivered, true) || consumer.traits.stream {
-                consumer.last_offset = stream_offset(content.properties);
-                consumer.traits.stream |= consumer.last_offset.is_some();
-            }
+            consumer.note_delivery(content.properties);
             debug_assert!(consumer.state != ConsumerState::Detached);
         }
         if arrival.is_get {
@@ -215,13 +209,6 @@ impl<P: Policy> Core<P> {
         }
         let frame_max = client.socket.frame_max;
         client.socket.write(&mut self.actions, |outbox| content.write_to(outbox, number, frame_max));
-    }
-}
-
-fn stream_offset(properties: &[u8]) -> Option<i64> {
-    match Properties::parse(properties).ok()?.headers?.get(STREAM_OFFSET)? {
-        Value::Int(offset) => Some(offset),
-        _ => None,
     }
 }
 

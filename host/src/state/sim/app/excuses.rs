@@ -69,6 +69,7 @@ impl App {
             code::PRECONDITION_FAILED if says("plugin's") => scenario.meddles,
             code::PRECONDITION_FAILED if says("timed out") => says(&format!("ticket {} ", channel.ticket)),
             code::PRECONDITION_FAILED if says("was lost") => oracle.lost_a_link(),
+            code::PRECONDITION_FAILED if says("only a close returns") => scenario.reaps,
             code::PRECONDITION_FAILED if says("transaction") => oracle.may_have_requeued() || channel.recovered,
             code::NOT_FOUND if says("did not come back") => scenario.resubscribes,
             code::NOT_FOUND if says("'work-") => oracle.had(&[Fault::QueueDeleted]),

@@ -120,6 +120,12 @@ def test_more_channels_than_the_users_limit(proxy, node, user, make_bystander):
     limit = '#{<<"max-channels">> => 5}'
     node.eval(f'ok = rabbit_auth_backend_internal:set_user_limits({erlang_binary(user["user"])}, {limit}, <<"tests">>)')
     check_channel_limit(proxy, make_bystander, **user)
+    # Lanes that lingered behind their clients' backs would use the limit up.
+    for _ in range(8):
+        with proxy.connect(**user) as client:
+            channel = client.channel()
+            channel.publish_all("nowhere", [b"one", b"two"])
+            channel.close()
 
 
 @pytest.fixture(scope="module")

@@ -167,7 +167,8 @@ def test_a_channel_between_transactions_survives_and_stays_transactional(proxy, 
     assert node.count(queue) == stored + 1
 
 
-def test_a_transaction_is_not_committed_without_its_stale_ack(proxy, relay, node, make_queue):
+@pytest.mark.parametrize("ack", ["the old tag", "all", "up to a new tag"])
+def test_a_transaction_is_not_committed_without_its_stale_ack(proxy, relay, node, make_queue, ack):
     source, target = make_queue(), make_queue()
     node.fill(source, [b"job"])
     channel = proxy.connect().channel()
@@ -175,7 +176,11 @@ def test_a_transaction_is_not_committed_without_its_stale_ack(proxy, relay, node
     stale = channel.get(source, no_ack=False)
     lose_links(proxy, relay)
     channel.publish(target, b"result")
-    channel.ack(stale)
+    if ack == "up to a new tag":
+        node.fill(other := make_queue(), [b"another job"])
+        channel.ack(channel.get(other, no_ack=False), multiple=True)
+    else:
+        channel.ack(0 if ack == "all" else stale, multiple=ack == "all")
     with pytest.raises(ChannelClosed):
         channel.call("tx.commit")
     assert node.count(target) == 0

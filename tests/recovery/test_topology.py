@@ -169,6 +169,100 @@ def test_held_publishes_wait_for_a_subscribers_queue_but_not_for_long(proxy, rel
         proxy.wait_for_metric("amqplug_held_clients", 1)
 
 
+def test_a_binding_of_another_clients_transient_queue_returns(proxy, relay, node):
+    declarer, worker, key = proxy.connect().channel(), proxy.connect().channel(), unique("key")
+    queue = declarer.declare(unique("queue"))
+    worker.call("queue.bind", queue=queue, exchange="amq.direct", routing_key=key)
+    worker.consume(queue)
+    with outage(proxy, relay), node.connect() as direct:
+        direct.channel().call("queue.delete", queue=queue)
+    assert announce(node, "amq.direct", key)
+    assert worker.delivery().body == b"news"
+
+
+def test_what_another_client_removed_stays_so(proxy, relay, node):
+    owner, other, exchange = proxy.connect().channel(), proxy.connect().channel(), unique("exchange")
+    doomed, kept = owner.declare(unique("queue")), owner.declare(unique("queue"))
+    owner.call("exchange.declare", exchange=exchange, type="fanout")
+    owner.call("queue.bind", queue=kept, exchange=exchange)
+    for queue in doomed, kept:
+        owner.call("queue.bind", queue=queue, exchange="amq.direct", routing_key=queue)
+    other.call("queue.delete", queue=doomed)
+    other.call("exchange.delete", exchange=exchange)
+    other.call("queue.unbind", queue=kept, exchange="amq.direct", routing_key=kept)
+    before = len(relay.sent())
+    lose_links(proxy, relay)
+    replayed = [method for method in relay.sent()[before:] if method.name.startswith(("queue", "exchange"))]
+    assert [(method.name, method.queue) for method in replayed] == [("queue.declare", kept)]
+
+
+def test_a_name_that_was_declared_anew_returns_as_it_was_last(proxy, relay, node):
+    channel, direct, name = proxy.connect().channel(), node.connect().channel(), unique("name")
+
+    def remove():
+        direct.call("queue.delete", queue=name)
+        direct.call("exchange.delete", exchange=name)
+
+    def declare(length, kind):
+        channel.declare(name, arguments={"x-max-length": length})
+        channel.call("exchange.declare", exchange=name, type=kind)
+
+    declare(1, "direct")
+    remove()
+    declare(2, "topic")
+    with outage(proxy, relay):
+        remove()
+    assert node.exists(name)
+    declare(2, "topic")
+    remove()
+
+
+def test_a_reply_queue_bound_under_its_name_is_reached_by_both_names(proxy, relay, node, queue):
+    channel = proxy.connect().channel()
+    inbox = channel.declare(exclusive=True)
+    channel.call("queue.bind", queue=inbox, exchange="amq.direct", routing_key=inbox)
+    channel.consume(inbox, no_ack=True)
+    lose_links(proxy, relay)
+    channel.publish(queue, b"request", reply_to=inbox)
+    for key in node.take(queue, 1)[0].properties["reply_to"], inbox:
+        assert announce(node, "amq.direct", key)
+        assert channel.delivery().body == b"news"
+
+
+@pytest.mark.parametrize("method", ["queue.declare", "basic.consume"])
+def test_an_exclusive_request_waits_for_its_own_first_copy(proxy, relay, node, queue, method):
+    channel, ghost = proxy.connect().channel(), node.connect()
+    request = {"queue": unique("queue") if method == "queue.declare" else queue, "exclusive": True}
+
+    def strand(link):
+        ghost.channel().call(method, **request)
+        link.cut()
+
+    relay.before(TO_BROKER, method, strand)
+    channel.send(method, **request)
+    eventually(lambda: len(relay.received("channel.close")) >= 2, "several tries")
+    ghost.close()
+    assert channel.expect().name == f"{method}-ok"
+
+
+def test_an_idle_clients_queue_returns_when_the_dead_links_are_found_one_by_one(proxy, relay, node, make_queue):
+    idle = proxy.connect().channel()
+    name = idle.declare(unique("queue"))
+    idle.close()
+    for _ in range(2):
+        proxy.connect().channel().consume(make_queue())
+    dead = relay.open_links
+    for link in dead:
+        link.silence()
+    node.connect().channel().call("queue.delete", queue=name)
+    for link in dead:
+        attached = len(relay.received("basic.consume-ok"))
+        link.cut()
+        if link.sent("basic.consume"):
+            eventually(lambda attached=attached: len(relay.received("basic.consume-ok")) > attached)
+    eventually(lambda: node.exists(name))
+
+
 def test_an_exclusive_queue_outlives_its_channel_and_the_loss(proxy, relay, node):
     client, queue = proxy.connect(), unique("queue")
     first = client.channel()

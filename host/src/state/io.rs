@@ -41,6 +41,9 @@ impl<P: Policy> Core<P> {
     pub fn receive(&mut self, from: Endpoint, bytes: &[u8]) {
         let Some(socket) = self.socket_mut(from) else { return };
         socket.silent_ticks = 0;
+        if let Endpoint::Link(id) = from {
+            self.links[id].heard_at = self.now;
+        }
         match from {
             Endpoint::Client(id) if self.census.clients[id].phase == Phase::Handshake => {
                 self.handshake_input(id, bytes)

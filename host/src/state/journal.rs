@@ -42,7 +42,7 @@ struct Exchange {
     bindings: u32,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Binding {
     pub to_queue: bool,
     pub destination: Name,
@@ -51,15 +51,28 @@ pub struct Binding {
     arguments: Name,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub enum Entry {
     Exchange(Name),
     Queue(Name),
     Binding(Binding),
+    /// A server-named queue is bound under its own name, and replies will come to its new one.
+    ReplyBinding(Binding),
+}
+
+impl Entry {
+    /// What a binding joins.
+    pub fn ends(&self) -> impl Iterator<Item = Self> {
+        let binding = if let Self::Binding(binding) = self { Some(binding) } else { None };
+        binding.into_iter().flat_map(|binding| {
+            let destination = if binding.to_queue { Self::Queue } else { Self::Exchange };
+            [Self::Exchange(binding.source.clone()), destination(binding.destination.clone())]
+        })
+    }
 }
 
 impl Binding {
-    fn of(method: Method) -> Option<Self> {
+    pub fn of(method: Method) -> Option<Self> {
         let (to_queue, destination, source, routing_key, arguments) = match method {
             Method::QueueBind { queue, exchange, routing_key, arguments, .. }
             | Method::QueueUnbind { queue, exchange, routing_key, arguments, .. } => {
@@ -98,15 +111,11 @@ impl Journal {
         }
     }
 
-    /// Notes a request that the broker has granted. `fragile_source` if it binds to an exchange that
-    /// some client declared and a broker would forget.
-    pub fn record(&mut self, request: Method, reply: Method, fragile_source: bool) {
-        // A queue cannot become exclusive or stop being so. The one we knew has gone behind our back.
-        if let Method::QueueDeclare { queue, flags, .. } = request
-            && flags & flag::PASSIVE == 0
-            && self.queues.get(queue).is_some_and(|known| (known.flags ^ flags) & flag::QUEUE_EXCLUSIVE != 0)
-        {
-            self.forget_queue(queue);
+    /// Notes a request that the broker has granted. `has_fragile_end` if it binds something that
+    /// any client declared and a broker would forget.
+    pub fn record(&mut self, request: Method, reply: Method, has_fragile_end: bool) {
+        if !self.overflowed {
+            self.revise(request);
         }
         match (request, reply) {
             (Method::QueueDeclare { queue: asked, flags, arguments, .. }, Method::QueueDeclareOk { queue, .. })
@@ -126,7 +135,7 @@ impl Journal {
                 self.exchanges.extend(admitted.then(|| (exchange.into(), entry)));
             }
             (Method::QueueBind { .. } | Method::ExchangeBind { .. }, _) => {
-                Binding::of(request).into_iter().for_each(|binding| self.bind(binding, fragile_source));
+                Binding::of(request).into_iter().for_each(|binding| self.bind(binding, has_fragile_end));
             }
             (Method::QueueUnbind { .. } | Method::ExchangeUnbind { .. }, _) => {
                 Binding::of(request).iter().for_each(|binding| self.unbind(binding));
@@ -137,6 +146,31 @@ impl Journal {
         }
     }
 
+    /// A declare that differs from what we know is granted if that has gone behind our back. With other
+    /// arguments it may also be one that the broker does not compare, so then the bindings stay.
+    fn revise(&mut self, request: Method) {
+        match request {
+            Method::QueueDeclare { queue, flags, arguments, .. } if flags & flag::PASSIVE == 0 => {
+                let Some(known) = self.queues.get_mut(queue) else { return };
+                if (known.flags ^ flags) & flag::QUEUE_EXCLUSIVE != 0 || !Self::starts_with(request) {
+                    return self.forget_queue(queue);
+                }
+                self.bytes = self.bytes - known.arguments.len() + arguments.0.len();
+                (known.flags, known.arguments) = (flags, arguments.0.into());
+            }
+            Method::ExchangeDeclare { exchange, kind, flags, arguments, .. } if flags & flag::PASSIVE == 0 => {
+                let Some(known) = self.exchanges.get_mut(exchange) else { return };
+                if *known.kind != *kind || !Self::starts_with(request) {
+                    return self.forget_exchange(exchange);
+                }
+                self.bytes = self.bytes - known.arguments.len() + arguments.0.len();
+                (known.flags, known.arguments) = (flags, arguments.0.into());
+            }
+            _ => {}
+        }
+        self.overflowed |= self.bytes > MOST_BYTES;
+    }
+
     fn admit(&mut self, weight: usize) -> bool {
         let fits = self.bytes + weight <= MOST_BYTES;
         self.bytes += if fits { weight } else { 0 };
@@ -145,8 +179,8 @@ impl Journal {
     }
 
     /// A binding between two lasting things lasts by itself.
-    fn bind(&mut self, binding: Binding, fragile_source: bool) {
-        let fragile = fragile_source
+    fn bind(&mut self, binding: Binding, has_fragile_end: bool) {
+        let fragile = has_fragile_end
             || self.exchanges.contains_key(&binding.source)
             || if binding.to_queue {
                 self.queues.contains_key(&binding.destination)
@@ -224,6 +258,7 @@ impl Journal {
             Entry::Exchange(name) => self.remove_exchange(name),
             Entry::Queue(name) => self.forget_queue(name),
             Entry::Binding(binding) => self.unbind(binding),
+            Entry::ReplyBinding(_) => {}
         }
     }
 
@@ -281,7 +316,10 @@ impl Journal {
     pub fn entries(&self) -> impl Iterator<Item = Entry> {
         let exchanges = self.exchanges.keys().cloned().map(Entry::Exchange);
         let queues = self.queues.keys().cloned().map(Entry::Queue);
-        exchanges.chain(queues).chain(self.bindings.iter().cloned().map(Entry::Binding))
+        let replies =
+            self.bindings.iter().filter(|binding| binding.to_queue && binding.routing_key == binding.destination);
+        let bindings = self.bindings.iter().cloned().map(Entry::Binding);
+        exchanges.chain(queues).chain(bindings).chain(replies.cloned().map(Entry::ReplyBinding))
     }
 
     /// The request that brings `entry` back, unless it has been forgotten. A name that the broker
@@ -302,14 +340,16 @@ impl Journal {
                 };
                 Method::QueueDeclare { ticket, queue, flags, arguments: Table(&known.arguments) }
             }
-            Entry::Binding(binding) => {
+            Entry::Binding(binding) | Entry::ReplyBinding(binding) => {
                 let Binding { to_queue, destination, source, routing_key, arguments } = self.bindings.get(binding)?;
                 let (flags, arguments) = (0, Table(arguments));
                 if *to_queue {
                     if self.queues.get(destination).is_some_and(|queue| queue.abandoned) {
                         return None;
                     }
-                    let queue = self.broker_name(destination).unwrap_or(destination);
+                    let alias = self.broker_name(destination);
+                    let routing_key = if matches!(entry, Entry::ReplyBinding(_)) { alias? } else { routing_key };
+                    let queue = alias.unwrap_or(destination);
                     Method::QueueBind { ticket, queue, exchange: source, routing_key, flags, arguments }
                 } else {
                     Method::ExchangeBind { ticket, destination, source, routing_key, flags, arguments }

@@ -54,6 +54,11 @@ impl Ledger {
         self.runs.iter().map(|run| run.len).sum()
     }
 
+    /// In the client's numbers.
+    pub fn highest_open(&self) -> Option<u64> {
+        self.runs.back().map(|run| run.last(Side::Client))
+    }
+
     pub fn run_count(&self) -> usize {
         self.runs.len()
     }

@@ -1,12 +1,13 @@
 //! The little that workers share. None of it is touched for a single message.
 
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 
+use super::journal::Entry;
 use super::metrics::Metrics;
 use super::policy::QueueTraits;
 
@@ -53,8 +54,7 @@ pub struct Shared {
     pub(super) pending_replays: AtomicUsize,
     /// Streams and auto-delete queues.
     pub(super) known_queues: Known<QueueTraits>,
-    /// Exchanges that a broker would forget, and their bindings with them.
-    pub(super) fragile_exchanges: Known<bool>,
+    pub(super) fates: Fates,
 }
 
 impl Shared {
@@ -68,8 +68,44 @@ impl Shared {
             buffered: AtomicUsize::new(0),
             pending_replays: AtomicUsize::new(0),
             known_queues: Known::default(),
-            fragile_exchanges: Known::default(),
+            fates: Fates::default(),
         }
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Fate {
+    #[default]
+    Unknown,
+    /// A broker would forget it, and its bindings with it.
+    Fragile,
+    Removed,
+}
+
+/// For the journals of the clients that did not see it happen. Each kind is kept apart, so that a
+/// flood of temporary queues does not push out the exchanges.
+#[derive(Default)]
+pub(super) struct Fates {
+    exchanges: Known<Fate>,
+    queues: Known<Fate>,
+    bindings: Known<Fate>,
+}
+
+impl Fates {
+    fn like(&self, entry: &Entry) -> &Known<Fate> {
+        match entry {
+            Entry::Exchange(_) => &self.exchanges,
+            Entry::Queue(_) => &self.queues,
+            Entry::Binding(_) | Entry::ReplyBinding(_) => &self.bindings,
+        }
+    }
+
+    pub fn learn(&self, vhost: &str, entry: &Entry, fate: Fate) {
+        self.like(entry).learn(vhost, entry, fate);
+    }
+
+    pub fn of(&self, vhost: &str, entry: &Entry) -> Fate {
+        self.like(entry).traits(vhost, entry)
     }
 }
 
@@ -84,7 +120,7 @@ pub(super) struct Known<T> {
 impl<T: Copy + Default + PartialEq> Known<T> {
     const GENERATION: usize = 7000;
 
-    pub fn learn(&self, vhost: &str, name: &[u8], traits: T) {
+    pub fn learn(&self, vhost: &str, name: impl Hash, traits: T) {
         let key = self.hasher.hash_one((vhost, name));
         let mut generations = self.generations.lock().unwrap_or_else(PoisonError::into_inner);
         generations[1].remove(&key);
@@ -99,7 +135,7 @@ impl<T: Copy + Default + PartialEq> Known<T> {
         generations[0].insert(key, traits);
     }
 
-    pub fn traits(&self, vhost: &str, name: &[u8]) -> T {
+    pub fn traits(&self, vhost: &str, name: impl Hash) -> T {
         let key = self.hasher.hash_one((vhost, name));
         let generations = self.generations.lock().unwrap_or_else(PoisonError::into_inner);
         generations.iter().find_map(|known| known.get(&key).copied()).unwrap_or_default()

@@ -9,6 +9,7 @@ mod release;
 mod request;
 mod run;
 mod settle;
+mod topology;
 mod vetting;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -112,6 +113,8 @@ pub struct Channel {
     pub unacked: Ledger,
     /// Delivery tags up to this one may have been taken from the client behind its back.
     pub stale_tags: u64,
+    /// The last of the tags that went with a lane, until the client has settled that far. Else 0.
+    pub lost_up_to: u64,
     pub consumers: BTreeMap<Name, ConsumerId>,
     /// The open transaction has publishes or settlements.
     pub tx_dirty: bool,
@@ -140,6 +143,7 @@ impl Channel {
             confirms: Ledger::default(),
             unacked: Ledger::default(),
             stale_tags: 0,
+            lost_up_to: 0,
             consumers: BTreeMap::new(),
             tx_dirty: false,
             tx_settled: Vec::new(),

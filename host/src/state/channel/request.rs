@@ -1,15 +1,13 @@
 //! A client's synchronous requests. One at a time is in flight on a channel, which rules out the
 //! broker's races between a request and what follows it, and makes a retry keep its order.
 
-use super::{Mode, Pin, REPLY_TO};
+use super::{Mode, REPLY_TO};
 use crate::frame::{Method, MethodId, code, flag};
 use crate::state::client::Notice;
 use crate::state::client::input::check_request;
-use crate::state::journal::{self, Journal};
 use crate::state::link::Awaited;
 use crate::state::policy::{CloseOrigin, Direction, MethodVerdict};
-use crate::state::pool::Shape;
-use crate::state::{ChannelId, Core, LaneId, Policy, Work};
+use crate::state::{ChannelId, Core, LaneId, Policy, Time, Work};
 
 const MOST_CONSUMERS: usize = 65_536;
 
@@ -21,6 +19,8 @@ pub struct Request {
     vetted: bool,
     /// How often its link was lost before the answer came.
     pub losses: u8,
+    /// When the broker first refused it, after a loss, for a lock.
+    pub locked_since: Option<Time>,
 }
 
 impl Request {
@@ -29,7 +29,7 @@ impl Request {
         if let Method::BasicRecoverAsync { flags } = method {
             (method, quiet) = (Method::BasicRecover { flags }, true);
         }
-        Self { payload: method.to_vec(), quiet, vetted: false, losses: 0 }
+        Self { payload: method.to_vec(), quiet, vetted: false, losses: 0, locked_since: None }
     }
 
     pub fn id(&self) -> MethodId {
@@ -214,9 +214,12 @@ impl<P: Policy> Core<P> {
             }
             (Method::ConfirmSelect { .. }, _) => channel.mode = Mode::Confirm,
             (Method::TxSelect {}, _) => channel.mode = Mode::Transaction,
-            (Method::TxCommit {}, _) => (channel.tx_dirty, channel.tx_settled) = (false, Vec::new()),
+            (Method::TxCommit {}, _) => self.commit(id),
             (Method::TxRollback {}, _) => self.roll_back(id),
-            (Method::BasicRecover { .. }, _) => self.forget_unacked(id),
+            (Method::BasicRecover { .. }, _) => {
+                channel.lost_up_to = 0;
+                self.forget_unacked(id);
+            }
             (Method::BasicConsume { .. }, Method::BasicConsumeOk { tag }) => self.add_consumer(id, tag, asked),
             (Method::BasicCancel { tag, .. }, _) => {
                 if let Some(&consumer) = channel.consumers.get(tag) {
@@ -226,38 +229,5 @@ impl<P: Policy> Core<P> {
             _ => {}
         }
         self.lanes[lane].mode = self.census.channels[id].mode;
-    }
-
-    fn record_topology(&mut self, id: ChannelId, asked: Method, answer: Method) {
-        let client = &mut self.census.clients[self.census.channels[id].client];
-        if let (Some(shape), Some(pool)) = (Shape::of(asked), client.pool) {
-            self.pools[pool].note_tried(shape);
-        }
-        if let (Method::QueueDeclare { flags, arguments, .. }, Method::QueueDeclareOk { queue, .. }) = (asked, answer)
-            && flags & (flag::PASSIVE | flag::QUEUE_EXCLUSIVE) == 0
-        {
-            self.shared.known_queues.learn(&client.info.vhost, queue, journal::traits_of(flags, arguments));
-        }
-        let (exchanges, vhost) = (&self.shared.fragile_exchanges, &client.info.vhost);
-        let fragile_source = match asked {
-            Method::ExchangeDeclare { exchange, flags, .. } if flags & flag::PASSIVE == 0 => {
-                exchanges.learn(vhost, exchange, Journal::starts_with(asked));
-                false
-            }
-            Method::QueueBind { exchange: source, .. } | Method::ExchangeBind { source, .. } => {
-                exchanges.traits(vhost, source)
-            }
-            _ => false,
-        };
-        if client.journal.is_some() || Journal::starts_with(asked) || fragile_source {
-            let journal = client.journal.get_or_insert_default();
-            let overflowed = journal.overflowed;
-            journal.record(asked, answer, fragile_source);
-            if journal.overflowed && !overflowed {
-                tracing::warn!(client = client.info.id, "too much transient topology; this client cannot be recovered");
-                let client = self.census.channels[id].client;
-                self.pin_all(client, Pin::Connection);
-            }
-        }
     }
 }

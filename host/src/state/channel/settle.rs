@@ -62,31 +62,30 @@ impl<P: Policy> Core<P> {
         let (channel, multiple) = (&mut self.census.channels[id], settlement.is_multiple());
         let everything = multiple && settlement.tag == 0;
         let in_transaction = channel.mode == Mode::Transaction;
-        if !everything && !channel.unacked.contains(Side::Client, settlement.tag) {
-            // A transaction that lost one of its acks must not be committed without it.
-            let detail = match (1..=channel.stale_tags).contains(&settlement.tag) {
-                false => Some(format!("unknown delivery tag {}", settlement.tag)),
-                true if in_transaction => {
-                    Some(format!("delivery {} was requeued and cannot be part of a transaction", settlement.tag))
-                }
-                true => None,
-            };
-            if let Some(detail) = detail {
-                self.fail_channel(
-                    id,
-                    Notice::error(code::PRECONDITION_FAILED, settlement.id, detail),
-                    CloseOrigin::Broker,
-                );
-                return None;
-            }
-        }
         let tag = if everything { settlement.horizon } else { settlement.tag };
+        let is_open = everything || channel.unacked.contains(Side::Client, tag);
+        let is_stale = !is_open && (1..=channel.stale_tags).contains(&tag);
+        let covers_lost = multiple && channel.lost_up_to > 0 && tag >= channel.lost_up_to;
+        // A transaction that lost one of its acks must not be committed without it.
+        let detail = match (is_open || is_stale, in_transaction && (is_stale || covers_lost)) {
+            (false, _) => Some(format!("unknown delivery tag {tag}")),
+            (_, true) => Some("a delivery was requeued and cannot be part of a transaction".into()),
+            (true, false) => None,
+        };
+        if let Some(detail) = detail {
+            self.fail_channel(id, Notice::error(code::PRECONDITION_FAILED, settlement.id, detail), CloseOrigin::Broker);
+            return None;
+        }
+        if covers_lost || tag == channel.lost_up_to {
+            channel.lost_up_to = 0;
+        }
         let highest = channel.unacked.settle(Side::Client, tag, multiple, |run| {
             if in_transaction {
                 channel.tx_settled.push(run);
             }
             if let Some(consumer) = run.consumer.and_then(|consumer| self.census.consumers.get_mut(consumer)) {
-                consumer.unacked = consumer.unacked.saturating_sub(run.len);
+                // Until the commit it still keeps them from other consumers.
+                consumer.unacked = consumer.unacked.saturating_sub(if in_transaction { 0 } else { run.len });
                 consumer.settled += run.len;
                 consumer.progress_at = self.now;
             }
@@ -97,14 +96,19 @@ impl<P: Policy> Core<P> {
         None
     }
 
+    pub(super) fn commit(&mut self, id: ChannelId) {
+        let channel = &mut self.census.channels[id];
+        channel.tx_dirty = false;
+        for run in std::mem::take(&mut channel.tx_settled) {
+            if let Some(consumer) = run.consumer.and_then(|consumer| self.census.consumers.get_mut(consumer)) {
+                (consumer.unacked, consumer.progress_at) = (consumer.unacked.saturating_sub(run.len), self.now);
+            }
+        }
+    }
+
     pub(super) fn roll_back(&mut self, id: ChannelId) {
         let channel = &mut self.census.channels[id];
         channel.tx_dirty = false;
-        for run in &channel.tx_settled {
-            if let Some(consumer) = run.consumer.and_then(|consumer| self.census.consumers.get_mut(consumer)) {
-                consumer.unacked += run.len;
-            }
-        }
         channel.unacked.restore(std::mem::take(&mut channel.tx_settled));
     }
 

@@ -72,6 +72,7 @@ pub struct Link {
     pub state: LinkState,
     pub role: Role,
     pub since: Time,
+    pub heard_at: Time,
     /// Of the dial, the idle time, the drain or the close.
     pub deadline: Time,
     /// It holds its upstream's gate.
@@ -115,6 +116,7 @@ impl Link {
             state: LinkState::Connecting,
             role: Role::Spare,
             since: now,
+            heard_at: now,
             deadline,
             probing: false,
             offers_plain: true,

@@ -2,7 +2,8 @@
 //!
 //! A RabbitMQ channel buffers a burst of publishes or acks for a quorum queue, and drops that buffer
 //! when it closes. No answer shows that the buffer is empty, so after a burst the lane is left open
-//! for a while. Its client waits for that only if the close has something to requeue or delete.
+//! for a while. Its client waits for that only if the close has something to requeue or delete,
+//! or the broker allows few channels.
 
 use std::time::Duration;
 
@@ -60,7 +61,9 @@ impl<P: Policy> Core<P> {
                 self.timers.arm(Timer::Lane(id), self.now + ANSWER_WAIT);
             }
             LaneState::Fencing(_) if lane.pending.is_empty() => {
-                let awaited = lane.holds_deliveries || self.links[lane.link].tainted;
+                let link = &self.links[lane.link];
+                let is_scarce = link.pool.is_some_and(|pool| self.pools[pool].has_met_channel_limit());
+                let awaited = lane.holds_deliveries || link.tainted || is_scarce;
                 let until = self.now + if awaited { SHORT_LINGER } else { LINGER };
                 self.lanes[id].state = LaneState::Lingering(until);
                 self.timers.arm(Timer::Lane(id), until);
@@ -144,7 +147,11 @@ impl<P: Policy> Core<P> {
             (Some(Owner::Channel(channel)), Some(consumer)) if !self.census.channels[channel].ending.releasing => {
                 self.attach_failed(channel, id, consumer, notice.reply);
             }
-            (Some(Owner::Channel(channel)), _) => self.fail_channel(channel, notice, CloseOrigin::Broker),
+            (Some(Owner::Channel(channel)), _) => {
+                if !self.retry_if_locked(channel, id, &notice.reply) {
+                    self.fail_channel(channel, notice, CloseOrigin::Broker);
+                }
+            }
             (Some(Owner::Errand(client)), _) => self.errand_failed(client, &notice.reply),
             (None, _) => {}
         }

@@ -21,7 +21,7 @@ impl<P: Policy> Core<P> {
         let is_fit = link.state == LinkState::Open
             && matches!(link.role, Role::Shared(Class::Publishers) | Role::Idle)
             && link.is_calm(self.now)
-            && link.pool.is_some_and(|pool| self.pools[pool].cautious_until <= self.now);
+            && link.pool.is_some_and(|pool| !self.pools[pool].has_met_channel_limit());
         if is_wanted && is_roomy && is_fit {
             let lane = self.open_spare(id);
             self.timers.arm(Timer::Lane(lane), self.now + SPARE_FOR);

@@ -123,6 +123,10 @@ impl Pool {
         (self.open_links > 0 || self.login.vhost.is_none()) && self.verified_until.is_some_and(|until| now <= until)
     }
 
+    pub fn has_met_channel_limit(&self) -> bool {
+        self.cautious_until > Time::ZERO
+    }
+
     pub fn has_tried(&self, shape: &Shape) -> bool {
         self.shapes.contains(shape)
     }

@@ -8,6 +8,7 @@ use crate::state::channel::{ConsumerState, REPLY_TO};
 use crate::state::journal::Entry;
 use crate::state::link::{Awaited, Owner};
 use crate::state::policy::Reply;
+use crate::state::shared::Fate;
 use crate::state::timers::Timer;
 use crate::state::toll::Harm;
 use crate::state::{ChannelId, ClientId, ConsumerId, Core, LaneId, Policy, Time, Work};
@@ -63,7 +64,17 @@ impl<P: Policy> Core<P> {
         entries.map(Step::Declare).chain(doubtful.map(Step::Probe)).collect()
     }
 
+    /// What another client has deleted or unbound is not to come back.
+    fn forget_removed(&mut self, id: ClientId) {
+        let client = &mut self.census.clients[id];
+        let Some(journal) = &mut client.journal else { return };
+        let is_removed = |entry: &Entry| self.shared.fates.of(&client.info.vhost, entry) == Fate::Removed;
+        let removed = journal.entries().filter(|entry| is_removed(entry) || entry.ends().any(|end| is_removed(&end)));
+        removed.collect::<Vec<_>>().iter().for_each(|entry| journal.forget(entry));
+    }
+
     pub(super) fn start_replay(&mut self, id: ClientId) {
+        self.forget_removed(id);
         let troubles =
             self.client_consumers(id).into_iter().filter_map(|consumer| self.census.consumers[consumer].troubled_since);
         let not_before = troubles.min().map_or(Time::ZERO, |since| self.next_try(since));
@@ -215,14 +226,33 @@ impl<P: Policy> Core<P> {
     }
 
     fn is_worth_retrying(&self, id: ClientId, reply: &Reply, since: Time) -> bool {
-        let passing = match reply.code {
-            code::RESOURCE_LOCKED => true,
-            code::ACCESS_REFUSED => reply.text.contains("exclusive use"),
-            code::NOT_FOUND => !reply.text.contains("no queue") && !reply.text.contains("no exchange"),
-            _ => false,
-        };
+        let is_missing = reply.text.contains("no queue") || reply.text.contains("no exchange");
+        let passing = is_lock(reply) || (reply.code == code::NOT_FOUND && !is_missing);
         let deadline = self.census.clients[id].recovery.as_ref().map_or(Time::MAX, |recovery| recovery.deadline);
         self.now < since + if passing { LONG_PATIENCE } else { SHORT_PATIENCE } && self.now + LAST_MOMENT < deadline
+    }
+
+    /// A request that is sent again after a loss can be locked out by its own first copy, until the
+    /// broker notices that the old link is dead. True if it will be tried once more.
+    pub(in crate::state) fn retry_if_locked(&mut self, id: ChannelId, lane: LaneId, reply: &Reply) -> bool {
+        let channel = &mut self.census.channels[id];
+        // Each try ends the lane, and would have the deliveries of its consumers come again.
+        let may_wait = is_lock(reply)
+            && channel.consumers.is_empty()
+            && !channel.ending.sealed
+            && self.lanes[lane].awaits(Awaited::Client);
+        let Some(request) = channel.request.as_mut().filter(|request| may_wait && request.losses > 0) else {
+            return false;
+        };
+        let since = *request.locked_since.get_or_insert(self.now);
+        if self.now >= since + LONG_PATIENCE {
+            return false;
+        }
+        let next_try = self.next_try(since);
+        self.census.channels[id].held_until = next_try;
+        self.timers.arm(Timer::Channel(id), next_try);
+        self.strip_lane(id, lane, false);
+        true
     }
 
     /// The broker has closed a lane because it would not take one of the channel's consumers back.
@@ -249,4 +279,9 @@ impl<P: Policy> Core<P> {
             self.lose_consumer(consumer, &reply);
         }
     }
+}
+
+/// Another connection has the queue, or its only consumer.
+fn is_lock(reply: &Reply) -> bool {
+    reply.code == code::RESOURCE_LOCKED || (reply.code == code::ACCESS_REFUSED && reply.text.contains("exclusive use"))
 }

@@ -1,13 +1,14 @@
 //! The loss of a link: what was at risk, whom the policy holds, and what each channel is told.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::frame::{MethodId, code};
 use crate::state::channel::{Command, ConsumerState, Mode, Pin};
 use crate::state::client::{Notice, Phase};
-use crate::state::link::{Awaited, LaneState, Owner};
+use crate::state::link::{Awaited, LaneState, LinkState, Owner};
 use crate::state::policy::{Cause, ClientInfo, CloseOrigin, DialPlan, Exposure, Loss, Reply};
 use crate::state::toll::Harm;
 use crate::state::{ChannelId, ClientId, Core, LaneId, LinkId, Policy, PoolId, Work};
@@ -36,11 +37,13 @@ impl<P: Policy> Core<P> {
         exposures
             .extend(owner.filter(|client| !exposures.contains_key(client)).map(|client| (client, Exposure::default())));
         // Clients without a lane have lost their broker too, and perhaps what they declared.
-        if self.pools[pool].open_links == 0 && mistake.is_none() && *cause != Cause::Drained {
-            for (client, _) in
-                self.census.clients.iter().filter(|(_, client)| client.pool == Some(pool) && client.is_present())
-            {
-                exposures.entry(client).or_default();
+        if mistake.is_none() && *cause != Cause::Drained && self.broker_may_have_restarted(id) {
+            let has_no_broker = self.pools[pool].open_links == 0;
+            for (id, client) in &self.census.clients {
+                let is_touched = has_no_broker || (client.journal.is_some() && client.private.is_none());
+                if client.pool == Some(pool) && client.is_present() && is_touched {
+                    exposures.entry(id).or_default();
+                }
             }
         }
         self.note_loss(id, pool, cause, mistake, owner.is_some());
@@ -64,6 +67,17 @@ impl<P: Policy> Core<P> {
             }
             self.pools[pool].prefer = plan.prefer;
         }
+    }
+
+    /// No open link of the pool has been with the lost one's broker since that was last heard. After a
+    /// silent restart this holds for the last of the dead links, though new ones are open by then.
+    fn broker_may_have_restarted(&self, lost: LinkId) -> bool {
+        let lost = &self.links[lost];
+        !self.links.values().any(|link| {
+            (link.state, link.pool) == (LinkState::Open, lost.pool)
+                && Arc::ptr_eq(&link.upstream, &lost.upstream)
+                && link.since <= lost.heard_at
+        })
     }
 
     fn note_loss(&mut self, id: LinkId, pool: PoolId, cause: &Cause, mistake: Option<&Reply>, private: bool) {
@@ -258,8 +272,10 @@ impl<P: Policy> Core<P> {
     }
 
     fn detach_consumers(&mut self, id: ChannelId) {
+        let channel = &mut self.census.channels[id];
+        channel.lost_up_to = channel.unacked.highest_open().unwrap_or(channel.lost_up_to);
+        channel.busy = false;
         self.forget_unacked(id);
-        self.census.channels[id].busy = false;
         for consumer in self.consumers_of(id) {
             let Some(state) = self.census.consumers.get(consumer) else { continue };
             match state.state {

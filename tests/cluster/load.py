@@ -13,6 +13,7 @@ from harness import PATIENCE, Broker, Channel, Closed, Disconnected, Proxy, even
 
 BATCH, PERIOD = 5, 0.02
 PROBE_PERIOD, PROBES_AT_ONCE = 0.05, 20
+STALL = 1.0
 PROBE = b"probe"
 OUTAGE = 8 * PATIENCE
 
@@ -86,7 +87,10 @@ class Load:
         for times in self._progress.values():
             gaps = (gap for gap in itertools.pairwise(times[:]) if gap[1] > began and gap[0] < ended)
             stopped, resumed = max(gaps, key=lambda gap: gap[1] - gap[0])
-            ready = min(end for start, end in served if start > stopped)
+            ends = sorted(end for start, end in served if start > stopped)
+            # A probe can slip through as the failure begins, before the broker stalls the rest as well.
+            stalls = [end for last, end in itertools.pairwise(ends) if last < resumed and end - last > STALL]
+            ready = max([ends[0], *stalls])
             pauses.append(Pause(resumed - stopped, max(resumed - ready, 0)))
         return Pause(max(pause.silence for pause in pauses), max(pause.after_ready for pause in pauses))
 

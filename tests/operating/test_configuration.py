@@ -99,6 +99,16 @@ def test_a_bad_file_leaves_the_old_settings(start_proxy, make_bystander, mistake
     bystander.check()
 
 
+def test_the_clients_of_a_removed_group_are_told_at_once(start_proxy, relay, passes):
+    routed = f'[groups.{{0}}]\nupstream = "{relay.url}"\n[[route]]\nvhost = "/"\ngroup = "{{0}}"'.format
+    proxy = start_proxy(routed("eu"))
+    client = passes(proxy.connect())
+    proxy.reload(routed("us"))
+    closed = client.expect_closed()
+    assert closed.code == 320 and "group was removed" in str(closed)
+    passes(proxy.connect())
+
+
 def test_a_reload_opens_and_closes_listeners(start_proxy, passes):
     first, second = free_port(), free_port()
     listeners = "[[listen]]\n[[listen]]\nport = {}".format

@@ -123,6 +123,22 @@ def test_close_ends_one_client(start_proxy, node, queue, passes):
         passes(twin)
 
 
+@pytest.mark.both_brokers
+def test_a_drain_loses_no_delivery_of_a_no_ack_consumer(start_proxy, relay, make_relay, node, queue):
+    bodies = [b"%08d" % number * 2000 for number in range(2000)]
+    node.fill(queue, bodies)
+    other = make_relay(node.port)
+    proxy = start_proxy(flags=[other.url])
+    channel = proxy.connect(receive_buffer=65536).channel()
+    channel.consume(queue, no_ack=True)
+    received = channel.deliveries(10)
+    proxy.control("drain", (relay if relay.sent("basic.consume") else other).url)
+    received += channel.deliveries(len(bodies) - 10)
+    assert [delivery.body[:8] for delivery in received] == [body[:8] for body in bodies]
+    eventually(lambda: relay.sent("basic.consume") and other.sent("basic.consume"))
+    assert proxy.metric("amqplug_no_ack_gaps_total") == 0
+
+
 def test_drain_moves_clients_and_undo_brings_the_node_back(start_proxy, relay, make_relay, node, queue):
     other = make_relay(node.port)
     proxy = start_proxy("[pool]", flags=[other.url])

@@ -2,7 +2,8 @@
 
 import pytest
 
-from harness import ConnectionClosed, Disconnected, eventually
+from harness import Closed, ConnectionClosed, Disconnected, eventually, unique
+from harness.outage import receives
 
 SHARING = "[pool]\nshare_consumers = true\n"
 
@@ -64,3 +65,34 @@ def test_one_that_overruns_its_buffer_is_disconnected_and_requeued(start_proxy, 
     assert channel.delivery().body == b"still here" and link.open
     with pytest.raises((ConnectionClosed, Disconnected)):
         stuck.deliveries(201)
+
+
+def test_an_auto_delete_queue_is_not_emptied_by_a_move(start_proxy, node, queue):
+    channel = start_proxy(SHARING).connect().channel()
+    jobs = channel.declare(unique("queue"), auto_delete=True)
+    node.fill(jobs, [b"job"] * 5)
+    channel.consume(jobs, prefetch=1)
+    held = channel.delivery()
+    channel.call("basic.get", queue=queue)
+    for _ in range(4):
+        channel.ack(held)
+        held = channel.delivery()
+        assert not held.redelivered
+
+
+@pytest.mark.both_brokers
+@pytest.mark.parametrize("mistake", ["a name that cannot be quoted", "a nack on a stream"])
+def test_what_can_end_a_connection_stays_off_the_consumers_link(start_proxy, relay, node, queue, make_queue, mistake):
+    proxy = start_proxy(SHARING)
+    neighbour, link = consume(proxy, relay, queue, 1)
+    channel = proxy.connect().channel()
+    if mistake == "a nack on a stream":
+        channel.consume(stream := make_queue("stream"), prefetch=1)
+        node.fill(stream, [b"first", b"second"])
+        channel.send("basic.nack", delivery_tag=channel.delivery().delivery_tag)
+        assert channel.delivery().body == b"second"
+    else:
+        with pytest.raises(Closed):
+            channel.consume("é" * 120, prefetch=1)
+    receives(neighbour, node, queue)
+    assert link.open

@@ -7,7 +7,7 @@ import pytest
 from harness import ChannelClosed, ConnectionClosed, eventually, unique
 from harness.codec import Raw
 from harness.outage import begin_outage, is_undisturbed, receives, round_trip
-from harness.puppet import TRACE, WHOLE, fields, methods, reply, rule, script, seen, table, traced
+from harness.puppet import ROUTE, TRACE, WHOLE, fields, methods, reply, rule, script, seen, table, traced
 
 NO_DEDUP = '[[plugin]]\nname = "close-dedup"\nenabled = false\n'
 NO_RECONNECT = '[[plugin]]\nname = "reconnect"\nenabled = false\n'
@@ -121,7 +121,7 @@ def test_methods_are_decoded_and_filtered(start_proxy, queue):
 
 def test_deliveries_and_settlements_are_shown_in_the_clients_numbers(start_proxy, relay, node, queue):
     wanted = methods((60, 80), (60, 90), (60, 120)) + methods((60, 60), direction="ToClient")
-    proxy = start_proxy(TRACE + table(script(methods=wanted)))
+    proxy = start_proxy(TRACE + table(script(methods=wanted, deliveries=ROUTE)))
     channel = proxy.connect().channel()
     channel.consume(queue, consumer_tag="t")
     node.fill(queue, [b"job"])
@@ -132,6 +132,8 @@ def test_deliveries_and_settlements_are_shown_in_the_clients_numbers(start_proxy
     assert channel.delivery().delivery_tag == 3
     channel.send("basic.reject", delivery_tag=3, requeue=True)
     channel.send("basic.ack", delivery_tag=channel.delivery().delivery_tag)
+
+    assert [event["delivery"]["delivery_tag"] for event in seen(proxy, "delivery", 4)] == [1, 2, 3, 4]
 
     def delivered(tag):
         route = {"exchange": "", "routing_key": queue}
@@ -266,6 +268,7 @@ def test_a_plugin_of_ones_own_recovers_a_link(start_proxy, relay, node, queue):
     assert (loss["user"], loss["vhost"]) == ("guest", "/")
     assert "Dropped" in loss["cause"] and (exposure["unacked"], exposure["consumers"]) == (1, 1)
     assert (failures[0]["candidates"], failures[0]["held"]) == ([loss["upstream"]], 1)
+    assert (failures[0]["user"], failures[0]["vhost"]) == (None, None)
     assert failures[1]["attempt"] > failures[0]["attempt"]
     assert (restoration["client"], restoration["consumers"]) == (exposure["client"], 1)
 

@@ -158,7 +158,7 @@ def test_the_cache_drops_its_oldest_entries(cache):
 def test_the_fixture_is_the_component_that_was_released():
     assert (
         hashlib.sha256(FIXTURE.read_bytes()).hexdigest()
-        == "0e5e795485a375df72bc2aecd3f8686c6501187be8ec60276ba70537f21045df"
+        == "8f965cfc254e19ce6087dc93959ff363eff621949b389eb1fba1f68e6ae5ce95"
     )
 
 

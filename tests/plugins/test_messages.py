@@ -145,8 +145,14 @@ def test_deliveries_are_described_changed_and_held(start_proxy, node, queue):
     assert [delivery.body for delivery in channel.deliveries(2)] == [b"first", b"redacted"]
     assert time.monotonic() - start >= 0.45
     got, consumed, _ = (event["delivery"] for event in seen(proxy, "delivery", 3))
-    assert got == {"queue": queue, "consumer_tag": None, "redelivered": False, "no_ack": True}
-    assert consumed == {"queue": queue, "consumer_tag": "mine", "redelivered": False, "no_ack": False}
+    assert got == {"queue": queue, "consumer_tag": None, "delivery_tag": 1, "redelivered": False, "no_ack": True}
+    assert consumed == {
+        "queue": queue,
+        "consumer_tag": "mine",
+        "delivery_tag": 2,
+        "redelivered": False,
+        "no_ack": False,
+    }
 
 
 def test_a_rejected_delivery_is_requeued_or_dead_lettered(start_proxy, node, make_queue):
@@ -200,3 +206,15 @@ def test_rejecting_a_delivery_in_a_transaction_closes_its_channel(start_proxy, n
     with pytest.raises(ChannelClosed, match="406 the puppet says no"):
         channel.delivery()
     eventually(lambda: node.count(queue) == 1)
+
+
+def test_rejecting_a_streams_first_delivery_closes_only_its_channel(start_proxy, relay, node, make_queue):
+    proxy, stream = (
+        start_proxy(table(script(rule("delivery", verdict=reject(406)), deliveries=ROUTE))),
+        make_queue("stream"),
+    )
+    channel = proxy.connect().channel()
+    channel.consume(stream, prefetch=1)
+    node.fill(stream, [b"entry"])
+    assert channel.expect_closed().code == 406
+    assert not relay.sent("basic.reject")

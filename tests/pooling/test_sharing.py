@@ -34,10 +34,12 @@ def test_short_lived_publishers_find_a_channel_open_and_leave_none(start_proxy, 
 
     def visit():
         with proxy.connect() as client:
-            client.channel().publish(queue)
-        return len(relay.sent("channel.open")) > len(relay.sent("basic.publish"))
+            channel = client.channel()
+            before = len(relay.sent())
+            channel.publish(queue)
+        return relay.sent()[before].name == "basic.publish"
 
-    eventually(visit, "a channel is opened ahead of need")
+    eventually(visit, "a publish that no channel.open precedes")
     [link] = relay.links
     eventually(lambda: not link.channels)
     assert link.open and len(link.sent("channel.close")) == len(link.sent("channel.open"))

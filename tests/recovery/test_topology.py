@@ -196,6 +196,43 @@ def test_what_another_client_removed_stays_so(proxy, relay, node):
     assert [(method.name, method.queue) for method in replayed] == [("queue.declare", kept)]
 
 
+def test_a_name_that_was_removed_here_and_made_again_elsewhere_keeps_its_bindings(proxy, relay, node):
+    channel, exchange = proxy.connect().channel(), unique("exchange")
+    channel.call("exchange.delete", exchange=exchange)
+    node.connect().channel().call("exchange.declare", exchange=exchange, type="fanout", durable=True)
+    queue = channel.declare(exclusive=True)
+    channel.call("queue.bind", queue=queue, exchange=exchange)
+    channel.consume(queue)
+    lose_links(proxy, relay)
+    assert announce(node, exchange, "") and channel.delivery().body == b"news"
+    channel.call("exchange.delete", exchange=exchange)
+
+
+def test_binding_other_clients_temporary_queues_costs_nothing_at_a_loss(proxy, relay, node):
+    owner, binder = proxy.connect().channel(), proxy.connect().channel()
+    for _ in range(80):
+        queue = owner.declare(auto_delete=True)
+        binder.call("queue.bind", queue=queue, exchange="amq.direct", arguments={"padding": "x" * 60_000})
+        owner.call("basic.cancel", consumer_tag=owner.consume(queue))
+    lose_links(proxy, relay)
+    assert is_undisturbed(binder) and len(relay.sent("queue.bind")) == 80
+
+
+@pytest.mark.parametrize("config", ["", '[[plugin]]\nname = "reconnect"\nenabled = false'], ids=["held", "closed"])
+def test_the_loss_of_a_quiet_link_leaves_those_who_came_later_alone(start_proxy, relay, queue, config):
+    proxy = start_proxy(config)
+    proxy.connect().channel().consume(queue)
+    others = [proxy.connect().channel() for _ in range(5)]
+    for other in others:
+        other.call("exchange.declare", exchange=unique("exchange"), type="fanout", auto_delete=True)
+        other.close()
+    relay.link_of("basic.consume").cut()
+    proxy.wait_for_metric("amqplug_links_lost_total", 1)
+    proxy.wait_for_metric("amqplug_held_clients", 0)
+    assert len(relay.sent("exchange.declare")) == 5
+    assert all(is_undisturbed(other.client.channel()) for other in others)
+
+
 def test_a_name_that_was_declared_anew_returns_as_it_was_last(proxy, relay, node):
     channel, direct, name = proxy.connect().channel(), node.connect().channel(), unique("name")
 
@@ -224,9 +261,12 @@ def test_a_reply_queue_bound_under_its_name_is_reached_by_both_names(proxy, rela
     channel.consume(inbox, no_ack=True)
     lose_links(proxy, relay)
     channel.publish(queue, b"request", reply_to=inbox)
-    for key in node.take(queue, 1)[0].properties["reply_to"], inbox:
-        assert announce(node, "amq.direct", key)
-        assert channel.delivery().body == b"news"
+    keys = node.take(queue, 1)[0].properties["reply_to"], inbox
+    channel.call("queue.bind", queue=inbox, exchange="amq.topic", routing_key=inbox)
+    for exchange in "amq.direct", "amq.topic":
+        assert all(announce(node, exchange, key) for key in keys) and len(channel.deliveries(2)) == 2
+        channel.call("queue.unbind", queue=inbox, exchange=exchange, routing_key=inbox)
+        assert not any(announce(node, exchange, key) for key in keys)
 
 
 @pytest.mark.parametrize("method", ["queue.declare", "basic.consume"])
@@ -243,6 +283,14 @@ def test_an_exclusive_request_waits_for_its_own_first_copy(proxy, relay, node, q
     eventually(lambda: len(relay.received("channel.close")) >= 2, "several tries")
     ghost.close()
     assert channel.expect().name == f"{method}-ok"
+
+
+def test_any_other_request_is_told_of_a_lock_at_once(proxy, relay, node):
+    channel, queue = proxy.connect().channel(), node.connect().channel().declare(exclusive=True)
+    relay.before(TO_BROKER, "queue.declare", lambda link: link.cut())
+    with pytest.raises(ChannelClosed, match="405"):
+        channel.declare(queue, passive=True)
+    assert len(relay.received("channel.close")) == 1
 
 
 def test_an_idle_clients_queue_returns_when_the_dead_links_are_found_one_by_one(proxy, relay, node, make_queue):

@@ -25,6 +25,8 @@ const CLIENT_PAGE: usize = 1000;
 
 pub struct Proxy {
     flags: Flags,
+    /// As at the start. The default control socket is named after it.
+    first_port: Option<u16>,
     pub current: RefCell<Current>,
     pub workers: Vec<WorkerHandle<Chain>>,
     pub shared: Arc<Shared>,
@@ -64,6 +66,7 @@ impl Proxy {
     ) -> Self {
         Self {
             flags,
+            first_port: current.listening.port(),
             current: RefCell::new(current),
             workers,
             shared,
@@ -116,8 +119,7 @@ impl Proxy {
         ensure!(!self.stopping.get(), "the proxy is shutting down");
 
         let mut ignored = keep_what_needs_a_restart(&self.current.borrow().config, &mut next.config);
-        // The default control socket is named after the port that the proxy started with.
-        if next.config.control_socket.is_none() && next.listening.port() != self.current.borrow().listening.port() {
+        if next.config.control_socket.is_none() && next.listening.port() != self.first_port {
             ignored.push("control.socket");
         }
         logging::configure(next.config.log_level, next.config.log_format);

@@ -26,20 +26,19 @@ fn unknown_toml_key(key: &str, known: &[&str]) -> String {
         let parsed = toml::from_str::<File>(&format!("{header}\n{key:?} = 0"));
         !parsed.is_err_and(|error| error.message().starts_with("unknown field"))
     };
-    let is_slip = known.iter().any(|known| strsim::damerau_levenshtein(key, known) <= 2);
+    if known.iter().any(|known| strsim::damerau_levenshtein(key, known) <= 2) {
+        return unknown("key", key, known);
+    }
     let homes: Vec<_> = TABLES.iter().map(|table| format!("[{table}]")).filter(|header| has_key(header)).collect();
-    let home = if is_slip {
-        return unknown("key", key, known);
-    } else if has_key("") {
-        "at the top, above every table".into()
+    if has_key("") {
+        format!("unknown key `{key}` here; it belongs at the top, above every table")
     } else if !homes.is_empty() {
-        format!("in {}", homes.join(" or "))
+        format!("unknown key `{key}` here; it belongs in {}", homes.join(" or "))
     } else if known.contains(&"config") {
-        return unknown("key", key, known) + "; a plugin's own settings go in its `config`";
+        unknown("key", key, known) + "; a plugin's own settings go in its `config`"
     } else {
-        return unknown("key", key, known);
-    };
-    format!("unknown key `{key}` here; it belongs {home}")
+        unknown("key", key, known)
+    }
 }
 
 /// The parser's own rendering quotes the line, which may hold a password.

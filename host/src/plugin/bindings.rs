@@ -39,6 +39,8 @@ pub struct Delivery<'a> {
     pub queue: &'a str,
     #[component(name = "consumer-tag")]
     pub consumer_tag: Option<&'a str>,
+    #[component(name = "delivery-tag")]
+    pub delivery_tag: u64,
     pub redelivered: bool,
     #[component(name = "no-ack")]
     pub no_ack: bool,

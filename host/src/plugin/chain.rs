@@ -173,8 +173,10 @@ impl Policy for Chain {
                     None => guest.on_publish(message),
                     Some(delivery) => {
                         let (queue, tag) = (text(delivery.queue), delivery.consumer_tag.map(text));
-                        let (redelivered, no_ack) = (delivery.redelivered, delivery.no_ack);
-                        let delivery = Delivery { queue: &queue, consumer_tag: tag.as_deref(), redelivered, no_ack };
+                        let (delivery_tag, redelivered, no_ack) =
+                            (delivery.delivery_tag, delivery.redelivered, delivery.no_ack);
+                        let delivery =
+                            Delivery { queue: &queue, consumer_tag: tag.as_deref(), delivery_tag, redelivered, no_ack };
                         guest.on_delivery(message, delivery)
                     }
                 })

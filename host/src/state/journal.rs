@@ -1,8 +1,9 @@
 //! The topology that a client declared and a broker would forget, kept so it can be declared again.
 //! Names are the client's own; `broker_name` gives a server-named queue's current one.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use super::Time;
 use super::policy::QueueTraits;
 use crate::frame::{Method, Table, flag};
 
@@ -11,17 +12,29 @@ pub type Name = Box<[u8]>;
 /// About 20,000 ordinary entries. Past it the client cannot be recovered.
 const MOST_BYTES: usize = 4 * 1024 * 1024;
 const ENTRY_BYTES: usize = 160;
+const MOST_BORROWED: usize = 256;
 
 #[derive(Default)]
 pub struct Journal {
     queues: BTreeMap<Name, Queue>,
     exchanges: BTreeMap<Name, Exchange>,
     bindings: BTreeSet<Binding>,
+    /// Those of `bindings` that are kept only for another client's queue, the oldest first. We do not
+    /// see such a queue go, so they make way for newer ones.
+    borrowed: VecDeque<Binding>,
+    pub since: Time,
     /// From the broker's name to the client's.
     renamed: BTreeMap<Name, Name>,
     bytes: usize,
     /// Something was left out.
     pub overflowed: bool,
+}
+
+/// Which ends of a binding any client has declared such that a broker would forget them.
+#[derive(Clone, Copy, Default)]
+pub struct FragileEnds {
+    pub exchange: bool,
+    pub queue: bool,
 }
 
 struct Queue {
@@ -99,6 +112,10 @@ fn weight(parts: &[&[u8]]) -> usize {
 }
 
 impl Journal {
+    pub fn new(since: Time) -> Box<Self> {
+        Box::new(Self { since, ..Self::default() })
+    }
+
     /// Whether `request` would be the first entry of an empty journal.
     pub fn starts_with(request: Method) -> bool {
         let fragile = |flags: u8, ends_early: u8| {
@@ -111,9 +128,8 @@ impl Journal {
         }
     }
 
-    /// Notes a request that the broker has granted. `has_fragile_end` if it binds something that
-    /// any client declared and a broker would forget.
-    pub fn record(&mut self, request: Method, reply: Method, has_fragile_end: bool) {
+    /// Notes a request that the broker has granted.
+    pub fn record(&mut self, request: Method, reply: Method, fragile: FragileEnds) {
         if !self.overflowed {
             self.revise(request);
         }
@@ -135,7 +151,7 @@ impl Journal {
                 self.exchanges.extend(admitted.then(|| (exchange.into(), entry)));
             }
             (Method::QueueBind { .. } | Method::ExchangeBind { .. }, _) => {
-                Binding::of(request).into_iter().for_each(|binding| self.bind(binding, has_fragile_end));
+                Binding::of(request).into_iter().for_each(|binding| self.bind(binding, fragile));
             }
             (Method::QueueUnbind { .. } | Method::ExchangeUnbind { .. }, _) => {
                 Binding::of(request).iter().for_each(|binding| self.unbind(binding));
@@ -179,19 +195,39 @@ impl Journal {
     }
 
     /// A binding between two lasting things lasts by itself.
-    fn bind(&mut self, binding: Binding, has_fragile_end: bool) {
-        let fragile = has_fragile_end
+    fn bind(&mut self, binding: Binding, fragile: FragileEnds) {
+        let is_own = fragile.exchange
             || self.exchanges.contains_key(&binding.source)
             || if binding.to_queue {
                 self.queues.contains_key(&binding.destination)
             } else {
                 self.exchanges.contains_key(&binding.destination)
             };
-        if fragile && !self.bindings.contains(&binding) && self.admit(binding.weight()) {
+        if !(is_own || fragile.queue) || self.bindings.contains(&binding) {
+            return;
+        }
+        while (self.borrowed.len() >= MOST_BORROWED || self.bytes > MOST_BYTES / 2)
+            && let Some(oldest) = self.borrowed.pop_front()
+        {
+            self.unbind(&oldest);
+        }
+        if self.admit(binding.weight()) {
+            self.borrowed.extend((!is_own).then(|| binding.clone()));
             if let Some(source) = self.exchanges.get_mut(&binding.source) {
                 source.bindings += 1;
             }
             self.bindings.insert(binding);
+        }
+    }
+
+    /// Keeps the bindings of only those queues of other clients that pass `is_used`.
+    pub fn prune_borrowed(&mut self, is_used: impl Fn(&[u8]) -> bool) {
+        for binding in std::mem::take(&mut self.borrowed) {
+            if is_used(&binding.destination) || self.queues.contains_key(&binding.destination) {
+                self.borrowed.push_back(binding);
+            } else {
+                self.unbind(&binding);
+            }
         }
     }
 
@@ -206,6 +242,7 @@ impl Journal {
                 continue;
             }
             self.bytes -= binding.weight();
+            self.borrowed.retain(|other| *other != binding);
             let Some(source) = self.exchanges.get_mut(&binding.source) else { continue };
             source.bindings = source.bindings.saturating_sub(1);
             if source.bindings == 0 && source.flags & flag::EXCHANGE_AUTO_DELETE != 0 {

@@ -63,6 +63,11 @@ impl Ledger {
         self.runs.len()
     }
 
+    /// The tag that `skip` or `issue` would give.
+    pub fn next(&self) -> u64 {
+        self.last + 1
+    }
+
     /// The client's next tag, for something that will not be settled.
     #[inline]
     pub fn skip(&mut self) -> u64 {

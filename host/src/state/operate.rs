@@ -82,6 +82,10 @@ impl<P: Policy> Core<P> {
         self.settings = settings;
         for client in self.census.clients.keys().collect::<Vec<_>>() {
             self.resume_reading(client);
+            // Another group may be other brokers, which have none of what it has done.
+            if self.pool_of(client).is_some_and(|pool| self.settings.group(&pool.login.group).is_none()) {
+                self.give_up(client, &Notice::general(code::CONNECTION_FORCED, "its upstream group was removed"));
+            }
         }
         self.drain_upstreams();
     }

@@ -159,6 +159,7 @@ pub struct MessageEvent<'a> {
 pub struct Delivery<'a> {
     pub queue: &'a [u8],
     pub consumer_tag: Option<&'a [u8]>,
+    pub delivery_tag: u64,
     pub redelivered: bool,
     pub no_ack: bool,
 }
@@ -278,6 +279,8 @@ pub struct RecoveryPlan {
 pub struct DialFailure<'a> {
     pub upstream: &'a str,
     pub candidates: Vec<&'a str>,
+    pub user: Option<&'a str>,
+    pub vhost: Option<&'a str>,
     pub cause: &'a Cause,
     pub attempt: u32,
     pub held: u32,

@@ -100,12 +100,12 @@ impl Fates {
         }
     }
 
-    pub fn learn(&self, vhost: &str, entry: &Entry, fate: Fate) {
-        self.like(entry).learn(vhost, entry, fate);
+    pub fn learn(&self, (group, vhost): (&str, &str), entry: &Entry, fate: Fate) {
+        self.like(entry).learn(vhost, (group, entry), fate);
     }
 
-    pub fn of(&self, vhost: &str, entry: &Entry) -> Fate {
-        self.like(entry).traits(vhost, entry)
+    pub fn of(&self, (group, vhost): (&str, &str), entry: &Entry) -> Fate {
+        self.like(entry).traits(vhost, (group, entry))
     }
 }
 

@@ -153,7 +153,10 @@ impl<'a> Request<'a> {
             Method::QueuePurge(queue) => vec![Self::on_queue(Operation::Purge, queue)],
             Method::BasicConsume(consume) => vec![Self::on_queue(Operation::Consume, &consume.queue)],
             Method::BasicGet(get) => vec![Self::on_queue(Operation::Consume, &get.queue)],
-            Method::BasicQos(_)
+            Method::QueueDeclareOk(_)
+            | Method::BasicQos(_)
+            | Method::BasicCancel(_)
+            | Method::BasicReturn(_)
             | Method::BasicPublish(_)
             | Method::BasicDeliver(_)
             | Method::BasicAck(_)

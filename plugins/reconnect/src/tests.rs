@@ -29,7 +29,15 @@ fn loss(cause: Cause) -> Loss {
 }
 
 fn failure(cause: Cause, attempt: u32) -> DialFailure {
-    DialFailure { upstream: "a:5672".into(), candidates: vec!["a:5672".into()], cause, attempt, held: 1 }
+    DialFailure {
+        upstream: "a:5672".into(),
+        candidates: vec!["a:5672".into()],
+        user: None,
+        vhost: None,
+        cause,
+        attempt,
+        held: 1,
+    }
 }
 
 #[test]

@@ -69,7 +69,7 @@ pub use bindings::channels::exports::amqplug::plugin::channels::{
 pub use bindings::clients::exports::amqplug::plugin::clients::LoginVerdict;
 pub use bindings::frames::exports::amqplug::plugin::frames::{
     Binding, Consume, Deliver, ExchangeDeclare, ExchangeDelete, Get, Method, MethodEvent, MethodVerdict, Publish, Qos,
-    QueueDeclare, QueueDelete, Settlement,
+    QueueDeclare, QueueDeclareOk, QueueDelete, Returned, Settlement,
 };
 pub use bindings::links::exports::amqplug::plugin::links::{
     Cause, DialFailure, DialPlan, DialVerdict, Exposure, Loss, Recovery, Restoration,

@@ -157,6 +157,7 @@ tables! {
     Message {
         exchange: String, routing_key: String, body: Option<toml::Value>, size: Option<u32>, properties: Properties,
         headers: Option<Table>, queue: String, consumer_tag: Option<String>, redelivered: bool, no_ack: bool,
+        delivery_tag: Option<u64>,
     }
     Properties {
         content_type: Option<String>, content_encoding: Option<String>, delivery_mode: Option<u8>, priority: Option<u8>,
@@ -170,6 +171,7 @@ tables! {
         tag: String, passive: bool, durable: bool, auto_delete: bool, internal: bool, exclusive: bool, no_ack: bool,
         global: bool, prefetch: u16, arguments: Table, if_unused: bool, if_empty: bool, mandatory: bool,
         consumer_tag: String, delivery_tag: u64, redelivered: bool, multiple: bool, requeue: bool,
+        messages: u32, consumers: u32, code: u16, text: String,
     }
     Close { origin: Origin, state: State, code: Option<u16>, text: String }
     Cancel { tag: String, queue: String }
@@ -180,7 +182,7 @@ tables! {
     }
     DialFailed {
         upstream: Option<String>, candidates: Vec<String>, cause: Cause, code: Option<u16>, text: String,
-        attempt: Option<u32>, held: Option<u32>,
+        attempt: Option<u32>, held: Option<u32>, user: Option<String>, vhost: Option<String>,
     }
     Restored { pause: Option<Span>, consumers: u32, consumers_lost: u32 }
     Tick { clients: Vec<Client>, consumers: Vec<Consumer> }

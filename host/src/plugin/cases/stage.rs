@@ -76,7 +76,13 @@ impl Stage {
             Event::Delivery(given) => {
                 let (queue, consumer_tag) =
                     (short(&given.queue)?, given.consumer_tag.as_deref().map(short).transpose()?);
-                let delivery = Delivery { queue, consumer_tag, redelivered: given.redelivered, no_ack: given.no_ack };
+                let delivery = Delivery {
+                    queue,
+                    consumer_tag,
+                    delivery_tag: given.delivery_tag.unwrap_or(1),
+                    redelivered: given.redelivered,
+                    no_ack: given.no_ack,
+                };
                 self.message(case, given, Some(delivery))?
             }
             Event::Close(given) => self.close(case, given),
@@ -117,6 +123,8 @@ impl Stage {
                     upstream,
                     candidates: if candidates.is_empty() { vec![upstream] } else { candidates },
                     cause: &cause(given.cause, given.code, &given.text),
+                    user: given.user.as_deref(),
+                    vhost: given.vhost.as_deref(),
                     attempt: given.attempt.unwrap_or(1),
                     held: given.held.unwrap_or(1),
                 }))

@@ -135,6 +135,13 @@ pub fn method(given: &format::Method) -> Result<Vec<u8>> {
             let (tag, flags) = (short(&given.consumer_tag)?, bits(&[(flag::REDELIVERED, given.redelivered)]));
             Method::BasicDeliver { tag, delivery_tag, flags, exchange, routing_key }
         }
+        MethodId::QUEUE_DECLARE_OK => {
+            Method::QueueDeclareOk { queue, messages: given.messages, consumers: given.consumers }
+        }
+        MethodId::BASIC_CANCEL => Method::BasicCancel { tag: short(&given.tag)?, flags },
+        MethodId::BASIC_RETURN => {
+            Method::BasicReturn { code: given.code, text: short(&given.text)?, exchange, routing_key }
+        }
         MethodId::BASIC_ACK => Method::BasicAck { delivery_tag, flags: bits(&[multiple]) },
         MethodId::BASIC_NACK => {
             Method::BasicNack { delivery_tag, flags: bits(&[multiple, (flag::NACK_REQUEUE, given.requeue)]) }

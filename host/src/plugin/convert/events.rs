@@ -88,6 +88,8 @@ pub fn dial_failure(failure: &DialFailure) -> links::DialFailure {
     links::DialFailure {
         upstream: failure.upstream.into(),
         candidates: failure.candidates.iter().map(|&upstream| upstream.into()).collect(),
+        user: failure.user.map(String::from),
+        vhost: failure.vhost.map(String::from),
         cause: cause(failure.cause),
         attempt: failure.attempt,
         held: failure.held,

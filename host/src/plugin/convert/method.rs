@@ -73,6 +73,9 @@ fn decode_method(payload: &[u8]) -> frames::Method {
             if_unused: flags & flag::IF_UNUSED != 0,
             if_empty: flags & flag::QUEUE_IF_EMPTY != 0,
         }),
+        Ok(Method::QueueDeclareOk { queue, messages, consumers }) => {
+            frames::Method::QueueDeclareOk(frames::QueueDeclareOk { queue: owned(queue), messages, consumers })
+        }
         Ok(Method::QueuePurge { queue, .. }) => frames::Method::QueuePurge(owned(queue)),
         Ok(Method::QueueBind { queue, exchange, routing_key, arguments, .. }) => {
             frames::Method::QueueBind(binding(queue, exchange, routing_key, arguments))
@@ -100,6 +103,14 @@ fn decode_method(payload: &[u8]) -> frames::Method {
                 exchange: owned(exchange),
                 routing_key: owned(routing_key),
                 mandatory: flags & flag::PUBLISH_MANDATORY != 0,
+            })
+        }
+        Ok(Method::BasicCancel { tag, .. }) => frames::Method::BasicCancel(owned(tag)),
+        Ok(Method::BasicReturn { code, text, exchange, routing_key }) => {
+            frames::Method::BasicReturn(frames::Returned {
+                reply: types::Reply { code, text: owned(text) },
+                exchange: owned(exchange),
+                routing_key: owned(routing_key),
             })
         }
         Ok(Method::BasicDeliver { tag, delivery_tag, flags, exchange, routing_key }) => {

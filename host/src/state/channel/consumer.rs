@@ -8,7 +8,7 @@ use crate::state::link::Awaited;
 use crate::state::policy::{CancelEvent, CloseOrigin, QueueTraits, Reply};
 use crate::state::timers::Timer;
 use crate::state::toll::Harm;
-use crate::state::{ChannelId, ConsumerId, Core, Policy, Time, Work};
+use crate::state::{ChannelId, ConsumerId, Core, LaneId, Policy, Time, Work};
 
 const STREAM_OFFSET: &str = "x-stream-offset";
 
@@ -110,13 +110,11 @@ impl<P: Policy> Core<P> {
         if let Some(&twin) = self.census.channels[id].consumers.get(tag) {
             self.remove_consumer(twin);
         }
+        let mut traits = self.queue_traits(self.census.channels[id].client, queue);
         let channel = &mut self.census.channels[id];
         let client = &mut self.census.clients[channel.client];
-        let mut traits = self.shared.known_queues.traits(&client.info.vhost, queue);
         if let Some(journal) = &mut client.journal {
             journal.consumer_started(queue);
-            let own = journal.traits(queue);
-            (traits.auto_delete, traits.exclusive) = (traits.auto_delete || own.auto_delete, own.exclusive);
         }
         traits.stream |= arguments.get(STREAM_OFFSET).is_some();
         self.census.last_consumer += 1;
@@ -234,12 +232,33 @@ impl<P: Policy> Core<P> {
         self.census.channels[id].busy = true;
     }
 
+    /// Before a planned close: the broker would go on sending what it never sends again.
+    pub(in crate::state) fn suspend_no_ack_consumers(&mut self, id: ChannelId, lane: LaneId) {
+        let channel = &self.census.channels[id];
+        if channel.consuming_lane() != Some(lane) || channel.tx_dirty || !self.lanes[lane].pending.is_empty() {
+            return;
+        }
+        for consumer_id in self.consumers_of(id) {
+            let consumer = &self.census.consumers[consumer_id];
+            if consumer.no_ack() && consumer.state == ConsumerState::Live && *consumer.queue != *REPLY_TO {
+                let tag = consumer.tag.clone();
+                self.send_request(lane, &Method::BasicCancel { tag: &tag, flags: 0 }, Awaited::Suspend(consumer_id));
+                self.census.channels[id].busy = true;
+            }
+        }
+    }
+
     /// The broker has answered a chore.
     pub(in crate::state) fn chore_done(&mut self, id: ChannelId, awaited: Awaited) {
         self.census.channels[id].busy = false;
         self.work.push_back(Work::Channel(id));
         match awaited {
             Awaited::Cancel(consumer) => self.consumer_cancelled(consumer, true),
+            Awaited::Suspend(consumer)
+                if self.census.consumers.get(consumer).is_some_and(|it| it.state == ConsumerState::Live) =>
+            {
+                self.set_consumer_state(consumer, ConsumerState::Detached);
+            }
             Awaited::Consume(consumer) => {
                 if let Some(consumer) = self.census.consumers.get_mut(consumer) {
                     (consumer.troubled_since, consumer.progress_at) = (None, self.now);

@@ -48,6 +48,9 @@ impl<P: Policy> Core<P> {
                 return None;
             }
             Ruling::Reject { reply, requeue } => {
+                if let Some(consumer) = arrival.consumer.and_then(|id| self.census.consumers.get_mut(id)) {
+                    consumer.note_delivery(content.properties);
+                }
                 self.reject_delivery(id, lane, arrival, reply, requeue);
                 return None;
             }
@@ -114,12 +117,12 @@ impl<P: Policy> Core<P> {
             }
         };
         let route = method.route_mut().map_or((&[][..], &[][..]), |(exchange, key)| (*exchange, *key));
-        let redelivered = flags & flag::REDELIVERED != 0;
+        let (delivery_tag, redelivered) = (self.census.channels[id].unacked.next(), flags & flag::REDELIVERED != 0);
         self.vet_message(
             id,
             content,
             route,
-            Some(Delivery { queue: &queue, consumer_tag, redelivered, no_ack: arrival.no_ack }),
+            Some(Delivery { queue: &queue, consumer_tag, delivery_tag, redelivered, no_ack: arrival.no_ack }),
         )
     }
 

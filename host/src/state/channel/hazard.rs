@@ -56,7 +56,7 @@ pub(super) fn names_unquotable(method: Method) -> bool {
 }
 
 /// RabbitMQ 4.2 crashes on cutting an error's text to 255 bytes if that text is not ASCII.
-fn is_unquotable(bytes: &[u8]) -> bool {
+pub(super) fn is_unquotable(bytes: &[u8]) -> bool {
     bytes.len() > SAFE_TO_QUOTE && !bytes.is_ascii()
 }
 

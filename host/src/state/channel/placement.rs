@@ -6,6 +6,7 @@ use super::{Mode, hazard};
 use crate::frame::{Method, MethodId, code, flag};
 use crate::state::client::Notice;
 use crate::state::link::{Class, Owner, Role};
+use crate::state::policy::QueueTraits;
 use crate::state::pool::Shape;
 use crate::state::timers::Timer;
 use crate::state::{ChannelId, ClientId, Core, LaneId, Policy, Time, Work};
@@ -86,7 +87,11 @@ impl<P: Policy> Core<P> {
             | Method::ChannelFlow { .. }
             | Method::AccessRequest { .. } => None,
             Method::BasicCancel { .. } if channel.side_lane.is_some() => None,
-            Method::BasicConsume { flags, arguments, .. } if self.may_share_consumer(id, flags, arguments.0) => None,
+            Method::BasicConsume { queue, flags, arguments, .. }
+                if self.may_share_consumer(id, queue, flags, arguments.0) =>
+            {
+                None
+            }
             Method::BasicConsume { .. } | Method::BasicRecover { .. } => Some(Pin::Consume),
             Method::BasicGet { .. } => Some(Pin::Get),
             Method::TxSelect {} => Some(Pin::Transaction),
@@ -99,10 +104,14 @@ impl<P: Policy> Core<P> {
         }
     }
 
-    /// Its prefetch bounds what it can be sent, and it has no argument for the broker to choke on.
-    fn may_share_consumer(&self, id: ChannelId, flags: u8, arguments: &[u8]) -> bool {
+    /// Its prefetch bounds what it can be sent, the broker has nothing to choke on, and its queue would
+    /// outlive a move to a private link.
+    fn may_share_consumer(&self, id: ChannelId, queue: &[u8], flags: u8, arguments: &[u8]) -> bool {
         let channel = &self.census.channels[id];
         self.settings.pool.share_consumers
+            && channel.pin != Some(Pin::Suspect)
+            && !hazard::is_unquotable(queue)
+            && self.queue_traits(channel.client, queue) == QueueTraits::default()
             && (channel.side_lane.is_some() || !channel.pin.is_some_and(Pin::lasts))
             && flags & flag::CONSUME_NO_ACK == 0
             && arguments.is_empty()

@@ -46,6 +46,17 @@ impl Request {
             && self.method().and_then(Method::queue) != Some(REPLY_TO)
     }
 
+    /// It takes a lock on a queue.
+    pub fn is_exclusive(&self) -> bool {
+        match self.method() {
+            Some(Method::QueueDeclare { flags, .. }) => {
+                flags & (flag::PASSIVE | flag::QUEUE_EXCLUSIVE) == flag::QUEUE_EXCLUSIVE
+            }
+            Some(Method::BasicConsume { flags, .. }) => flags & flag::CONSUME_EXCLUSIVE != 0,
+            _ => false,
+        }
+    }
+
     /// Whether doing it twice is as good as doing it once.
     pub fn is_repeatable(&self) -> bool {
         match self.method() {
@@ -81,7 +92,15 @@ impl<P: Policy> Core<P> {
         }
         let alias = method.queue().and_then(|queue| self.broker_name(id, queue));
         if let (Some(queue), Some(alias)) = (method.queue_mut(), &alias) {
-            *queue = alias;
+            let name = std::mem::replace(queue, alias);
+            // Replies to a queue that is bound under its own name now come to its new one as well.
+            let mut twin = method;
+            if let Method::QueueBind { routing_key, .. } | Method::QueueUnbind { routing_key, .. } = &mut twin
+                && *routing_key == name
+            {
+                *routing_key = alias;
+                self.send_request(lane, &twin, Awaited::Routine);
+            }
         }
         self.send_request(lane, &method, Awaited::Client);
         self.census.channels[id].request = Some(Box::new(request));

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::Mode;
+use super::{Mode, Pin};
 use crate::frame::{Method, MethodId, code, flag};
 use crate::state::client::Notice;
 use crate::state::ledger::{Run, Side};
@@ -59,6 +59,11 @@ impl<P: Policy> Core<P> {
         {
             return None;
         }
+        if settlement.id != MethodId::BASIC_ACK && self.shares_a_stream(id) {
+            // On 3.10 this would end the link. After the move its tag is a stale one.
+            self.pin(id, Pin::Consume);
+            self.evict_shared_consumers(id);
+        }
         let (channel, multiple) = (&mut self.census.channels[id], settlement.is_multiple());
         let everything = multiple && settlement.tag == 0;
         let in_transaction = channel.mode == Mode::Transaction;
@@ -94,6 +99,11 @@ impl<P: Policy> Core<P> {
         let lane = channel.consuming_lane()?;
         self.send_settlement(lane, &settlement.with_tag(highest.last(Side::Broker)));
         None
+    }
+
+    fn shares_a_stream(&self, id: ChannelId) -> bool {
+        let channel = &self.census.channels[id];
+        channel.side_lane.is_some() && channel.consumers.values().any(|&id| self.census.consumers[id].traits.stream)
     }
 
     pub(super) fn commit(&mut self, id: ChannelId) {

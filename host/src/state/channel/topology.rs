@@ -2,30 +2,48 @@
 
 use super::Pin;
 use crate::frame::{Method, flag};
-use crate::state::journal::{self, Binding, Entry, Journal};
+use crate::state::journal::{self, Binding, Entry, FragileEnds, Journal};
+use crate::state::policy::QueueTraits;
 use crate::state::pool::Shape;
 use crate::state::shared::Fate;
-use crate::state::{ChannelId, Core, Policy};
+use crate::state::{ChannelId, ClientId, Core, Policy};
 
 impl<P: Policy> Core<P> {
+    pub(super) fn queue_traits(&self, client: ClientId, queue: &[u8]) -> QueueTraits {
+        let client = &self.census.clients[client];
+        let known = self.shared.known_queues.traits(&client.info.vhost, queue);
+        let own = client.journal.as_ref().map(|journal| journal.traits(queue)).unwrap_or_default();
+        QueueTraits { auto_delete: known.auto_delete || own.auto_delete, exclusive: own.exclusive, ..known }
+    }
+
     pub(super) fn record_topology(&mut self, id: ChannelId, asked: Method, answer: Method) {
         let client = &mut self.census.clients[self.census.channels[id].client];
-        let (fates, vhost) = (&self.shared.fates, &client.info.vhost);
-        if let (Some(shape), Some(pool)) = (Shape::of(asked), client.pool) {
-            self.pools[pool].note_tried(shape);
+        let Some(pool) = client.pool.map(|pool| &mut self.pools[pool]) else { return };
+        if let Some(shape) = Shape::of(asked) {
+            pool.note_tried(shape);
         }
         if let (Method::QueueDeclare { flags, arguments, .. }, Method::QueueDeclareOk { queue, .. }) = (asked, answer)
             && flags & (flag::PASSIVE | flag::QUEUE_EXCLUSIVE) == 0
         {
-            self.shared.known_queues.learn(vhost, queue, journal::traits_of(flags, arguments));
+            self.shared.known_queues.learn(&client.info.vhost, queue, journal::traits_of(flags, arguments));
         }
         let Some((entry, fate)) = fate_after(asked, answer) else { return };
-        fates.learn(vhost, &entry, fate);
-        let has_fragile_end = fate != Fate::Removed && entry.ends().any(|end| fates.of(vhost, &end) == Fate::Fragile);
-        if client.journal.is_some() || Journal::starts_with(asked) || has_fragile_end {
-            let journal = client.journal.get_or_insert_default();
+        let (fates, place) = (&self.shared.fates, (&*pool.login.group, &*client.info.vhost));
+        fates.learn(place, &entry, fate);
+        let mut fragile = FragileEnds::default();
+        for end in entry.ends().filter(|_| fate != Fate::Removed) {
+            match (fates.of(place, &end), &end) {
+                // The bind shows that it has been made again, somewhere else.
+                (Fate::Removed, _) => fates.learn(place, &end, Fate::Unknown),
+                (Fate::Fragile, Entry::Queue(_)) => fragile.queue = true,
+                (Fate::Fragile, _) => fragile.exchange = true,
+                (Fate::Unknown, _) => {}
+            }
+        }
+        if client.journal.is_some() || Journal::starts_with(asked) || fragile.queue || fragile.exchange {
+            let journal = client.journal.get_or_insert_with(|| Journal::new(self.now));
             let overflowed = journal.overflowed;
-            journal.record(asked, answer, has_fragile_end);
+            journal.record(asked, answer, fragile);
             if journal.overflowed && !overflowed {
                 tracing::warn!(client = client.info.id, "too much transient topology; this client cannot be recovered");
                 self.pin_all(self.census.channels[id].client, Pin::Connection);

@@ -84,7 +84,7 @@ impl<P: Policy> Core<P> {
             return self.is_refused(id, direction, payload);
         }
         let mut shown = Vec::new();
-        retag(payload, self.census.channels[id].unacked.last + 1, &mut shown);
+        retag(payload, self.census.channels[id].unacked.next(), &mut shown);
         self.is_refused(id, direction, &shown)
     }
 

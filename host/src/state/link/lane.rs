@@ -44,6 +44,8 @@ pub enum Awaited {
     Client,
     Consume(ConsumerId),
     Cancel(ConsumerId),
+    /// A cancel, after which the consumer is to be attached again.
+    Suspend(ConsumerId),
     Errand,
 }
 

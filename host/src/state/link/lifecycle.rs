@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::{Class, LinkState, Role};
+use super::{Awaited, Class, LaneState, LinkState, Role};
 use crate::frame::{Method, MethodId, code};
 use crate::state::client::Notice;
 use crate::state::policy::Cause;
@@ -15,6 +15,8 @@ const SILENT_TICKS: u8 = 5;
 const CLOSE_WAIT: Duration = Duration::from_secs(3);
 /// For answers in flight on a link that is being drained.
 const DRAIN_WAIT: Duration = Duration::from_secs(5);
+/// For a client to read on, while no-ack deliveries are still on their way over such a link.
+const READER_WAIT: Duration = Duration::from_secs(60);
 const DRAIN_POLL: Duration = Duration::from_millis(10);
 
 impl<P: Policy> Core<P> {
@@ -204,18 +206,22 @@ impl<P: Policy> Core<P> {
     }
 
     fn advance_drain(&mut self, id: LinkId) {
-        let mut quiet = true;
+        let (mut quiet, mut delivering) = (true, false);
         for lane in self.links[id].lane_ids() {
+            if let (Some(channel), LaneState::Open) = (self.lanes[lane].channel(), self.lanes[lane].state) {
+                self.suspend_no_ack_consumers(channel, lane);
+            }
             self.fence(lane);
             let state = &self.lanes[lane];
-            quiet &= state.state == super::LaneState::Open
+            delivering |= state.pending.iter().any(|pending| matches!(pending.awaited, Awaited::Suspend(_)));
+            quiet &= state.state == LaneState::Open
                 && state.pending.is_empty()
                 && !self.may_buffer_publishes(lane)
                 && state.channel().is_none_or(|channel| !self.has_publishes_in_flight(channel, lane));
         }
         let link = &mut self.links[id];
         // The broker needs its time after an alarm, when it reads what has piled up.
-        if link.blocked {
+        if link.blocked || (delivering && self.now < link.heard_at + READER_WAIT) {
             link.deadline = self.now + DRAIN_WAIT;
         }
         if quiet || self.now >= link.deadline {

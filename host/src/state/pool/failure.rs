@@ -92,7 +92,7 @@ impl<P: Policy> Core<P> {
             }
             self.strand(&stranded, &upstream.name, cause);
         }
-        if let Some(plan) = self.ask_about_dial(&held, &upstream.name, cause, attempt) {
+        if let Some(plan) = self.ask_about_dial(&held, &upstream.name, cause, attempt, false) {
             self.health(&upstream).retry_at = now + plan.after;
         }
     }
@@ -156,7 +156,7 @@ impl<P: Policy> Core<P> {
             }
         }
         self.strand(&stranded, upstream, cause);
-        if let Some(plan) = self.ask_about_dial(&held, upstream, cause, attempt) {
+        if let Some(plan) = self.ask_about_dial(&held, upstream, cause, attempt, true) {
             self.pools[pool_id].retry_at = self.now + plan.after;
         }
     }
@@ -168,10 +168,13 @@ impl<P: Policy> Core<P> {
         upstream: &str,
         cause: &Cause,
         attempt: u32,
+        of_one_login: bool,
     ) -> Option<DialPlan> {
         let candidates = self.candidates(held.first()?.0);
         let candidates = candidates.iter().map(|upstream| upstream.name.as_str()).collect();
-        let failure = DialFailure { upstream, candidates, cause, attempt, held: held.len() as u32 };
+        let login = of_one_login.then(|| &self.census.clients[held[0].1].info);
+        let (user, vhost) = login.map(|info| (&*info.user, &*info.vhost)).unzip();
+        let failure = DialFailure { upstream, candidates, user, vhost, cause, attempt, held: held.len() as u32 };
         match self.policy.dial_failed(&failure) {
             DialVerdict::Pass => None,
             DialVerdict::Retry(plan) => {

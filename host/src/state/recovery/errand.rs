@@ -64,17 +64,21 @@ impl<P: Policy> Core<P> {
         entries.map(Step::Declare).chain(doubtful.map(Step::Probe)).collect()
     }
 
-    /// What another client has deleted or unbound is not to come back.
-    fn forget_removed(&mut self, id: ClientId) {
+    /// What another client has removed is not to come back, nor a binding of another's queue that this
+    /// one does not consume.
+    fn prune_journal(&mut self, id: ClientId) {
+        let consumers = self.client_consumers(id);
         let client = &mut self.census.clients[id];
-        let Some(journal) = &mut client.journal else { return };
-        let is_removed = |entry: &Entry| self.shared.fates.of(&client.info.vhost, entry) == Fate::Removed;
+        let (Some(journal), Some(pool)) = (&mut client.journal, client.pool) else { return };
+        journal.prune_borrowed(|queue| consumers.iter().any(|&id| *self.census.consumers[id].queue == *queue));
+        let place = (&*self.pools[pool].login.group, &*client.info.vhost);
+        let is_removed = |entry: &Entry| self.shared.fates.of(place, entry) == Fate::Removed;
         let removed = journal.entries().filter(|entry| is_removed(entry) || entry.ends().any(|end| is_removed(&end)));
         removed.collect::<Vec<_>>().iter().for_each(|entry| journal.forget(entry));
     }
 
     pub(super) fn start_replay(&mut self, id: ClientId) {
-        self.forget_removed(id);
+        self.prune_journal(id);
         let troubles =
             self.client_consumers(id).into_iter().filter_map(|consumer| self.census.consumers[consumer].troubled_since);
         let not_before = troubles.min().map_or(Time::ZERO, |since| self.next_try(since));
@@ -241,7 +245,9 @@ impl<P: Policy> Core<P> {
             && channel.consumers.is_empty()
             && !channel.ending.sealed
             && self.lanes[lane].awaits(Awaited::Client);
-        let Some(request) = channel.request.as_mut().filter(|request| may_wait && request.losses > 0) else {
+        let Some(request) =
+            channel.request.as_mut().filter(|request| may_wait && request.losses > 0 && request.is_exclusive())
+        else {
             return false;
         };
         let since = *request.locked_since.get_or_insert(self.now);

@@ -1,17 +1,17 @@
 //! The loss of a link: what was at risk, whom the policy holds, and what each channel is told.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::frame::{MethodId, code};
 use crate::state::channel::{Command, ConsumerState, Mode, Pin};
-use crate::state::client::{Notice, Phase};
+use crate::state::client::{Client, Notice, Phase};
 use crate::state::link::{Awaited, LaneState, LinkState, Owner};
 use crate::state::policy::{Cause, ClientInfo, CloseOrigin, DialPlan, Exposure, Loss, Reply};
 use crate::state::toll::Harm;
-use crate::state::{ChannelId, ClientId, Core, LaneId, LinkId, Policy, PoolId, Work};
+use crate::state::{ChannelId, ClientId, Core, LaneId, LinkId, Policy, PoolId, Time, Work};
 
 /// A request that is in flight at this many losses is taken to be their cause.
 const MOST_LOSSES: u8 = 5;
@@ -36,14 +36,17 @@ impl<P: Policy> Core<P> {
         self.work.extend(owner.map(Work::Client));
         exposures
             .extend(owner.filter(|client| !exposures.contains_key(client)).map(|client| (client, Exposure::default())));
-        // Clients without a lane have lost their broker too, and perhaps what they declared.
-        if mistake.is_none() && *cause != Cause::Drained && self.broker_may_have_restarted(id) {
-            let has_no_broker = self.pools[pool].open_links == 0;
-            for (id, client) in &self.census.clients {
-                let is_touched = has_no_broker || (client.journal.is_some() && client.private.is_none());
-                if client.pool == Some(pool) && client.is_present() && is_touched {
-                    exposures.entry(id).or_default();
+        let mut doubtful = BTreeSet::new();
+        if mistake.is_none() && *cause != Cause::Drained {
+            if self.pools[pool].open_links == 0 {
+                // Clients without a lane have lost their broker too, and perhaps what they declared.
+                for (client, _) in self.present_clients(pool) {
+                    exposures.entry(client).or_default();
                 }
+            } else {
+                doubtful = self.may_have_missed_a_restart(id, pool);
+                doubtful.retain(|client| !exposures.contains_key(client));
+                exposures.extend(doubtful.iter().map(|&client| (client, Exposure::default())));
             }
         }
         self.note_loss(id, pool, cause, mistake, owner.is_some());
@@ -60,7 +63,9 @@ impl<P: Policy> Core<P> {
             client.secret.iter_mut().for_each(|secret| secret.link_lost());
         }
         let suspect = mistake.map(|_| Pin::Suspect);
-        if let Some(plan) = self.decide(exposures, &upstream.name, cause, |core| core.strip_lanes(&lanes, suspect)) {
+        if let Some(plan) =
+            self.decide(exposures, &doubtful, &upstream.name, cause, |core| core.strip_lanes(&lanes, suspect))
+        {
             let retry_at = self.after(plan.after.min(self.settings.limits.max_hold));
             if mistake.is_none() && self.health(&upstream).failures == 0 {
                 self.health(&upstream).retry_at = retry_at;
@@ -69,15 +74,29 @@ impl<P: Policy> Core<P> {
         }
     }
 
-    /// No open link of the pool has been with the lost one's broker since that was last heard. After a
-    /// silent restart this holds for the last of the dead links, though new ones are open by then.
-    fn broker_may_have_restarted(&self, lost: LinkId) -> bool {
-        let lost = &self.links[lost];
-        !self.links.values().any(|link| {
-            (link.state, link.pool) == (LinkState::Open, lost.pool)
-                && Arc::ptr_eq(&link.upstream, &lost.upstream)
-                && link.since <= lost.heard_at
-        })
+    fn present_clients(&self, pool: PoolId) -> impl Iterator<Item = (ClientId, &Client)> {
+        self.census.clients.iter().filter(move |(_, client)| client.pool == Some(pool) && client.is_present())
+    }
+
+    /// After a silent restart, new links are open by the time that the last dead one is found. Then no
+    /// link has been with that broker since the lost one last heard from it, and none vouches for what
+    /// was declared before the oldest opened. A client with a lane meets the fate of its own link.
+    fn may_have_missed_a_restart(&self, lost: LinkId, pool: PoolId) -> BTreeSet<ClientId> {
+        let (lost, mut oldest) = (&self.links[lost], Time::MAX);
+        for link in self.links.values().filter(|link| link.state == LinkState::Open && link.pool == Some(pool)) {
+            if Arc::ptr_eq(&link.upstream, &lost.upstream) {
+                oldest = oldest.min(link.since);
+            }
+            if oldest <= lost.heard_at {
+                return BTreeSet::new();
+            }
+        }
+        let is_doubtful = |client: &Client| {
+            client.journal.as_ref().is_some_and(|journal| journal.since < oldest)
+                && client.private.is_none()
+                && client.channels.iter().all(|&(_, channel)| self.census.channels[channel].lanes().next().is_none())
+        };
+        self.present_clients(pool).filter(|(_, client)| is_doubtful(client)).map(|(id, _)| id).collect()
     }
 
     fn note_loss(&mut self, id: LinkId, pool: PoolId, cause: &Cause, mistake: Option<&Reply>, private: bool) {
@@ -95,7 +114,7 @@ impl<P: Policy> Core<P> {
                 if !private {
                     pool.forget_shapes();
                 }
-                if reply.code == code::NOT_ALLOWED && reply.text.contains("channel") {
+                if reply.code == code::NOT_ALLOWED && reply.text.contains("channels opened") {
                     pool.cautious_until = self.now + CAUTIOUS_FOR;
                 }
                 !private
@@ -146,14 +165,15 @@ impl<P: Policy> Core<P> {
                 exposures.insert(id, Exposure::default());
             }
         }
-        self.decide(exposures, upstream, cause, |_| ());
+        self.decide(exposures, &BTreeSet::new(), upstream, cause, |_| ());
     }
 
-    /// Holds the clients that the policy wants held and closes the rest. `strip` runs when those are
-    /// closed, so that they hear of nothing else first.
+    /// Holds the clients that the policy wants held and closes the rest, but for the `doubtful`, who
+    /// may have lost nothing. `strip` runs when they are closed, so that they hear of nothing else first.
     fn decide(
         &mut self,
         exposures: Exposures,
+        doubtful: &BTreeSet<ClientId>,
         upstream: &str,
         cause: &Cause,
         strip: impl FnOnce(&mut Self),
@@ -184,11 +204,12 @@ impl<P: Policy> Core<P> {
             self.policy.link_lost(&Loss { upstream, user, vhost, cause, clients: &offered })
         });
         plan.iter_mut().for_each(|plan| plan.hold.sort_unstable());
-        let (held, closed): (Vec<_>, Vec<_>) = candidates.iter().map(|&(id, _)| id).partition(|&id| {
+        let (held, mut closed): (Vec<_>, Vec<_>) = candidates.iter().map(|&(id, _)| id).partition(|&id| {
             let client = &self.census.clients[id];
             plan.as_ref().is_some_and(|plan| plan.hold.binary_search(&client.info.id).is_ok())
                 && client.journal.as_ref().is_none_or(|journal| !journal.overflowed)
         });
+        closed.retain(|id| !doubtful.contains(id));
         closed.iter().for_each(|&id| self.dismiss(id, &notice));
         strip(self);
         closed.iter().for_each(|&id| self.give_up(id, &notice));

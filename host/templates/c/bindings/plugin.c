@@ -1803,8 +1803,9 @@ uint8_t * __wasm_export_exports_amqplug_plugin_messages_on_delivery(uint8_t * ar
   exports_amqplug_plugin_messages_delivery_t arg15 = (exports_amqplug_plugin_messages_delivery_t) {
     (plugin_string_t) (plugin_string_t) { (uint8_t*)(*((uint8_t **) (arg + (72+34*sizeof(void*))))), (*((size_t*) (arg + (72+35*sizeof(void*))))) },
     (plugin_option_string_t) option13,
-    (bool) (int32_t) *((uint8_t*) (arg + (72+39*sizeof(void*)))),
-    (bool) (int32_t) *((uint8_t*) (arg + (73+39*sizeof(void*)))),
+    (uint64_t) (uint64_t) (*((int64_t*) (arg + (80+38*sizeof(void*))))),
+    (bool) (int32_t) *((uint8_t*) (arg + (88+38*sizeof(void*)))),
+    (bool) (int32_t) *((uint8_t*) (arg + (89+38*sizeof(void*)))),
   };
   exports_amqplug_plugin_messages_message_verdict_t ret;
   exports_amqplug_plugin_messages_on_delivery(&arg14, &arg15, &ret);

@@ -184,13 +184,14 @@ typedef struct amqplug_plugin_views_consumer_t {
   amqplug_plugin_views_consumer_state_t   state;
   uint16_t   prefetch;
   bool   no_ack;
-  // Deliveries that it holds.
+  // Deliveries that it holds. In a transaction it holds them until the commit.
   uint64_t   unacked;
   // Deliveries that it has acked, nacked or rejected.
   uint64_t   settled;
   // How long it has held deliveries and settled none; 0 while it holds none.
   amqplug_plugin_views_millis_t   stalled_for;
-  // What the proxy has seen of the queue. False also where it cannot know.
+  // What the proxy has seen of the queue. False also where it cannot know. A queue whose
+  // deliveries all had an offset is taken for a stream.
   bool   stream;
   bool   auto_delete;
   bool   exclusive;
@@ -316,6 +317,8 @@ typedef struct exports_amqplug_plugin_messages_delivery_t {
   plugin_string_t   queue;
   // None for basic.get.
   plugin_option_string_t   consumer_tag;
+  // As in `frames.deliver`.
+  uint64_t   delivery_tag;
   bool   redelivered;
   bool   no_ack;
 } exports_amqplug_plugin_messages_delivery_t;
@@ -365,6 +368,7 @@ typedef struct exports_amqplug_plugin_messages_message_verdict_t {
 // no-ack delivery has already left its queue, so it is forwarded all the same.
 #define EXPORTS_AMQPLUG_PLUGIN_MESSAGES_MESSAGE_VERDICT_REJECT 2
 // Forward after this long. The channel's later traffic in that direction waits behind it.
+// A shutdown ends the wait.
 #define EXPORTS_AMQPLUG_PLUGIN_MESSAGES_MESSAGE_VERDICT_HOLD 3
 
 typedef amqplug_plugin_types_direction_t exports_amqplug_plugin_lifecycle_direction_t;
@@ -471,7 +475,8 @@ extern bool amqplug_plugin_views_is_shadow(void);
 // Imported Functions from `amqplug:plugin/actions@0.1.0`
 // Cancels a consumer at the broker, requeues what it holds and sends its client basic.cancel.
 // Its late acks are dropped. If the channel is transactional, or the client does not
-// understand basic.cancel, the channel is closed with `reason` instead.
+// understand basic.cancel, the channel is closed with `reason` instead. It is also closed if
+// only the deliveries' offsets say that the queue is a stream.
 extern void amqplug_plugin_actions_cancel_consumer(amqplug_plugin_actions_consumer_ref_t *consumer, amqplug_plugin_actions_reply_t *reason);
 // Attaches a held consumer again if its queue exists. Otherwise it stays held.
 extern void amqplug_plugin_actions_resubscribe_consumer(amqplug_plugin_actions_consumer_ref_t *consumer);

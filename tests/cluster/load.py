@@ -89,7 +89,7 @@ class Load:
             stopped, resumed = max(gaps, key=lambda gap: gap[1] - gap[0])
             ends = sorted(end for start, end in served if start > stopped)
             # A probe can slip through as the failure begins, before the broker stalls the rest as well.
-            stalls = [end for last, end in itertools.pairwise(ends) if last < resumed and end - last > STALL]
+            stalls = [end for last, end in itertools.pairwise(ends) if end - last > STALL and end < resumed + STALL / 4]
             ready = max([ends[0], *stalls])
             pauses.append(Pause(resumed - stopped, max(resumed - ready, 0)))
         return Pause(max(pause.silence for pause in pauses), max(pause.after_ready for pause in pauses))

@@ -39,7 +39,7 @@ def refusal(*arguments, **options):
         (["http://user:hunter2@localhost"], "scheme must be amqp or amqps"),
         (["amqp://user:hunter2@localhost:99999"], "invalid port"),
         (["amqp://user:1/hunter2@localhost"], "unescaped"),
-        (["amqp://user:p@hunter2/word@localhost"], "unescaped"),
+        (["amqp://user:p@hunter2.x/word@localhost"], "unescaped"),
         (["amqp://user:hunter2@a/;amqp://user:hunter2@b/"], "several URLs"),
         (["-l", "no address", URL], "is not a host name"),
         (["check", "--control-socket", "s" * 200, URL], "cannot name a Unix socket"),

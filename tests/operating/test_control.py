@@ -124,7 +124,8 @@ def test_close_ends_one_client(start_proxy, node, queue, passes):
 
 
 @pytest.mark.both_brokers
-def test_a_drain_loses_no_delivery_of_a_no_ack_consumer(start_proxy, relay, make_relay, node, queue):
+@pytest.mark.parametrize("asks", [False, True], ids=["idle", "with an answer behind the deliveries"])
+def test_a_drain_loses_no_delivery_of_a_no_ack_consumer(start_proxy, relay, make_relay, node, queue, asks):
     bodies = [b"%08d" % number * 2000 for number in range(2000)]
     node.fill(queue, bodies)
     other = make_relay(node.port)
@@ -132,11 +133,27 @@ def test_a_drain_loses_no_delivery_of_a_no_ack_consumer(start_proxy, relay, make
     channel = proxy.connect(receive_buffer=65536).channel()
     channel.consume(queue, no_ack=True)
     received = channel.deliveries(10)
-    proxy.control("drain", (relay if relay.sent("basic.consume") else other).url)
+    drained = relay if relay.sent("basic.consume") else other
+    if asks:
+        channel.send("basic.qos", prefetch_count=1)
+        eventually(lambda: drained.sent("basic.qos"))
+    proxy.control("drain", drained.url)
+    eventually(lambda: drained.sent("basic.cancel"))
     received += channel.deliveries(len(bodies) - 10)
     assert [delivery.body[:8] for delivery in received] == [body[:8] for body in bodies]
     eventually(lambda: relay.sent("basic.consume") and other.sent("basic.consume"))
     assert proxy.metric("amqplug_no_ack_gaps_total") == 0
+
+
+def test_a_drain_feeds_an_exclusive_queues_consumer_to_the_last(start_proxy, relay, make_relay, node):
+    other = make_relay(node.port)
+    proxy = start_proxy(flags=[other.url])
+    channel = proxy.connect().channel()
+    channel.consume(channel.declare(exclusive=True), no_ack=True)
+    drained = relay if relay.sent("basic.consume") else other
+    proxy.control("drain", drained.url)
+    proxy.wait_for_metric("amqplug_no_ack_gaps_total", 1)
+    assert not drained.sent("basic.cancel")
 
 
 def test_drain_moves_clients_and_undo_brings_the_node_back(start_proxy, relay, make_relay, node, queue):

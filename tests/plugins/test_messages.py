@@ -208,13 +208,20 @@ def test_rejecting_a_delivery_in_a_transaction_closes_its_channel(start_proxy, n
     eventually(lambda: node.count(queue) == 1)
 
 
-def test_rejecting_a_streams_first_delivery_closes_only_its_channel(start_proxy, relay, node, make_queue):
-    proxy, stream = (
-        start_proxy(table(script(rule("delivery", verdict=reject(406)), deliveries=ROUTE))),
-        make_queue("stream"),
-    )
+def test_a_message_that_was_copied_from_a_stream_can_be_rejected(start_proxy, relay, node, queue):
+    proxy = start_proxy(table(script(rule("delivery", when='"size":4', verdict=reject(406)), deliveries=ROUTE)))
+    node.fill(queue, [b"junk", b"wanted"], headers={"x-stream-offset": 7})
+    channel = proxy.connect().channel()
+    channel.consume(queue, prefetch=1)
+    assert channel.delivery().body == b"wanted" and len(relay.sent("basic.reject")) == 1
+
+
+def test_rejecting_a_streams_delivery_spares_the_consumers_link(start_proxy, relay, node, make_queue, queue):
+    filtering = table(script(rule("delivery", when='"size":4', verdict=reject(406)), deliveries=ROUTE))
+    proxy, stream = start_proxy("pool.share_consumers = true\n" + filtering), make_queue("stream")
+    proxy.connect().channel().consume(queue, prefetch=1)
     channel = proxy.connect().channel()
     channel.consume(stream, prefetch=1)
-    node.fill(stream, [b"entry"])
-    assert channel.expect_closed().code == 406
-    assert not relay.sent("basic.reject")
+    node.fill(stream, [b"junk", b"wanted"])
+    assert channel.delivery().body == b"wanted"
+    assert relay.link_of("basic.consume", queue=queue).open and not relay.sent("basic.reject")

@@ -103,6 +103,17 @@ def test_after_a_close_for_a_mistake_its_author_meets_the_error_alone(proxy, rel
     assert shared.sent("basic.publish") and not private.sent("confirm.select")
 
 
+def test_a_publisher_that_may_have_closed_a_shared_link_stays_off_the_next(proxy, relay, queue, make_bystander):
+    author = proxy.connect().channel(confirm=True)
+    relay.before(TO_BROKER, "basic.publish", lambda link: link.force_close(541, "INTERNAL_ERROR"))
+    author.publish("first try")
+    assert author.confirms() == {1: False}
+    assert author.poll(timeout=1.5) is None
+    bystander = make_bystander(proxy)
+    author.publish_confirmed("second try")
+    assert relay.link_of("basic.publish", routing_key="second try") is not bystander.link
+
+
 def test_after_a_close_for_anothers_mistake_a_request_succeeds(proxy, relay, queue):
     channel = proxy.connect().channel()
     relay.before(TO_BROKER, "queue.bind", lambda link: link.force_close(541, "INTERNAL_ERROR"))

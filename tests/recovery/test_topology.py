@@ -173,6 +173,8 @@ def test_a_binding_of_another_clients_transient_queue_returns(proxy, relay, node
     declarer, worker, key = proxy.connect().channel(), proxy.connect().channel(), unique("key")
     queue = declarer.declare(unique("queue"))
     worker.call("queue.bind", queue=queue, exchange="amq.direct", routing_key=key)
+    for number in range(300):
+        worker.call("queue.bind", queue=queue, exchange="amq.direct", routing_key=f"{key} {number}")
     worker.consume(queue)
     with outage(proxy, relay), node.connect() as direct:
         direct.channel().call("queue.delete", queue=queue)

@@ -58,7 +58,7 @@ impl FromStr for UpstreamUrl {
         }
         let authority = rest.split(['/', '?', '#']).next().unwrap_or(rest);
         // Otherwise a part of the login could be taken for the host, and then logged.
-        let is_plain_host = |host: &str| host.contains(['.', ':']) || host == "localhost";
+        let is_plain_host = |host: &str| host.contains(':') || host == "localhost" || host.parse::<IpAddr>().is_ok();
         let ends_in_host = authority.rsplit_once('@').is_some_and(|(_, host)| is_plain_host(host));
         if rest[authority.len()..].contains('@') && authority.contains(':') && !ends_in_host {
             let problem = "a password or vhost has an unescaped /, ?, # or @; leave both out, as they are ignored";
@@ -104,7 +104,8 @@ mod tests {
     fn only_scheme_host_and_port_count() {
         for (text, name, tls, loopback) in [
             ("amqp://localhost", "localhost:5672", false, true),
-            ("AMQPS://user:p@ss,word@Rabbit.example/v@host?heartbeat=5", "rabbit.example:5671", true, false),
+            ("AMQPS://user:p@ss,word@Rabbit.example:5671/v@host?heartbeat=5", "rabbit.example:5671", true, false),
+            ("amqps://rabbit.example", "rabbit.example:5671", true, false),
             ("amqp://[::1]:5000/", "[::1]:5000", false, true),
             ("amqp://127.1", "127.0.0.1:5672", false, true),
             ("amqp://0.0.0.0", "0.0.0.0:5672", false, true),

@@ -12,7 +12,7 @@ pub type Name = Box<[u8]>;
 /// About 20,000 ordinary entries. Past it the client cannot be recovered.
 const MOST_BYTES: usize = 4 * 1024 * 1024;
 const ENTRY_BYTES: usize = 160;
-const MOST_BORROWED: usize = 256;
+const MOST_BORROWED: usize = 4096;
 
 #[derive(Default)]
 pub struct Journal {

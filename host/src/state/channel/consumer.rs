@@ -1,7 +1,7 @@
 //! Consumers, and the chores that bring the broker's view of them in line with the client's.
 
 use super::{Command, Mode, Qos, REPLY_TO};
-use crate::frame::{Method, Properties, Table, TableBuilder, Value, code, flag};
+use crate::frame::{Method, MethodId, Properties, Table, TableBuilder, Value, code, flag};
 use crate::state::client::Notice;
 use crate::state::journal::Name;
 use crate::state::link::Awaited;
@@ -52,6 +52,12 @@ impl Consumer {
     #[inline]
     pub fn no_ack(&self) -> bool {
         self.flags & flag::CONSUME_NO_ACK != 0
+    }
+
+    /// A queue that ends with the link or the consumer loses least by being consumed to the last.
+    fn is_worth_suspending(&self) -> bool {
+        let ends_too = self.traits.exclusive || self.traits.auto_delete || *self.queue == *REPLY_TO;
+        self.no_ack() && self.state == ConsumerState::Live && !ends_too
     }
 
     /// A message copied from a stream can carry an offset into a queue that takes none.
@@ -232,19 +238,28 @@ impl<P: Policy> Core<P> {
         self.census.channels[id].busy = true;
     }
 
-    /// Before a planned close: the broker would go on sending what it never sends again.
-    pub(in crate::state) fn suspend_no_ack_consumers(&mut self, id: ChannelId, lane: LaneId) {
+    /// Before a planned close, since the broker would go on sending what it never sends again. True
+    /// while such deliveries may be on their way.
+    pub(in crate::state) fn suspend_no_ack_consumers(&mut self, id: ChannelId, lane: LaneId) -> bool {
         let channel = &self.census.channels[id];
-        if channel.consuming_lane() != Some(lane) || channel.tx_dirty || !self.lanes[lane].pending.is_empty() {
-            return;
+        if channel.consuming_lane() != Some(lane) || channel.tx_dirty {
+            return false;
         }
-        for consumer_id in self.consumers_of(id) {
-            let consumer = &self.census.consumers[consumer_id];
-            if consumer.no_ack() && consumer.state == ConsumerState::Live && *consumer.queue != *REPLY_TO {
-                let tag = consumer.tag.clone();
-                self.send_request(lane, &Method::BasicCancel { tag: &tag, flags: 0 }, Awaited::Suspend(consumer_id));
-                self.census.channels[id].busy = true;
+        let mut exposed = self.consumers_of(id);
+        exposed.retain(|&consumer| self.census.consumers[consumer].is_worth_suspending());
+        let races = [MethodId::BASIC_CONSUME_OK, MethodId::BASIC_CANCEL_OK, MethodId::TX_COMMIT_OK];
+        if !self.lanes[lane].pending.iter().any(|pending| races.contains(&pending.answer)) {
+            for &consumer in &exposed {
+                let tag = self.census.consumers[consumer].tag.clone();
+                self.send_request(lane, &Method::BasicCancel { tag: &tag, flags: 0 }, Awaited::Suspend(consumer));
             }
+        }
+        !exposed.is_empty()
+    }
+
+    pub(in crate::state) fn consumer_suspended(&mut self, id: ConsumerId) {
+        if self.census.consumers.get(id).is_some_and(|consumer| consumer.state == ConsumerState::Live) {
+            self.set_consumer_state(id, ConsumerState::Detached);
         }
     }
 
@@ -254,11 +269,6 @@ impl<P: Policy> Core<P> {
         self.work.push_back(Work::Channel(id));
         match awaited {
             Awaited::Cancel(consumer) => self.consumer_cancelled(consumer, true),
-            Awaited::Suspend(consumer)
-                if self.census.consumers.get(consumer).is_some_and(|it| it.state == ConsumerState::Live) =>
-            {
-                self.set_consumer_state(consumer, ConsumerState::Detached);
-            }
             Awaited::Consume(consumer) => {
                 if let Some(consumer) = self.census.consumers.get_mut(consumer) {
                     (consumer.troubled_since, consumer.progress_at) = (None, self.now);

@@ -128,13 +128,19 @@ impl<P: Policy> Core<P> {
 
     fn reject_delivery(&mut self, id: ChannelId, lane: LaneId, arrival: Arrival, reply: Reply, requeue: bool) {
         let channel = &self.census.channels[id];
-        let from_stream =
-            arrival.consumer.and_then(|id| self.census.consumers.get(id)).is_some_and(|it| it.traits.stream);
+        let consumer = arrival.consumer.and_then(|id| self.census.consumers.get(id));
+        // Any publisher can make a queue look like a stream, and its message must still be got rid of.
+        let (from_stream, may_be_stream) =
+            consumer.map_or((false, false), |it| (it.traits.stream && !it.guesses_stream, it.guesses_stream));
         let asked = channel.request.as_ref().map(|request| request.id());
         let transactional = channel.mode == Mode::Transaction || asked == Some(MethodId::TX_SELECT);
         if transactional || from_stream || channel.ending.sealed {
             self.close_channel(id, Notice::of(reply), CloseOrigin::Plugin);
             return self.withhold(id, lane, arrival);
+        }
+        if may_be_stream && channel.side_lane == Some(lane) {
+            self.withhold(id, lane, arrival);
+            return self.unshare_stream(id);
         }
         // The recover requeues it, and a reject would then name an unknown tag.
         if asked == Some(MethodId::BASIC_RECOVER) {

@@ -15,6 +15,8 @@ use crate::state::{ChannelId, ClientId, Core, LaneId, Policy, Time, Work};
 pub const REPLY_TO: &[u8] = b"amq.rabbitmq.reply-to";
 /// Long enough for a client's burst of declares to need one move.
 const PASSING_PIN: Duration = Duration::from_secs(1);
+/// Long enough for an application's retry, which is then to meet its error alone.
+const SUSPECT_PIN: Duration = Duration::from_secs(60);
 /// For confirms to arrive before a move, after which they are nacked.
 const MOVE_WAIT: Duration = Duration::from_secs(30);
 
@@ -75,7 +77,7 @@ impl<P: Policy> Core<P> {
         }
         match method {
             Method::QueueDeclare { flags, .. } if flags & flag::QUEUE_EXCLUSIVE != 0 => Some(Pin::Exclusive),
-            _ if hazard::names_unquotable(method) => Some(Pin::Unusual),
+            _ if hazard::names_unquotable(&client.info, method) => Some(Pin::Unusual),
             Method::QueueDeclare { .. } | Method::ExchangeDeclare { .. } => {
                 let untried = |shape| client.pool.is_none_or(|pool| !self.pools[pool].has_tried(&shape));
                 Shape::of(method).is_some_and(untried).then_some(Pin::UntriedDeclare)
@@ -110,7 +112,7 @@ impl<P: Policy> Core<P> {
         let channel = &self.census.channels[id];
         self.settings.pool.share_consumers
             && channel.pin != Some(Pin::Suspect)
-            && !hazard::is_unquotable(queue)
+            && !hazard::is_unquotable(&self.census.clients[channel.client].info, [queue])
             && self.queue_traits(channel.client, queue) == QueueTraits::default()
             && (channel.side_lane.is_some() || !channel.pin.is_some_and(Pin::lasts))
             && flags & flag::CONSUME_NO_ACK == 0
@@ -124,10 +126,17 @@ impl<P: Policy> Core<P> {
         if channel.pin.is_some_and(Pin::lasts) {
             return;
         }
+        let still_suspect = channel.pin == Some(Pin::Suspect) && !pin.lasts();
+        let pin = if still_suspect { Pin::Suspect } else { pin };
         if channel.pin.replace(pin) != Some(pin) {
             self.shared.metrics.pins.with_label_values(&[pin.label()]).inc();
         }
-        channel.pinned_until = if pin.lasts() { Time::MAX } else { self.now + PASSING_PIN };
+        channel.pinned_until = match pin {
+            _ if still_suspect => channel.pinned_until.max(self.now + PASSING_PIN),
+            Pin::Suspect => self.now + SUSPECT_PIN,
+            _ if pin.lasts() => Time::MAX,
+            _ => self.now + PASSING_PIN,
+        };
         self.timers.arm(Timer::Channel(id), channel.pinned_until);
     }
 
@@ -248,6 +257,12 @@ impl<P: Policy> Core<P> {
             self.strip_lane(id, lane, false);
             self.retire_lane(lane, Vec::new(), true);
         }
+    }
+
+    /// In place of a nack or a reject, which on 3.10 would end the link of a stream's consumer.
+    pub(super) fn unshare_stream(&mut self, id: ChannelId) {
+        self.pin(id, Pin::Consume);
+        self.evict_shared_consumers(id);
     }
 
     fn is_misplaced(&self, id: ChannelId, lane: LaneId) -> bool {

@@ -56,14 +56,15 @@ impl<P: Policy> Core<P> {
 
     #[inline]
     fn forward_publish(&mut self, id: ChannelId, publish: Publish, content: Content) -> Option<Command> {
-        let pin = pin_for_publish(publish, content.properties);
+        let client = self.census.channels[id].client;
+        let pin = pin_for_publish(&self.census.clients[client].info, publish, content.properties);
         if let Some(pin) = pin {
             self.pin(id, pin);
         }
         let Some(lane) = self.lane_for_publish(id, content.size) else {
             return Some(Command::Publish { message: content.into_owned(), vetted: true });
         };
-        let renames = self.census.clients[self.census.channels[id].client].renames();
+        let renames = self.census.clients[client].renames();
         let renamed = renames.and_then(|journal| with_broker_names(journal, &content));
         let content = match &renamed {
             Some(renamed) => renamed.apply(content),
@@ -82,7 +83,7 @@ impl<P: Policy> Core<P> {
             Mode::Transaction => channel.tx_dirty = true,
         }
         state.risky |= pin.is_some();
-        let (client, link) = (channel.client, state.link);
+        let link = state.link;
         self.census.clients[client].published += 1;
         self.tally.count(Direction::ToBroker, content.size);
         self.send_publish(lane, content);

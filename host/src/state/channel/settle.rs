@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Mode, Pin};
+use super::Mode;
 use crate::frame::{Method, MethodId, code, flag};
 use crate::state::client::Notice;
 use crate::state::ledger::{Run, Side};
@@ -60,9 +60,8 @@ impl<P: Policy> Core<P> {
             return None;
         }
         if settlement.id != MethodId::BASIC_ACK && self.shares_a_stream(id) {
-            // On 3.10 this would end the link. After the move its tag is a stale one.
-            self.pin(id, Pin::Consume);
-            self.evict_shared_consumers(id);
+            // After the move its tag is a stale one.
+            self.unshare_stream(id);
         }
         let (channel, multiple) = (&mut self.census.channels[id], settlement.is_multiple());
         let everything = multiple && settlement.tag == 0;

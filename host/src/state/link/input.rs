@@ -109,6 +109,7 @@ impl<P: Policy> Core<P> {
                 match (lane.owner, awaited) {
                     (Some(Owner::Channel(channel)), Awaited::Client) => self.answered(channel, id, method),
                     (Some(Owner::Channel(channel)), Awaited::Routine) => self.work.push_back(Work::Channel(channel)),
+                    (Some(Owner::Channel(_)), Awaited::Suspend(consumer)) => self.consumer_suspended(consumer),
                     (Some(Owner::Channel(channel)), chore) => self.chore_done(channel, chore),
                     (Some(Owner::Errand(client)), Awaited::Errand) => self.errand_answered(client, method),
                     _ => {}

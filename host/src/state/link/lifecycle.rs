@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::{Awaited, Class, LaneState, LinkState, Role};
+use super::{Class, LaneState, LinkState, Role};
 use crate::frame::{Method, MethodId, code};
 use crate::state::client::Notice;
 use crate::state::policy::Cause;
@@ -206,14 +206,10 @@ impl<P: Policy> Core<P> {
     }
 
     fn advance_drain(&mut self, id: LinkId) {
-        let (mut quiet, mut delivering) = (true, false);
+        let mut quiet = true;
         for lane in self.links[id].lane_ids() {
-            if let (Some(channel), LaneState::Open) = (self.lanes[lane].channel(), self.lanes[lane].state) {
-                self.suspend_no_ack_consumers(channel, lane);
-            }
             self.fence(lane);
             let state = &self.lanes[lane];
-            delivering |= state.pending.iter().any(|pending| matches!(pending.awaited, Awaited::Suspend(_)));
             quiet &= state.state == LaneState::Open
                 && state.pending.is_empty()
                 && !self.may_buffer_publishes(lane)
@@ -221,14 +217,24 @@ impl<P: Policy> Core<P> {
         }
         let link = &mut self.links[id];
         // The broker needs its time after an alarm, when it reads what has piled up.
-        if link.blocked || (delivering && self.now < link.heard_at + READER_WAIT) {
+        if link.blocked {
             link.deadline = self.now + DRAIN_WAIT;
         }
-        if quiet || self.now >= link.deadline {
+        if (quiet || self.now >= link.deadline) && !self.awaits_last_deliveries(id) {
             self.close_link(id);
         } else {
             self.timers.arm(Timer::Link(id), self.now + DRAIN_POLL);
         }
+    }
+
+    fn awaits_last_deliveries(&mut self, id: LinkId) -> bool {
+        let mut delivering = false;
+        for lane in self.links[id].lane_ids() {
+            if let (Some(channel), LaneState::Open) = (self.lanes[lane].channel(), self.lanes[lane].state) {
+                delivering |= self.suspend_no_ack_consumers(channel, lane);
+            }
+        }
+        delivering && self.now < self.links[id].heard_at + READER_WAIT
     }
 
     pub(in crate::state) fn link_timer(&mut self, id: LinkId) {

@@ -1,10 +1,10 @@
 //! The proxy's own requests for a client, on a lane of their own so that a refusal closes no channel.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use crate::frame::{Method, Table, code, flag};
-use crate::state::channel::{ConsumerState, REPLY_TO};
+use crate::state::channel::{Command, ConsumerState, REPLY_TO};
 use crate::state::journal::Entry;
 use crate::state::link::{Awaited, Owner};
 use crate::state::policy::Reply;
@@ -70,7 +70,13 @@ impl<P: Policy> Core<P> {
         let consumers = self.client_consumers(id);
         let client = &mut self.census.clients[id];
         let (Some(journal), Some(pool)) = (&mut client.journal, client.pool) else { return };
-        journal.prune_borrowed(|queue| consumers.iter().any(|&id| *self.census.consumers[id].queue == *queue));
+        let waiting = client.channels.iter().flat_map(|&(_, channel)| &self.census.channels[channel].backlog);
+        let wanted = waiting.filter_map(|command| match command {
+            Command::Request(request) if request.takes_messages() => request.method()?.queue(),
+            _ => None,
+        });
+        let used: BTreeSet<_> = consumers.iter().map(|&id| &*self.census.consumers[id].queue).chain(wanted).collect();
+        journal.prune_borrowed(|queue| used.contains(queue));
         let place = (&*self.pools[pool].login.group, &*client.info.vhost);
         let is_removed = |entry: &Entry| self.shared.fates.of(place, entry) == Fate::Removed;
         let removed = journal.entries().filter(|entry| is_removed(entry) || entry.ends().any(|end| is_removed(&end)));

@@ -80,7 +80,7 @@ impl<P: Policy> Core<P> {
 
     /// After a silent restart, new links are open by the time that the last dead one is found. Then no
     /// link has been with that broker since the lost one last heard from it, and none vouches for what
-    /// was declared before the oldest opened. A client with a lane meets the fate of its own link.
+    /// was declared before the oldest opened. A private link speaks for its own client.
     fn may_have_missed_a_restart(&self, lost: LinkId, pool: PoolId) -> BTreeSet<ClientId> {
         let (lost, mut oldest) = (&self.links[lost], Time::MAX);
         for link in self.links.values().filter(|link| link.state == LinkState::Open && link.pool == Some(pool)) {
@@ -92,9 +92,7 @@ impl<P: Policy> Core<P> {
             }
         }
         let is_doubtful = |client: &Client| {
-            client.journal.as_ref().is_some_and(|journal| journal.since < oldest)
-                && client.private.is_none()
-                && client.channels.iter().all(|&(_, channel)| self.census.channels[channel].lanes().next().is_none())
+            client.journal.as_ref().is_some_and(|journal| journal.since < oldest) && client.private.is_none()
         };
         self.present_clients(pool).filter(|(_, client)| is_doubtful(client)).map(|(id, _)| id).collect()
     }

@@ -364,7 +364,7 @@ typedef struct exports_amqplug_plugin_messages_message_verdict_t {
 #define EXPORTS_AMQPLUG_PLUGIN_MESSAGES_MESSAGE_VERDICT_FORWARD 0
 #define EXPORTS_AMQPLUG_PLUGIN_MESSAGES_MESSAGE_VERDICT_CHANGE 1
 // A publish is nacked in confirm mode, and closes its channel otherwise. A delivery is
-// rejected at the broker; in a transaction or from a stream it closes the channel. A
+// rejected at the broker; in a transaction or from a known stream it closes the channel. A
 // no-ack delivery has already left its queue, so it is forwarded all the same.
 #define EXPORTS_AMQPLUG_PLUGIN_MESSAGES_MESSAGE_VERDICT_REJECT 2
 // Forward after this long. The channel's later traffic in that direction waits behind it.

@@ -162,8 +162,8 @@ impl Journal {
         }
     }
 
-    /// A declare that differs from what we know is granted if that has gone behind our back. With other
-    /// arguments it may also be one that the broker does not compare, so then the bindings stay.
+    /// A declare that differs from what we know is granted if that has gone behind our back, or if the
+    /// broker does not compare what differs. In doubt the bindings stay, since one too many loses nothing.
     fn revise(&mut self, request: Method) {
         match request {
             Method::QueueDeclare { queue, flags, arguments, .. } if flags & flag::PASSIVE == 0 => {
@@ -176,11 +176,11 @@ impl Journal {
             }
             Method::ExchangeDeclare { exchange, kind, flags, arguments, .. } if flags & flag::PASSIVE == 0 => {
                 let Some(known) = self.exchanges.get_mut(exchange) else { return };
-                if *known.kind != *kind || !Self::starts_with(request) {
-                    return self.forget_exchange(exchange);
+                if !Self::starts_with(request) {
+                    return self.remove_exchange(exchange);
                 }
-                self.bytes = self.bytes - known.arguments.len() + arguments.0.len();
-                (known.flags, known.arguments) = (flags, arguments.0.into());
+                self.bytes = self.bytes - weight(&[&known.kind, &known.arguments]) + weight(&[kind, arguments.0]);
+                (known.kind, known.flags, known.arguments) = (kind.into(), flags, arguments.0.into());
             }
             _ => {}
         }

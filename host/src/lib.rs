@@ -3,10 +3,8 @@
 mod admin;
 mod cli;
 mod config;
-mod frame;
 mod logging;
 mod net;
 mod plugin;
-mod state;
 
 pub use cli::run;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use amqplug_core::{Group, Settings, Upstream};
 use anyhow::{Context, Result, anyhow, ensure};
 use rustls::pki_types::ServerName;
 
@@ -9,7 +10,6 @@ use super::tls;
 use crate::config::upstream::UpstreamUrl;
 use crate::config::{ClientTls, Config};
 use crate::net::{Dialer, Target};
-use crate::state::{Group, Settings, Upstream};
 
 #[derive(Clone)]
 pub struct Brokers {

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use amqplug_core::{Metrics, Shared};
 use anyhow::{Context, Result};
 use prometheus::Registry;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -21,7 +22,6 @@ use super::proxy::{Current, Proxy};
 use super::sockets::{BindOptions, Bound, Listening};
 use super::{http, tls};
 use crate::config::{Address, Config, Flags};
-use crate::state::{Metrics, Shared};
 use crate::{logging, net};
 
 const CLIENT_POLL: Duration = Duration::from_millis(50);

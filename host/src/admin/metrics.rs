@@ -3,12 +3,12 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
+use amqplug_core::Metrics;
 use prometheus::core::Collector;
 use prometheus::proto::MetricFamily;
 use prometheus::{IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, Result, TextEncoder};
 
 use super::brokers::Brokers;
-use crate::state::Metrics;
 
 pub struct AdminMetrics {
     registry: Registry,

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use amqplug_core::report::ClientReport;
+use amqplug_core::{Core, Shared};
 use anyhow::{Result, anyhow, ensure};
 use tracing::{error, info, warn};
 
@@ -17,8 +19,6 @@ use crate::config::{Config, Flags, redact};
 use crate::logging;
 use crate::net::{WorkerConfig, WorkerHandle};
 use crate::plugin::Chain;
-use crate::state::report::ClientReport;
-use crate::state::{Core, Shared};
 
 /// Clients described in one visit to a worker, which serves no traffic meanwhile.
 const CLIENT_PAGE: usize = 1000;

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use amqplug_core::{Settings, Upstream};
 use serde::{Deserialize, Serialize};
 
 use super::proxy::Proxy;
-use crate::state::{Settings, Upstream};
 
 #[derive(Serialize, Deserialize)]
 pub struct Status {

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
+use amqplug_core::Tapped;
+use amqplug_core::frame::{Method, MethodId, describe};
+use amqplug_core::policy::Direction;
 use serde::{Deserialize, Serialize};
 
-use crate::frame::{Method, MethodId, describe};
 use crate::net::TapBatch;
-use crate::state::Tapped;
-use crate::state::policy::Direction;
 
 /// A frame is shown if it matches every kind of filter given.
 #[derive(Clone, Debug, Serialize, Deserialize, clap::Args)]

@@ -1,9 +1,10 @@
 //! `amqplug clients`
 
+use amqplug_core::report::ClientReport;
+
 use super::ControlArgs;
 use super::table::{age, optional, size, table};
 use crate::admin::control::Request;
-use crate::state::report::ClientReport;
 
 const HEADINGS: [&str; 13] = [
     "ID",

@@ -1,11 +1,11 @@
 //! `amqplug close`
 
+use amqplug_core::report::ClientReport;
 use anyhow::{Result, bail};
 use serde_json::Value;
 
 use super::ControlArgs;
 use crate::admin::control::Request;
-use crate::state::report::ClientReport;
 
 #[derive(clap::Args)]
 pub struct Args {

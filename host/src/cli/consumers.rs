@@ -1,9 +1,10 @@
 //! `amqplug consumers`
 
+use amqplug_core::report::ConsumerReport;
+
 use super::ControlArgs;
 use super::table::{age, table};
 use crate::admin::control::Request;
-use crate::state::report::ConsumerReport;
 
 const HEADINGS: [&str; 10] =
     ["CLIENT", "CHANNEL", "QUEUE", "STATE", "ACKS", "PREFETCH", "UNACKED", "SETTLED", "STALLED", "TAG"];

@@ -1,9 +1,10 @@
 //! `amqplug links`
 
+use amqplug_core::report::LinkReport;
+
 use super::ControlArgs;
 use super::table::{age, optional, size, table};
 use crate::admin::control::Request;
-use crate::state::report::LinkReport;
 
 pub fn run(control: &ControlArgs) -> anyhow::Result<()> {
     control.show(Request::Links, |links: Vec<LinkReport>| format!("{}\n{}", connections(&links), channels(&links)))

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
+use amqplug_core::report::ClientReport;
 use anyhow::Result;
 use serde::Serialize;
 
@@ -14,7 +15,6 @@ use crate::admin::control::Request;
 use crate::admin::status::Status;
 use crate::config::units::Span;
 use crate::logging::json_text;
-use crate::state::report::ClientReport;
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);

@@ -13,6 +13,7 @@ pub mod values;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use amqplug_core::{AuthSettings, Limits, PoolSettings, Route};
 use anyhow::Context;
 use ipnet::IpNet;
 
@@ -22,7 +23,6 @@ pub use flags::{Flags, variable};
 use upstream::UpstreamUrl;
 
 use crate::logging;
-use crate::state::{AuthSettings, Limits, PoolSettings, Route};
 
 pub const DEFAULT_PORT: u16 = 5673;
 

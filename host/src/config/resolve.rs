@@ -5,6 +5,8 @@ use std::os::unix::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use amqplug_core::frame::MIN_FRAME_MAX;
+use amqplug_core::{AuthSettings, DEFAULT_GROUP, Limits, PoolSettings, Route};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::file::{self, ClientTls, File, ServerTls};
@@ -12,9 +14,7 @@ use super::units::{LONGEST, Size, Span};
 use super::upstream::UpstreamUrl;
 use super::values::Count;
 use super::{Address, Config, DEFAULT_PORT, Flags, Group, Listen, Shutdown, explain};
-use crate::frame::MIN_FRAME_MAX;
 use crate::logging::Level;
-use crate::state::{AuthSettings, DEFAULT_GROUP, Limits, PoolSettings, Route};
 
 const DEFAULT_HOST: &str = "localhost";
 const DEFAULT_HTTP_PORT: u16 = 15673;

@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
+use amqplug_core::Peer;
 use ppp::{v1, v2};
 use socket2::Socket;
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -11,7 +12,6 @@ use tokio_rustls::TlsAcceptor;
 
 use super::handle::Listener;
 use super::wire::{Transport, Wire};
-use crate::state::Peer;
 
 const V1_LONGEST: usize = 107;
 const V2_FIXED_PART: usize = 16;

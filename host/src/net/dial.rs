@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
+use amqplug_core::Upstream;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use socket2::SockRef;
@@ -17,7 +18,6 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use super::wire::{Transport, Wire, tune_tcp};
-use crate::state::Upstream;
 
 /// How long one address has to itself before the next is tried as well (RFC 8305).
 const HEAD_START: Duration = Duration::from_millis(250);

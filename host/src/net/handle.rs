@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
+use amqplug_core::{Core, Policy, Settings, Tapped};
 use tokio::sync::{mpsc, oneshot};
 use tokio_rustls::TlsAcceptor;
 
 use super::dial::Dialer;
-use crate::state::{Core, Policy, Settings, Tapped};
 
 pub type Job<P> = Box<dyn FnOnce(&mut Core<P>) + Send>;
 

@@ -15,6 +15,7 @@ use std::sync::Arc;
 use std::time::Instant;
 use std::{io, thread};
 
+use amqplug_core::{Core, Policy, Shared};
 pub use dial::{Dialer, Target};
 pub use handle::{Listener, ListeningSocket, TapBatch, WorkerConfig, WorkerHandle};
 use tokio::sync::mpsc;
@@ -22,7 +23,6 @@ use tokio::sync::mpsc;
 use self::accept::Acceptor;
 use self::seats::Usher;
 use self::worker::Worker;
-use crate::state::{Core, Policy, Shared};
 
 /// Plugins run on the worker's stack.
 const STACK_SIZE: usize = 8 << 20;

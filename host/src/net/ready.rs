@@ -4,9 +4,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Wake, Waker};
 
+use amqplug_core::Endpoint;
 use atomic_waker::AtomicWaker;
-
-use crate::state::Endpoint;
 
 /// Only its worker's thread uses it. The lock is there because a `Waker` must be `Sync`.
 #[derive(Default)]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
+use amqplug_core::{Action, ClientId, Core, Endpoint, LinkId, Peer, Policy};
 use slotmap::SecondaryMap;
 use tokio::task::{AbortHandle, JoinSet};
 
@@ -12,7 +13,6 @@ use super::dial::{Dialer, Dialled};
 use super::ready::{Bell, ReadyQueue};
 use super::seats::Seat;
 use super::wire::{Next, ReadBuffer, Wire};
-use crate::state::{Action, ClientId, Core, Endpoint, LinkId, Peer, Policy};
 
 /// Output waits for the end of the turn so that many clients share a write, but not for longer
 /// than it stays in the processor's cache.

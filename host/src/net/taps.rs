@@ -1,10 +1,10 @@
 //! Copies of frames for `amqplug tap`. A slow reader misses frames and slows nothing.
 
+use amqplug_core::{Core, Policy};
 use tokio::sync::mpsc::Sender;
 use tokio::sync::mpsc::error::TrySendError;
 
 use super::handle::TapBatch;
-use crate::state::{Core, Policy};
 
 const MAX_TAPS: usize = 16;
 

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use amqplug_core::{Core, Peer, Policy, Settings, Time};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Sleep, sleep_until, timeout};
@@ -19,7 +20,6 @@ use super::seats::{Arrival, Seat};
 use super::sockets::Sockets;
 use super::taps::Taps;
 use super::wire::Wire;
-use crate::state::{Core, Peer, Policy, Settings, Time};
 
 const MAX_HANDSHAKES: usize = 4096;
 const COMMANDS_PER_TURN: usize = 16;

@@ -10,8 +10,8 @@ use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use crate::state::Time;
-use crate::state::policy::ClientInfo;
+use amqplug_core::Time;
+use amqplug_core::policy::ClientInfo;
 
 /// Faults may take one part in this many of a worker's time.
 const REFILL_DIVISOR: u32 = 10;

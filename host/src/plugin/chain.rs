@@ -3,6 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use amqplug_core::frame::{MethodId, code};
+use amqplug_core::policy::*;
+use amqplug_core::{Clients, Time};
+
 use super::bindings::{Delivery, channels, clients, links, messages};
 use super::convert::{self, Draft, refusal, span, text};
 use super::host::views::Sight;
@@ -10,9 +14,6 @@ use super::instance::Instance;
 use super::slot::{Answer, Desk, Occasion, Slot};
 use super::spec::Mode;
 use super::stats::Event;
-use crate::frame::{MethodId, code};
-use crate::state::policy::*;
-use crate::state::{Census, Time};
 
 #[derive(Default)]
 pub struct Chain {
@@ -147,7 +148,7 @@ impl Policy for Chain {
                 Answer::Refused => return MethodVerdict::Refuse(failed(code::PRECONDITION_FAILED, slot)),
             }
             for order in self.desk.orders.range(earlier_orders..) {
-                if let OrderKind::SetPrefetch { channel, prefetch: new } = order.kind
+                if let ActionKind::SetPrefetch { channel, prefetch: new } = order.kind
                     && (order.client, channel) == (shown.client, shown.channel)
                 {
                     prefetch = new;
@@ -194,8 +195,8 @@ impl Policy for Chain {
                     let reply = failed(code::PRECONDITION_FAILED, slot);
                     if event.delivery.is_some() {
                         // A mere requeue would bring the same message straight back.
-                        let kind = OrderKind::CloseChannel { channel: event.channel, reason: reply.clone() };
-                        self.desk.orders.push_back(Order { client: event.client.id, kind });
+                        let kind = ActionKind::CloseChannel { channel: event.channel, reason: reply.clone() };
+                        self.desk.orders.push_back(PluginAction { client: event.client.id, kind });
                     }
                     if !is_unstoppable {
                         return MessageVerdict::Reject { reply, requeue: true };
@@ -280,7 +281,7 @@ impl Policy for Chain {
         self.next_tick
     }
 
-    fn tick(&mut self, now: Time, census: &mut Census) {
+    fn tick(&mut self, now: Time, census: &mut Clients) {
         let mut sight = Some(Box::new(Sight::Live(Box::new(std::mem::take(census)), now)));
         self.tick_with(now, &mut sight);
         if let Some(Sight::Live(lent, _)) = sight.map(|sight| *sight) {
@@ -289,7 +290,7 @@ impl Policy for Chain {
     }
 
     #[inline]
-    fn next_order(&mut self) -> Option<Order> {
+    fn next_action(&mut self) -> Option<PluginAction> {
         self.desk.orders.pop_front()
     }
 }

@@ -4,6 +4,8 @@ use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use amqplug_core::Time;
+use amqplug_core::policy::{ActionKind, ClientInfo, PluginAction};
 use anyhow::{Result, anyhow};
 
 use super::breaker::{Breaker, pause};
@@ -17,8 +19,6 @@ use super::instance::Instance;
 use super::spec::{Mode, OnError};
 use super::stats::{Action, Event, Stats};
 use super::version::{Subscribed, Version};
-use crate::state::Time;
-use crate::state::policy::{ClientInfo, Order, OrderKind};
 
 /// The least time that a first `configure` gets. It runs off the data path.
 const LOAD_DEADLINE: Duration = Duration::from_secs(5);
@@ -34,7 +34,7 @@ const REST_PER_TICK: u32 = 4;
 /// What the slots of a chain have in common.
 #[derive(Default)]
 pub struct Desk {
-    pub orders: VecDeque<Order>,
+    pub orders: VecDeque<PluginAction>,
     pub newest_client: u64,
 }
 
@@ -235,7 +235,7 @@ impl Slot {
     fn end_turn(&mut self, desk: &mut Desk, occasion: &Occasion) {
         self.turn_used = Duration::ZERO;
         if let (Event::Method | Event::Publish | Event::Delivery, Some(client)) = (occasion.event, occasion.client) {
-            desk.orders.push_back(Order { client: client.id, kind: OrderKind::Slow(UNTIL_NEXT_TURN) });
+            desk.orders.push_back(PluginAction { client: client.id, kind: ActionKind::Slow(UNTIL_NEXT_TURN) });
         }
     }
 
@@ -253,12 +253,12 @@ impl Slot {
         let mode = self.version.spec.mode;
         for order in orders.into_iter().flatten() {
             let action = match order.kind {
-                OrderKind::CancelConsumer { .. } => Action::CancelConsumer,
-                OrderKind::Resubscribe { .. } => Action::ResubscribeConsumer,
-                OrderKind::SetPrefetch { .. } => Action::SetPrefetch,
-                OrderKind::CloseChannel { .. } => Action::CloseChannel,
-                OrderKind::CloseClient { .. } => Action::CloseClient,
-                OrderKind::Slow(_) => continue,
+                ActionKind::CancelConsumer { .. } => Action::CancelConsumer,
+                ActionKind::Resubscribe { .. } => Action::ResubscribeConsumer,
+                ActionKind::SetPrefetch { .. } => Action::SetPrefetch,
+                ActionKind::CloseChannel { .. } => Action::CloseChannel,
+                ActionKind::CloseClient { .. } => Action::CloseClient,
+                ActionKind::Slow(_) => continue,
             };
             self.stats.actions[mode as usize][action as usize].add(1);
             match mode {
@@ -296,7 +296,7 @@ impl Slot {
         if let Some(client) = occasion.client.filter(|_| occasion.event != Event::Gone) {
             let slow = self.breaker.blame(now, burnt, client);
             if self.version.spec.mode == Mode::Enforce {
-                desk.orders.push_back(Order { client: client.id, kind: OrderKind::Slow(slow) });
+                desk.orders.push_back(PluginAction { client: client.id, kind: ActionKind::Slow(slow) });
             }
         }
         self.failure()

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use amqplug_core::frame::MethodId;
+use amqplug_core::policy::{Direction, Interests};
 use anyhow::{Result, bail, ensure};
 
 use super::bindings::lifecycle::{MessageParts, Subscriptions};
@@ -11,8 +13,6 @@ use super::convert::span;
 use super::home::Home;
 use super::load::Code;
 use super::spec::PluginSpec;
-use crate::frame::MethodId;
-use crate::state::policy::{Direction, Interests};
 
 const MIN_TICK: Duration = Duration::from_millis(10);
 const MAX_METHOD_FILTERS: usize = 256;

@@ -1,6 +1,8 @@
 //! Whatever a parser accepts must encode to the bytes that it came from.
 
-use crate::frame::*;
+use amqplug_core::frame::*;
+
+
 
 const DEPTH: u32 = 64;
 

@@ -4,9 +4,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::frame::{Frame, Kind, Method, PROTOCOL_HEADER, Table};
-use crate::state::policy::{CloseEvent, CloseVerdict, DialPlan, Loss, RecoveryPlan};
-use crate::state::*;
+use amqplug_core::frame::{Frame, Kind, Method, PROTOCOL_HEADER, Table};
+use amqplug_core::policy::{CloseEvent, CloseVerdict, DialPlan, Loss, RecoveryPlan};
+use amqplug_core::*;
+
+
 
 /// Keeps clients through lost links and repeated closes, so that more of the input counts.
 struct Forgiving;

@@ -3,13 +3,13 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use amqplug_core::policy::{ClientInfo, ConsumerStatus, Peer};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use toml::Table;
 
 use super::wire;
 use crate::config::units::Span;
-use crate::state::policy::{ClientInfo, ConsumerStatus, Peer};
 
 pub struct Cases {
     pub config: Option<Table>,

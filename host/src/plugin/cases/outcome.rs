@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use amqplug_core::frame::{Method, Properties, Table, Value, flag};
+use amqplug_core::policy::*;
 use serde_json::{Map, Value as Json, json};
 
-use crate::frame::{Method, Properties, Table, Value, flag};
 use crate::plugin::convert::text;
-use crate::state::policy::*;
 
 pub fn verdict(name: &str) -> Json {
     json!({ "verdict": name })
@@ -183,22 +183,22 @@ pub fn dial(given: DialVerdict) -> Json {
 }
 
 /// None for what the host orders by itself.
-pub fn action(Order { client, kind }: Order) -> Option<Json> {
+pub fn action(PluginAction { client, kind }: PluginAction) -> Option<Json> {
     let action = match kind {
-        OrderKind::CancelConsumer { channel, tag, reason } => {
+        ActionKind::CancelConsumer { channel, tag, reason } => {
             merged(json!({ "action": "cancel-consumer", "channel": channel, "tag": tag }), reply(&reason))
         }
-        OrderKind::Resubscribe { channel, tag } => {
+        ActionKind::Resubscribe { channel, tag } => {
             json!({ "action": "resubscribe-consumer", "channel": channel, "tag": tag })
         }
-        OrderKind::SetPrefetch { channel, prefetch } => {
+        ActionKind::SetPrefetch { channel, prefetch } => {
             json!({ "action": "set-prefetch", "channel": channel, "prefetch": prefetch })
         }
-        OrderKind::CloseChannel { channel, reason } => {
+        ActionKind::CloseChannel { channel, reason } => {
             merged(json!({ "action": "close-channel", "channel": channel }), reply(&reason))
         }
-        OrderKind::CloseClient { reason } => merged(json!({ "action": "close-client" }), reply(&reason)),
-        OrderKind::Slow(_) => return None,
+        ActionKind::CloseClient { reason } => merged(json!({ "action": "close-client" }), reply(&reason)),
+        ActionKind::Slow(_) => return None,
     };
     Some(merged(action, json!({ "client": client })))
 }

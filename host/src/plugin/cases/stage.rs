@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use amqplug_core::frame::{Body, code};
+use amqplug_core::policy::*;
 use anyhow::Result;
 use serde_json::{Value as Json, json};
 
@@ -9,11 +11,9 @@ use super::compare::{brief, mismatches};
 use super::format::{self, Case, Event};
 use super::outcome::{self, duration, merged, verdict};
 use super::wire::{self, short};
-use crate::frame::{Body, code};
 use crate::plugin::home::lock;
 use crate::plugin::host::views::Sight;
 use crate::plugin::{Chain, Home, Seat, Slot};
-use crate::state::policy::*;
 
 const UPSTREAM: &str = "localhost:5672";
 
@@ -40,7 +40,7 @@ impl Stage {
         self.chain.slots.iter_mut().for_each(|slot| slot.rehearse(case.client.id));
         let (calls, faults) = (self.home.calls(), self.home.faults());
         let mut outcome = self.raise(case)?;
-        let mut actions: Vec<_> = std::iter::from_fn(|| self.chain.next_order()).filter_map(outcome::action).collect();
+        let mut actions: Vec<_> = std::iter::from_fn(|| self.chain.next_action()).filter_map(outcome::action).collect();
         if self.home.faults() > faults {
             outcome = json!({ "verdict": "fault", "text": self.home.last_fault() });
             actions.clear();

@@ -1,9 +1,9 @@
 //! A case's tables as the bytes that a client would have sent.
 
+use amqplug_core::frame::{Method, MethodId, Properties, TableBuilder, Value, flag};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::format;
-use crate::frame::{Method, MethodId, Properties, TableBuilder, Value, flag};
 
 const MAX_BODY: u32 = 512 << 20;
 

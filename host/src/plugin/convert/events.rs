@@ -2,11 +2,12 @@
 
 use std::collections::HashSet;
 
+use amqplug_core::frame::Table;
+use amqplug_core::policy::*;
+
 use super::{millis, owned, short, show_reply, span, table};
-use crate::frame::Table;
 use crate::plugin::bindings::{channels, links, types};
 use crate::plugin::fault::Fault;
-use crate::state::policy::*;
 
 pub fn client(client: &ClientInfo) -> types::Client {
     let address = client.peer.address;

@@ -3,13 +3,14 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
+use amqplug_core::frame::{ContentHeader, OVERHEAD, Properties};
+use amqplug_core::policy::{MessageEvent, MessageVerdict, Rewrite};
+
 use super::table::{self, MAX_FRAME};
 use super::{owned, refusal, short_bytes, span, text};
-use crate::frame::{ContentHeader, OVERHEAD, Properties};
 use crate::plugin::bindings::lifecycle::MessageParts;
 use crate::plugin::bindings::{Message, messages};
 use crate::plugin::fault::Fault;
-use crate::state::policy::{MessageEvent, MessageVerdict, Rewrite};
 
 /// The message with the changes so far. Its parts are decoded once, and only if a plugin wants them.
 pub struct Draft<'a> {

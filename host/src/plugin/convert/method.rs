@@ -1,12 +1,13 @@
 //! Method frames.
 
+use amqplug_core::frame::{Method, MethodId, OVERHEAD, Table, TableBuilder, flag};
+use amqplug_core::policy::{Direction, MethodEvent, MethodVerdict};
+
 use super::table::{self, MAX_FRAME, fields};
 use super::{owned, refusal, short_bytes};
-use crate::frame::{Method, MethodId, OVERHEAD, Table, TableBuilder, flag};
 use crate::plugin::bindings::frames::{self, Binding};
 use crate::plugin::bindings::types::{self, Field};
 use crate::plugin::fault::Fault;
-use crate::state::policy::{Direction, MethodEvent, MethodVerdict};
 
 pub fn method_event(event: &MethodEvent) -> frames::MethodEvent {
     let MethodId(class_id, method_id) = MethodId::of(event.payload);

@@ -9,6 +9,9 @@ mod table;
 use std::borrow::Cow;
 use std::time::Duration;
 
+use amqplug_core::frame::code;
+use amqplug_core::policy::Reply;
+
 pub use events::*;
 pub use message::Draft;
 pub use method::{method_event, method_verdict};
@@ -16,8 +19,6 @@ pub use ruling::Ruling;
 
 use super::bindings::types;
 use super::fault::Fault;
-use crate::frame::code;
-use crate::state::policy::Reply;
 
 const MAX_SHORT: usize = 255;
 /// Longer than any wait that the core serves, and short enough to add to any clock.

@@ -3,8 +3,9 @@
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet, VecDeque};
 
+use amqplug_core::frame::{Table, TableBuilder, Value};
+
 use super::{owned, short, text};
-use crate::frame::{Table, TableBuilder, Value};
 use crate::plugin::bindings::types::{self, Field};
 use crate::plugin::fault::Fault;
 

@@ -3,9 +3,10 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
+use amqplug_core::Time;
+
 use super::Host;
 use crate::plugin::bindings::clock;
-use crate::state::Time;
 
 pub enum Clock {
     /// Counts from the moment that the workers count from.

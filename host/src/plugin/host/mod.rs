@@ -11,10 +11,11 @@ pub mod wasi;
 
 use std::sync::Arc;
 
+use amqplug_core::policy::{ClientInfo, PluginAction};
+
 use super::bindings::{random, types};
 use super::deadline::Watch;
 use super::version::Version;
-use crate::state::policy::{ClientInfo, Order};
 
 /// The host's side of one instance.
 pub struct Host {
@@ -26,7 +27,7 @@ pub struct Host {
     /// Present during a tick.
     pub sight: Option<Box<views::Sight>>,
     /// What the running call has asked for.
-    pub orders: Vec<Order>,
+    pub orders: Vec<PluginAction>,
     pub wasi: wasi::Sandbox,
     /// The latest error that the guest logged. A panic hook writes its message just before the trap.
     pub last_error: Option<(std::time::Instant, String)>,

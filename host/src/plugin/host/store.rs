@@ -3,13 +3,13 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use amqplug_core::Time;
 use bytesize::ByteSize;
 
 use super::Host;
 use crate::plugin::bindings::store::{self, StoreError};
 use crate::plugin::convert::span;
 use crate::plugin::home::lock;
-use crate::state::Time;
 
 /// What an entry is charged beyond its key and value.
 const ENTRY_OVERHEAD: u64 = 64;

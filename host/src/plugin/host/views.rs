@@ -2,19 +2,20 @@
 
 use std::sync::Arc;
 
+use amqplug_core::policy::{ClientInfo, ConsumerQuery, ConsumerStatus, ConsumerView};
+use amqplug_core::{Clients, Time};
+
 use super::Host;
 use crate::plugin::bindings::types::{Client, ConsumerRef};
 use crate::plugin::bindings::views::{self, Consumer, ConsumerState};
 use crate::plugin::convert::{self, millis, span};
 use crate::plugin::spec::Mode;
-use crate::state::policy::{ClientInfo, ConsumerQuery, ConsumerStatus, ConsumerView};
-use crate::state::{Census, Time};
 
 const MAX_PAGE: u32 = 256;
 
 /// What a tick can see.
 pub enum Sight {
-    Live(Box<Census>, Time),
+    Live(Box<Clients>, Time),
     /// Given by a test case, in order of id.
     Staged(Vec<Arc<ClientInfo>>, Vec<ConsumerView>),
 }

@@ -1,0 +1,376 @@
+//! Where the core asks for decisions. The types follow the WIT package, which documents them.
+//!
+//! A policy is the whole chain of plugins. The core checks whatever it returns and caps every wait.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Time;
+use super::census::Clients;
+use crate::frame::{Body, MethodId};
+
+/// Each default is what happens with no plugin.
+pub trait Policy {
+    /// The core asks again after each `Core::change_policy`.
+    fn interests(&self) -> Interests {
+        Interests::default()
+    }
+
+    fn login(&mut self, _client: &Arc<ClientInfo>) -> LoginVerdict {
+        LoginVerdict::Allow { delay: Duration::ZERO, group: None }
+    }
+
+    fn gone(&mut self, _client: &Arc<ClientInfo>) {}
+
+    fn method(&mut self, _event: &MethodEvent) -> MethodVerdict {
+        MethodVerdict::Forward
+    }
+
+    fn message(&mut self, _event: &MessageEvent) -> MessageVerdict {
+        MessageVerdict::Forward
+    }
+
+    fn close(&mut self, _event: &CloseEvent) -> CloseVerdict {
+        CloseVerdict::Forward
+    }
+
+    /// How long to keep a consumer that the broker cancelled.
+    fn cancel(&mut self, _event: &CancelEvent) -> Option<Duration> {
+        None
+    }
+
+    fn link_lost(&mut self, _loss: &Loss) -> Option<RecoveryPlan> {
+        None
+    }
+
+    fn dial_failed(&mut self, _failure: &DialFailure) -> DialVerdict {
+        DialVerdict::Pass
+    }
+
+    fn restored(&mut self, _restoration: &Restoration) {}
+
+    fn next_tick(&self) -> Option<Time> {
+        None
+    }
+
+    /// Runs the ticks that are due. The policy may swap `census` away, but must put it back.
+    fn tick(&mut self, _now: Time, _census: &mut Clients) {}
+
+    /// What the calls so far asked for. The core drains this after each of them, so it is hot.
+    fn next_action(&mut self) -> Option<PluginAction> {
+        None
+    }
+}
+
+/// What anyone wants. Per-frame events are offered only if wanted, and the rest always.
+#[derive(Clone, Debug, Default)]
+pub struct Interests {
+    /// A login may be refused, delayed or routed, so no broker must see it first.
+    pub logins: bool,
+    pub publishes: bool,
+    pub deliveries: bool,
+    /// 0 matches any class or method.
+    pub methods: Vec<(Direction, MethodId)>,
+}
+
+impl Interests {
+    #[inline]
+    pub fn wants(&self, direction: Direction, id: MethodId) -> bool {
+        self.methods.iter().any(|&(way, MethodId(class, method))| {
+            way == direction && (class == 0 || class == id.0) && (method == 0 || method == id.1)
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    ToBroker,
+    ToClient,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reply {
+    pub code: u16,
+    pub text: String,
+}
+
+impl Reply {
+    pub fn new(code: u16, text: impl Into<String>) -> Self {
+        Self { code, text: text.into() }
+    }
+}
+
+/// Where a client connects from.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Peer {
+    /// None on a Unix socket. With the PROXY protocol, the address that its header gave.
+    pub address: Option<SocketAddr>,
+    pub tls: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ClientInfo {
+    pub id: u64,
+    pub peer: Peer,
+    pub user: Box<str>,
+    pub vhost: Box<str>,
+    /// The checked entries of its client properties; see `frame::Table`.
+    pub properties: Box<[u8]>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum LoginVerdict {
+    Allow { delay: Duration, group: Option<String> },
+    Refuse(Reply),
+}
+
+pub struct MethodEvent<'a> {
+    pub client: &'a Arc<ClientInfo>,
+    pub channel: u16,
+    pub direction: Direction,
+    pub prefetch: u16,
+    /// A checked method frame's payload, class and method numbers included.
+    pub payload: &'a [u8],
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum MethodVerdict {
+    Forward,
+    /// Another payload for the same method.
+    Replace(Vec<u8>),
+    Refuse(Reply),
+}
+
+pub struct MessageEvent<'a> {
+    pub client: &'a Arc<ClientInfo>,
+    pub channel: u16,
+    pub exchange: &'a [u8],
+    pub routing_key: &'a [u8],
+    /// The checked property flags and list; see `frame::Properties`.
+    pub properties: &'a [u8],
+    pub size: u64,
+    pub body: Body<'a>,
+    /// None for a publish.
+    pub delivery: Option<Delivery<'a>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Delivery<'a> {
+    pub queue: &'a [u8],
+    pub consumer_tag: Option<&'a [u8]>,
+    pub delivery_tag: u64,
+    pub redelivered: bool,
+    pub no_ack: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum MessageVerdict {
+    Forward,
+    /// Forward after `hold`, which may be zero.
+    Amend {
+        rewrite: Option<Box<Rewrite>>,
+        hold: Duration,
+    },
+    Reject {
+        reply: Reply,
+        requeue: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rewrite {
+    pub exchange: Vec<u8>,
+    pub routing_key: Vec<u8>,
+    pub properties: Vec<u8>,
+    /// None keeps the body.
+    pub body: Option<Vec<u8>>,
+}
+
+pub struct CloseEvent<'a> {
+    pub client: &'a Arc<ClientInfo>,
+    pub channel: u16,
+    pub origin: CloseOrigin,
+    pub state: ChannelState,
+    pub reply: &'a Reply,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CloseOrigin {
+    Client,
+    Broker,
+    ClientGone,
+    Plugin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ChannelState {
+    Open,
+    Closing,
+    Closed,
+    NeverOpened,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CloseVerdict {
+    Forward,
+    Suppress,
+    Answer,
+}
+
+pub struct CancelEvent<'a> {
+    pub client: &'a Arc<ClientInfo>,
+    pub channel: u16,
+    pub tag: &'a [u8],
+    pub queue: &'a [u8],
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Closed(Reply),
+    Dropped(String),
+    Silent,
+    Drained,
+}
+
+impl std::fmt::Display for Cause {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Closed(reply) => &reply.text,
+            Self::Dropped(reason) => reason,
+            Self::Silent => "its heartbeats stopped",
+            Self::Drained => "it was taken out of rotation",
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Exposure {
+    pub client: u64,
+    pub unconfirmed: u64,
+    pub awaiting_confirm: u64,
+    pub unacked: u64,
+    pub consumers: u32,
+    pub transactions: u32,
+    pub held: bool,
+}
+
+pub struct Loss<'a> {
+    pub upstream: &'a str,
+    pub user: &'a str,
+    pub vhost: &'a str,
+    pub cause: &'a Cause,
+    pub clients: &'a [Exposure],
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct DialPlan {
+    pub after: Duration,
+    pub prefer: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RecoveryPlan {
+    pub hold: Vec<u64>,
+    pub give_up_after: Duration,
+    pub dial: DialPlan,
+}
+
+pub struct DialFailure<'a> {
+    pub upstream: &'a str,
+    pub candidates: Vec<&'a str>,
+    pub user: Option<&'a str>,
+    pub vhost: Option<&'a str>,
+    pub cause: &'a Cause,
+    pub attempt: u32,
+    pub held: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum DialVerdict {
+    Pass,
+    Retry(DialPlan),
+    GiveUp,
+}
+
+pub struct Restoration<'a> {
+    pub client: &'a Arc<ClientInfo>,
+    pub pause: Duration,
+    pub consumers: u32,
+    pub consumers_lost: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PluginAction {
+    pub client: u64,
+    pub kind: ActionKind,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ActionKind {
+    CancelConsumer {
+        channel: u16,
+        tag: String,
+        reason: Reply,
+    },
+    Resubscribe {
+        channel: u16,
+        tag: String,
+    },
+    SetPrefetch {
+        channel: u16,
+        prefetch: u16,
+    },
+    CloseChannel {
+        channel: u16,
+        reason: Reply,
+    },
+    CloseClient {
+        reason: Reply,
+    },
+    /// The client's events made a plugin fault or work long: its next, in both directions, wait this long.
+    Slow(Duration),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct QueueTraits {
+    pub stream: bool,
+    pub auto_delete: bool,
+    pub exclusive: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ConsumerStatus {
+    Active,
+    Waiting,
+    Held,
+    Ending,
+}
+
+#[derive(Clone, Debug)]
+pub struct ConsumerView {
+    pub id: u64,
+    pub client: u64,
+    pub channel: u16,
+    pub tag: String,
+    pub queue: String,
+    pub status: ConsumerStatus,
+    pub prefetch: u16,
+    pub no_ack: bool,
+    pub unacked: u64,
+    pub settled: u64,
+    pub stalled_for: Duration,
+    pub traits: QueueTraits,
+    pub transactional: bool,
+    pub cancel_notify: bool,
+    pub not_reading: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ConsumerQuery {
+    pub after: u64,
+    pub limit: usize,
+    pub stalled_for: Option<Duration>,
+    pub status: Option<ConsumerStatus>,
+}

@@ -1,0 +1,118 @@
+//! A seeded simulator: random clients and faults around the core, and a model broker behind it.
+//!
+//! Any broken promise is a panic. `AMQPLUG_SIM_SEED=7` replays one seed with a trace, and
+//! `AMQPLUG_SIM_SEEDS=0..100000` runs another range.
+
+/// Prints a line while a seed is replayed.
+macro_rules! trace {
+    ($($text:tt)*) => {
+        if $crate::sim::TRACING.get() {
+            println!($($text)*);
+        }
+    };
+}
+
+mod allocations;
+mod app;
+mod audit;
+mod broker;
+mod faults;
+mod oracle;
+mod policy;
+mod scenario;
+mod wire;
+mod world;
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+use std::{env, panic, thread};
+
+use super::{ChannelId, Core};
+use crate::frame::{Method, code};
+use oracle::Sightings;
+
+const SEEDS: Range<u64> = 0..3000;
+/// A seed takes milliseconds, so this only ends a loop inside the core.
+const STUCK_AFTER: Duration = Duration::from_secs(30);
+
+thread_local! {
+    static TRACING: Cell<bool> = const { Cell::new(false) };
+    static CLOSES_TWICE: Cell<bool> = const { Cell::new(false) };
+}
+
+impl<P> Core<P> {
+    /// The bug that the simulator must be able to find: closing a channel that is already closing.
+    pub(super) fn close_again_if_sabotaged(&mut self, id: ChannelId) {
+        let channel = &self.census.channels[id];
+        for lane in channel.lanes().filter(|_| CLOSES_TWICE.get() && channel.ending.releasing) {
+            let close = Method::ChannelClose { code: code::SUCCESS, text: b"OK", class: 0, method: 0 };
+            self.links[self.lanes[lane].link].send(&mut self.actions, self.lanes[lane].number, &close);
+        }
+    }
+}
+
+/// Each seed with what it saw or why it failed. `prepare` runs first on the simulator's thread.
+fn simulate(seeds: Range<u64>, prepare: fn()) -> impl Iterator<Item = (u64, Result<Sightings, String>)> {
+    let (sender, results) = mpsc::sync_channel(64);
+    let mut work = seeds.clone();
+    thread::spawn(move || {
+        prepare();
+        work.try_for_each(|seed| {
+            let outcome = panic::catch_unwind(|| world::World::new(seed).run()).map_err(|cause| {
+                let text = cause.downcast_ref::<String>().map(String::as_str);
+                text.or(cause.downcast_ref::<&str>().copied()).unwrap_or("a panic").to_owned()
+            });
+            sender.send(outcome).ok()
+        })
+    });
+    seeds.map(move |seed| match results.recv_timeout(STUCK_AFTER) {
+        Ok(outcome) => (seed, outcome),
+        Err(RecvTimeoutError::Timeout) => panic!("the core never returned; replay with AMQPLUG_SIM_SEED={seed}"),
+        Err(RecvTimeoutError::Disconnected) => panic!("the simulator stopped at seed {seed}"),
+    })
+}
+
+fn chosen_seeds() -> Option<Range<u64>> {
+    let text = env::var("AMQPLUG_SIM_SEEDS").ok()?;
+    let range = text.split_once("..").and_then(|(first, end)| Some(first.parse().ok()?..end.parse().ok()?));
+    Some(range.expect("AMQPLUG_SIM_SEEDS is a range such as 0..100000"))
+}
+
+#[test]
+fn the_core_keeps_its_promises() {
+    if let Ok(seed) = env::var("AMQPLUG_SIM_SEED") {
+        TRACING.set(true);
+        world::World::new(seed.parse().expect("AMQPLUG_SIM_SEED is a number")).run();
+        return;
+    }
+    let (mut seen, mut failures) = (Sightings::new(), BTreeMap::<String, (u64, String, usize)>::new());
+    for (seed, outcome) in simulate(chosen_seeds().unwrap_or(SEEDS), || ()) {
+        match outcome {
+            Ok(sightings) => sightings.into_iter().for_each(|(what, count)| *seen.entry(what).or_default() += count),
+            Err(why) => {
+                let kind = why.chars().filter(|c| !c.is_ascii_digit()).take(70).collect();
+                failures.entry(kind).or_insert((seed, why, 0)).2 += 1;
+            }
+        }
+    }
+    let report = failures.values().map(|(seed, why, count)| format!("AMQPLUG_SIM_SEED={seed} ({count} alike): {why}"));
+    assert!(failures.is_empty(), "replay with:\n{}", report.collect::<Vec<_>>().join("\n"));
+    println!("{seen:?}");
+    for what in oracle::MUST_BE_SEEN.iter().filter(|_| chosen_seeds().is_none()) {
+        assert!(seen.get(what).is_some_and(|&count| count >= 10), "the seeds hardly reach '{what}'");
+    }
+}
+
+#[test]
+fn a_double_close_is_caught() {
+    let mut failures = simulate(0..500, || CLOSES_TWICE.set(true)).filter_map(|(_, outcome)| outcome.err());
+    assert!(failures.any(|why| why.contains("illegal at the broker: channel.close")));
+}
+
+#[test]
+fn a_seed_always_runs_the_same_way() {
+    assert!(simulate(0..50, || ()).eq(simulate(0..50, || ())));
+}

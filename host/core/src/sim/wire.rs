@@ -1,0 +1,147 @@
+//! A simulated socket, and the framing that the clients and the broker share.
+
+use std::collections::BTreeMap;
+
+use bytes::{Buf, BytesMut};
+
+use crate::frame::{ContentHeader, Frame, Kind, Method, MethodId, OVERHEAD, Parsed, Properties, describe};
+use crate::{Endpoint, Time};
+
+const TABLE_DEPTH: u32 = 64;
+
+pub struct Wire {
+    pub endpoint: Endpoint,
+    pub to_core: BytesMut,
+    pub from_core: BytesMut,
+    /// The most that `from_core` takes.
+    pub window: usize,
+    pub read_by_core: usize,
+    /// Set only by `Action::Write` and cleared only by `Action::Read`, so a lost wake-up hangs.
+    pub wants_write: bool,
+    pub paused: bool,
+    pub delayed_until: Time,
+    pub peer_closed: bool,
+    pub core_closed: bool,
+    unfinished: BTreeMap<u16, (Unit, Option<u64>)>,
+}
+
+/// A method, with its content if it has any.
+#[derive(Default)]
+pub struct Unit {
+    pub channel: u16,
+    pub payload: Vec<u8>,
+    pub properties: Vec<u8>,
+    pub body: Vec<u8>,
+}
+
+impl Unit {
+    pub fn method(&self) -> Method<'_> {
+        Method::parse_checked(&self.payload, TABLE_DEPTH).expect("the core sent a malformed method")
+    }
+
+    pub fn id(&self) -> MethodId {
+        MethodId::of(&self.payload)
+    }
+
+    pub fn properties(&self) -> Properties<'_> {
+        Properties::check(&self.properties, TABLE_DEPTH).expect("the core sent malformed properties");
+        Properties::parse(&self.properties).unwrap()
+    }
+}
+
+pub fn show(method: &Method) -> String {
+    let arguments = describe(method).into_iter().map(|(name, value)| format!(" {name}={value}"));
+    format!("{}{}", method.id(), arguments.collect::<String>())
+}
+
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+pub fn frame(kind: Kind, channel: u16, payload: &[u8]) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(payload.len() + OVERHEAD);
+    Frame { kind, channel, payload }.encode(&mut bytes);
+    bytes
+}
+
+/// The header and body frames of a message.
+pub fn content(channel: u16, properties: Properties, body: &[u8], frame_max: u32) -> Vec<Vec<u8>> {
+    let mut header = Vec::new();
+    ContentHeader { body_size: body.len() as u64, properties: &properties.to_vec() }.encode(&mut header);
+    let pieces = body.chunks(frame_max as usize - OVERHEAD).map(|piece| frame(Kind::Body, channel, piece));
+    [frame(Kind::Header, channel, &header)].into_iter().chain(pieces).collect()
+}
+
+impl Wire {
+    pub fn new(endpoint: Endpoint, window: usize) -> Self {
+        Self {
+            endpoint,
+            to_core: BytesMut::new(),
+            from_core: BytesMut::new(),
+            window,
+            read_by_core: 0,
+            wants_write: false,
+            paused: false,
+            delayed_until: Time::ZERO,
+            peer_closed: false,
+            core_closed: false,
+            unfinished: BTreeMap::new(),
+        }
+    }
+
+    pub fn put(&mut self, bytes: &[u8]) {
+        if !self.peer_closed && !self.core_closed {
+            self.to_core.extend_from_slice(bytes);
+        }
+    }
+
+    pub fn send(&mut self, channel: u16, method: Method) {
+        trace!("    {:?} says on {channel}: {}", self.endpoint, show(&method));
+        self.put(&frame(Kind::Method, channel, &method.to_vec()));
+    }
+
+    pub fn beat(&mut self) {
+        self.put(&frame(Kind::Heartbeat, 0, &[]));
+    }
+
+    /// The next whole unit from the core. A part of one is taken in, which keeps the window open.
+    pub fn next_unit(&mut self, input: &mut BytesMut, frame_max: u32) -> Option<Unit> {
+        loop {
+            input.extend_from_slice(&self.from_core);
+            self.from_core.clear();
+            let parsed = Frame::parse(input, frame_max - OVERHEAD as u32).expect("the core sent a malformed frame");
+            let Parsed::Frame(frame, _) = parsed else { return None };
+            let (unit, len) = (self.assemble(frame), frame.payload.len() + OVERHEAD);
+            input.advance(len);
+            if let Some(unit) = unit {
+                trace!("    {:?} hears on {}: {}", self.endpoint, unit.channel, show(&unit.method()));
+                return Some(unit);
+            }
+        }
+    }
+
+    fn assemble(&mut self, Frame { kind, channel, payload }: Frame) -> Option<Unit> {
+        let (unit, size) = match (kind, self.unfinished.remove(&channel)) {
+            (Kind::Heartbeat, None) if channel == 0 => return None,
+            (Kind::Method, None) => {
+                let unit = Unit { channel, payload: payload.to_vec(), ..Unit::default() };
+                let size = unit.method().route_mut().is_none().then_some(0);
+                (unit, size)
+            }
+            (Kind::Header, Some((unit, None))) => {
+                let header = ContentHeader::parse(payload).expect("the core sent a malformed content header");
+                (Unit { properties: header.properties.to_vec(), ..unit }, Some(header.body_size))
+            }
+            (Kind::Body, Some((mut unit, Some(size)))) if (unit.body.len() + payload.len()) as u64 <= size => {
+                unit.body.extend_from_slice(payload);
+                (unit, Some(size))
+            }
+            _ => panic!("the core sent an unexpected {kind:?} frame on channel {channel}"),
+        };
+        if size == Some(unit.body.len() as u64) {
+            return Some(unit);
+        }
+        self.unfinished.insert(channel, (unit, size));
+        None
+    }
+}

@@ -3,16 +3,15 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use super::Time;
-use super::policy::QueueTraits;
 use crate::frame::{Method, Table, flag};
-
-pub type Name = Box<[u8]>;
+use crate::id::{Name, Time};
+use crate::policy::QueueTraits;
+use crate::rabbitmq::queue_traits;
 
 /// About 20,000 ordinary entries. Past it the client cannot be recovered.
 const MOST_BYTES: usize = 4 * 1024 * 1024;
 const ENTRY_BYTES: usize = 160;
-const MOST_BORROWED: usize = 4096;
+const MOST_FOREIGN: usize = 4096;
 
 #[derive(Default)]
 pub struct Journal {
@@ -21,18 +20,17 @@ pub struct Journal {
     bindings: BTreeSet<Binding>,
     /// Those of `bindings` that are kept only for another client's queue, the oldest first. We do not
     /// see such a queue go, so they make way for newer ones.
-    borrowed: VecDeque<Binding>,
-    pub since: Time,
+    foreign: VecDeque<Binding>,
+    since: Time,
     /// From the broker's name to the client's.
     renamed: BTreeMap<Name, Name>,
     bytes: usize,
-    /// Something was left out.
-    pub overflowed: bool,
+    overflowed: bool,
 }
 
 /// Which ends of a binding any client has declared such that a broker would forget them.
 #[derive(Clone, Copy, Default)]
-pub struct FragileEnds {
+pub struct TransientEnds {
     pub exchange: bool,
     pub queue: bool,
 }
@@ -57,14 +55,14 @@ struct Exchange {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Binding {
-    pub to_queue: bool,
-    pub destination: Name,
+    to_queue: bool,
+    destination: Name,
     source: Name,
     routing_key: Name,
     arguments: Name,
 }
 
-#[derive(Clone, Debug, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Entry {
     Exchange(Name),
     Queue(Name),
@@ -102,6 +100,10 @@ impl Binding {
         Some(Self { to_queue, destination, source, routing_key, arguments })
     }
 
+    pub fn queue(&self) -> Option<&[u8]> {
+        self.to_queue.then_some(&self.destination)
+    }
+
     fn weight(&self) -> usize {
         weight(&[&self.destination, &self.source, &self.routing_key, &self.arguments])
     }
@@ -116,26 +118,36 @@ impl Journal {
         Box::new(Self { since, ..Self::default() })
     }
 
-    /// Whether `request` would be the first entry of an empty journal.
-    pub fn starts_with(request: Method) -> bool {
-        let fragile = |flags: u8, ends_early: u8| {
+    /// When its client began to declare.
+    pub fn since(&self) -> Time {
+        self.since
+    }
+
+    /// Something was left out, so its client cannot be recovered.
+    pub fn has_overflowed(&self) -> bool {
+        self.overflowed
+    }
+
+    /// Whether `request` declares something that a broker would forget.
+    pub fn is_transient(request: Method) -> bool {
+        let transient = |flags: u8, ends_early: u8| {
             flags & flag::PASSIVE == 0 && flags & (flag::DURABLE | ends_early) != flag::DURABLE
         };
         match request {
-            Method::QueueDeclare { flags, .. } => fragile(flags, flag::QUEUE_EXCLUSIVE | flag::QUEUE_AUTO_DELETE),
-            Method::ExchangeDeclare { flags, .. } => fragile(flags, flag::EXCHANGE_AUTO_DELETE),
+            Method::QueueDeclare { flags, .. } => transient(flags, flag::QUEUE_EXCLUSIVE | flag::QUEUE_AUTO_DELETE),
+            Method::ExchangeDeclare { flags, .. } => transient(flags, flag::EXCHANGE_AUTO_DELETE),
             _ => false,
         }
     }
 
     /// Notes a request that the broker has granted.
-    pub fn record(&mut self, request: Method, reply: Method, fragile: FragileEnds) {
+    pub fn record(&mut self, request: Method, reply: Method, transient: TransientEnds) {
         if !self.overflowed {
             self.revise(request);
         }
         match (request, reply) {
             (Method::QueueDeclare { queue: asked, flags, arguments, .. }, Method::QueueDeclareOk { queue, .. })
-                if Self::starts_with(request) && !self.queues.contains_key(queue) =>
+                if Self::is_transient(request) && !self.queues.contains_key(queue) =>
             {
                 let (server_named, arguments) = (asked.is_empty(), Name::from(arguments.0));
                 let admitted = self.admit(weight(&[queue, &arguments]));
@@ -144,14 +156,14 @@ impl Journal {
                 self.queues.extend(admitted.then(|| (queue.into(), entry)));
             }
             (Method::ExchangeDeclare { exchange, kind, flags, arguments, .. }, _)
-                if Self::starts_with(request) && !self.exchanges.contains_key(exchange) =>
+                if Self::is_transient(request) && !self.exchanges.contains_key(exchange) =>
             {
                 let admitted = self.admit(weight(&[exchange, kind, arguments.0]));
                 let entry = Exchange { kind: kind.into(), flags, arguments: arguments.0.into(), bindings: 0 };
                 self.exchanges.extend(admitted.then(|| (exchange.into(), entry)));
             }
             (Method::QueueBind { .. } | Method::ExchangeBind { .. }, _) => {
-                Binding::of(request).into_iter().for_each(|binding| self.bind(binding, fragile));
+                Binding::of(request).into_iter().for_each(|binding| self.bind(binding, transient));
             }
             (Method::QueueUnbind { .. } | Method::ExchangeUnbind { .. }, _) => {
                 Binding::of(request).iter().for_each(|binding| self.unbind(binding));
@@ -168,7 +180,7 @@ impl Journal {
         match request {
             Method::QueueDeclare { queue, flags, arguments, .. } if flags & flag::PASSIVE == 0 => {
                 let Some(known) = self.queues.get_mut(queue) else { return };
-                if (known.flags ^ flags) & flag::QUEUE_EXCLUSIVE != 0 || !Self::starts_with(request) {
+                if (known.flags ^ flags) & flag::QUEUE_EXCLUSIVE != 0 || !Self::is_transient(request) {
                     return self.forget_queue(queue);
                 }
                 self.bytes = self.bytes - known.arguments.len() + arguments.0.len();
@@ -176,7 +188,7 @@ impl Journal {
             }
             Method::ExchangeDeclare { exchange, kind, flags, arguments, .. } if flags & flag::PASSIVE == 0 => {
                 let Some(known) = self.exchanges.get_mut(exchange) else { return };
-                if !Self::starts_with(request) {
+                if !Self::is_transient(request) {
                     return self.remove_exchange(exchange);
                 }
                 self.bytes = self.bytes - weight(&[&known.kind, &known.arguments]) + weight(&[kind, arguments.0]);
@@ -195,24 +207,24 @@ impl Journal {
     }
 
     /// A binding between two lasting things lasts by itself.
-    fn bind(&mut self, binding: Binding, fragile: FragileEnds) {
-        let is_own = fragile.exchange
+    fn bind(&mut self, binding: Binding, transient: TransientEnds) {
+        let is_own = transient.exchange
             || self.exchanges.contains_key(&binding.source)
             || if binding.to_queue {
                 self.queues.contains_key(&binding.destination)
             } else {
                 self.exchanges.contains_key(&binding.destination)
             };
-        if !(is_own || fragile.queue) || self.bindings.contains(&binding) {
+        if !(is_own || transient.queue) || self.bindings.contains(&binding) {
             return;
         }
-        while (self.borrowed.len() >= MOST_BORROWED || self.bytes > MOST_BYTES / 2)
-            && let Some(oldest) = self.borrowed.pop_front()
+        while (self.foreign.len() >= MOST_FOREIGN || self.bytes > MOST_BYTES / 2)
+            && let Some(oldest) = self.foreign.pop_front()
         {
             self.unbind(&oldest);
         }
         if self.admit(binding.weight()) {
-            self.borrowed.extend((!is_own).then(|| binding.clone()));
+            self.foreign.extend((!is_own).then(|| binding.clone()));
             if let Some(source) = self.exchanges.get_mut(&binding.source) {
                 source.bindings += 1;
             }
@@ -221,14 +233,20 @@ impl Journal {
     }
 
     /// Keeps the bindings of only those queues of other clients that pass `is_used`.
-    pub fn prune_borrowed(&mut self, is_used: impl Fn(&[u8]) -> bool) {
-        for binding in std::mem::take(&mut self.borrowed) {
+    pub fn prune_foreign(&mut self, is_used: impl Fn(&[u8]) -> bool) {
+        for binding in std::mem::take(&mut self.foreign) {
             if is_used(&binding.destination) || self.queues.contains_key(&binding.destination) {
-                self.borrowed.push_back(binding);
+                self.foreign.push_back(binding);
             } else {
                 self.unbind(&binding);
             }
         }
+    }
+
+    /// Forgets what `is_removed`, and the bindings with such an end.
+    pub fn prune_removed(&mut self, is_removed: impl Fn(&Entry) -> bool) {
+        let removed = self.entries().filter(|entry| is_removed(entry) || entry.ends().any(|end| is_removed(&end)));
+        removed.collect::<Vec<_>>().iter().for_each(|entry| self.forget(entry));
     }
 
     fn unbind(&mut self, binding: &Binding) {
@@ -242,7 +260,7 @@ impl Journal {
                 continue;
             }
             self.bytes -= binding.weight();
-            self.borrowed.retain(|other| *other != binding);
+            self.foreign.retain(|other| *other != binding);
             let Some(source) = self.exchanges.get_mut(&binding.source) else { continue };
             source.bindings = source.bindings.saturating_sub(1);
             if source.bindings == 0 && source.flags & flag::EXCHANGE_AUTO_DELETE != 0 {
@@ -314,9 +332,10 @@ impl Journal {
     }
 
     pub fn traits(&self, name: &[u8]) -> QueueTraits {
-        self.queues.get(name).map(|queue| traits_of(queue.flags, Table(&queue.arguments))).unwrap_or_default()
+        self.queues.get(name).map(|queue| queue_traits(queue.flags, Table(&queue.arguments))).unwrap_or_default()
     }
 
+    #[inline]
     pub fn has_renames(&self) -> bool {
         !self.renamed.is_empty()
     }
@@ -393,13 +412,5 @@ impl Journal {
                 }
             }
         })
-    }
-}
-
-pub fn traits_of(flags: u8, arguments: Table) -> QueueTraits {
-    QueueTraits {
-        stream: arguments.text("x-queue-type") == Some(b"stream"),
-        auto_delete: flags & flag::QUEUE_AUTO_DELETE != 0,
-        exclusive: flags & flag::QUEUE_EXCLUSIVE != 0,
     }
 }

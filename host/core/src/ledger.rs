@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 
-use super::ConsumerId;
+use crate::id::ConsumerId;
+
+const MOST_RUNS: usize = 1 << 20;
 
 /// Consecutive tags on both sides. Steady traffic needs a single run, however much is open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,11 +43,11 @@ impl Run {
 #[derive(Debug, Default)]
 pub struct Ledger {
     runs: VecDeque<Run>,
-    /// The last tag that the client was given or has used.
-    pub last: u64,
+    last: u64,
 }
 
 impl Ledger {
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.runs.is_empty()
     }
@@ -59,8 +61,16 @@ impl Ledger {
         self.runs.back().map(|run| run.last(Side::Client))
     }
 
-    pub fn run_count(&self) -> usize {
-        self.runs.len()
+    /// Open tags are kept as runs, so only a pathological order of settling leads here.
+    #[inline]
+    pub fn is_fragmented(&self) -> bool {
+        self.runs.len() > MOST_RUNS
+    }
+
+    /// The last tag that the client was given or has used.
+    #[inline]
+    pub fn last(&self) -> u64 {
+        self.last
     }
 
     /// The tag that `skip` or `issue` would give.

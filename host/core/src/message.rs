@@ -2,8 +2,11 @@
 
 use bytes::BytesMut;
 
-use super::buffer::{self, Charge, Outbox};
-use crate::frame::{self, Body, ContentHeader, FRAME_END, Frame, Kind, OVERHEAD, PREFIX_LEN, Parsed};
+use crate::buffer::{self, Charge, Outbox};
+use crate::frame::{
+    self, Body, ContentHeader, FRAME_END, Frame, Kind, Method, OVERHEAD, PREFIX_LEN, Parsed, Properties,
+};
+use crate::rabbitmq::errors::{BODY_TOO_LONG, EXPECTED_BODY, EXPECTED_HEADER};
 
 /// A chunk becomes one body frame of RabbitMQ's default frame_max.
 const CHUNK_PAYLOAD: usize = buffer::LARGE - 2 * OVERHEAD;
@@ -16,10 +19,10 @@ pub struct Content<'a> {
     pub method: &'a [u8],
     pub properties: &'a [u8],
     pub size: u64,
-    pub freight: Freight<'a>,
+    storage: Storage<'a>,
 }
 
-pub enum Freight<'a> {
+enum Storage<'a> {
     Borrowed(Body<'a>),
     /// The checked header and body frames as they arrived, which still match the properties and size.
     Received(&'a [u8]),
@@ -47,16 +50,16 @@ impl<'a> Content<'a> {
             missing = missing.checked_sub(piece.len() as u64)?;
             rest = after;
         }
-        let freight = Freight::Received(&received[..received.len() - rest.len()]);
-        Some((Self { method: method.payload, properties, size, freight }, rest))
+        let storage = Storage::Received(&received[..received.len() - rest.len()]);
+        Some((Self { method: method.payload, properties, size, storage }, rest))
     }
 
     #[inline]
     pub fn body(&self) -> Body<'_> {
-        match &self.freight {
-            Freight::Borrowed(body) => *body,
-            Freight::Received(frames) => self.body_in(frames),
-            Freight::Chunks(chunks) => Body::Chunked(chunks),
+        match &self.storage {
+            Storage::Borrowed(body) => *body,
+            Storage::Received(frames) => self.body_in(frames),
+            Storage::Chunks(chunks) => Body::Chunked(chunks),
         }
     }
 
@@ -66,18 +69,29 @@ impl<'a> Content<'a> {
     }
 
     /// The same body, or `body`, under another method and other properties.
-    pub fn amended<'b>(self, method: &'b [u8], properties: &'b [u8], body: Option<&'b [u8]>) -> Content<'b>
+    pub fn with<'b>(self, method: &'b [u8], properties: &'b [u8], body: Option<&'b [u8]>) -> Content<'b>
     where
         'a: 'b,
     {
         let header_end = self.header_len() + OVERHEAD;
-        let (size, freight) = match (body, self.freight) {
-            (Some(body), _) => (body.len() as u64, Freight::Borrowed(Body::Plain(body))),
-            (None, Freight::Received(frames)) => (self.size, Freight::Borrowed(Body::Framed(&frames[header_end..]))),
-            (None, Freight::Borrowed(body)) => (self.size, Freight::Borrowed(body)),
-            (None, Freight::Chunks(chunks)) => (self.size, Freight::Chunks(chunks)),
+        let (size, storage) = match (body, self.storage) {
+            (Some(body), _) => (body.len() as u64, Storage::Borrowed(Body::Plain(body))),
+            (None, Storage::Received(frames)) => (self.size, Storage::Borrowed(Body::Framed(&frames[header_end..]))),
+            (None, Storage::Borrowed(body)) => (self.size, Storage::Borrowed(body)),
+            (None, Storage::Chunks(chunks)) => (self.size, Storage::Chunks(chunks)),
         };
-        Content { method, properties, size, freight }
+        Content { method, properties, size, storage }
+    }
+
+    #[inline(always)]
+    pub fn edited<'b>(self, edit: Option<&'b Edit>) -> Content<'b>
+    where
+        'a: 'b,
+    {
+        match edit {
+            Some(edit) => self.with(&edit.method, &edit.properties, edit.body.as_deref()),
+            None => self,
+        }
     }
 
     #[inline]
@@ -88,8 +102,8 @@ impl<'a> Content<'a> {
     pub fn into_owned(self) -> Box<Message> {
         let mut message = Message::start(self.method);
         message.describe(ContentHeader { body_size: self.size, properties: self.properties });
-        match self.freight {
-            Freight::Chunks(chunks) => {
+        match self.storage {
+            Storage::Chunks(chunks) => {
                 message.chunks = std::mem::take(chunks);
                 message.missing = 0;
                 message.charge.add(message.chunks.iter().map(BytesMut::capacity).sum());
@@ -103,7 +117,7 @@ impl<'a> Content<'a> {
     #[inline(always)]
     pub fn write_to(self, outbox: &mut Outbox, channel: u16, frame_max: u32) {
         let (header_end, body_len) = (self.header_len() + OVERHEAD, self.size as usize + OVERHEAD);
-        let Freight::Received(frames) = self.freight else { return self.reframe(outbox, channel, frame_max) };
+        let Storage::Received(frames) = self.storage else { return self.reframe(outbox, channel, frame_max) };
         let one_body_frame = frames.len() == header_end + body_len;
         if !one_body_frame || body_len > (frame_max as usize).min(buffer::LARGE / 8) {
             return self.reframe(outbox, channel, frame_max);
@@ -128,8 +142,8 @@ impl<'a> Content<'a> {
             out.extend_from_slice(&[FRAME_END]);
         });
         let most = frame_max as usize - OVERHEAD;
-        match self.freight {
-            Freight::Chunks(chunks) if self.size as usize >= buffer::LARGE / 8 && most >= CHUNK_PAYLOAD => {
+        match self.storage {
+            Storage::Chunks(chunks) if self.size as usize >= buffer::LARGE / 8 && most >= CHUNK_PAYLOAD => {
                 for mut chunk in chunks.drain(..) {
                     let prefix = frame::prefix(Kind::Body, channel, chunk.len() - PREFIX_LEN);
                     chunk[..PREFIX_LEN].copy_from_slice(&prefix);
@@ -144,6 +158,29 @@ impl<'a> Content<'a> {
                 }
             }
         }
+    }
+}
+
+/// Other parts for a message. Its body stays where it lies unless there is a new one.
+pub struct Edit {
+    pub method: Vec<u8>,
+    pub properties: Vec<u8>,
+    pub body: Option<Vec<u8>>,
+}
+
+impl Edit {
+    /// Translates a queue's name where a message can hold one. None if it holds none.
+    #[cold]
+    pub fn renaming<'a>(content: &'a Content, translate: impl Fn(&[u8]) -> Option<&'a [u8]>) -> Option<Self> {
+        let (mut method, mut properties) =
+            (Method::parse(content.method).ok()?, Properties::parse(content.properties).ok()?);
+        let (exchange, routing_key) = method.route_mut()?;
+        let new_key = translate(routing_key).filter(|_| exchange.is_empty());
+        let new_reply_to = properties.reply_to.and_then(translate);
+        new_key.or(new_reply_to)?;
+        *routing_key = new_key.unwrap_or(routing_key);
+        properties.reply_to = new_reply_to.or(properties.reply_to);
+        Some(Self { method: method.to_vec(), properties: properties.to_vec(), body: None })
     }
 }
 
@@ -190,7 +227,7 @@ impl Message {
 
     pub fn content(&mut self) -> Content<'_> {
         let (method, properties) = self.head.split_at(self.method_len);
-        Content { method, properties, size: self.size, freight: Freight::Chunks(&mut self.chunks) }
+        Content { method, properties, size: self.size, storage: Storage::Chunks(&mut self.chunks) }
     }
 
     pub fn weight(&self) -> usize {
@@ -206,10 +243,9 @@ impl Drop for Message {
 
 /// A message whose frames arrive apart.
 pub struct Assembly {
-    pub message: Message,
+    message: Message,
     has_header: bool,
-    /// Its frames are followed but not kept.
-    pub discarded: bool,
+    discarded: bool,
 }
 
 impl Assembly {
@@ -221,19 +257,36 @@ impl Assembly {
     pub fn take(&mut self, frame: Frame) -> Result<(), &'static str> {
         match (self.has_header, frame.kind) {
             (false, Kind::Header) => {
-                let header = ContentHeader::parse(frame.payload).map_err(|_| "expected content header for class 60")?;
+                let header = ContentHeader::parse(frame.payload).map_err(|_| EXPECTED_HEADER)?;
                 self.message.describe(header);
                 self.has_header = true;
             }
-            (false, _) => return Err("expected content header for class 60"),
+            (false, _) => return Err(EXPECTED_HEADER),
             (true, Kind::Body) if frame.payload.len() as u64 > self.message.missing => {
-                return Err("expected content body no longer than its header declared");
+                return Err(BODY_TOO_LONG);
             }
             (true, Kind::Body) if self.discarded => self.message.missing -= frame.payload.len() as u64,
             (true, Kind::Body) => self.message.append(frame.payload),
-            (true, _) => return Err("expected content body"),
+            (true, _) => return Err(EXPECTED_BODY),
         }
         Ok(())
+    }
+
+    /// Its remaining frames are followed but not kept.
+    pub fn discard(&mut self) {
+        self.discarded = true;
+    }
+
+    pub fn is_discarded(&self) -> bool {
+        self.discarded
+    }
+
+    pub fn content(&mut self) -> Content<'_> {
+        self.message.content()
+    }
+
+    pub fn weight(&self) -> usize {
+        self.message.weight()
     }
 
     pub fn is_whole(&self) -> bool {

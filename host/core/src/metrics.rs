@@ -1,26 +1,28 @@
 //! The core's Prometheus series. Every label value comes from a fixed set.
 
+use std::time::Duration;
+
 use prometheus::core::Collector;
 use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry};
 
-use super::policy::Direction;
+use crate::policy::Direction;
 
 pub struct Metrics {
     pub clients: IntGauge,
     pub links: IntGauge,
-    pub(super) channels: IntGauge,
-    pub(super) consumers: IntGauge,
-    pub(super) held_clients: IntGauge,
-    pub(super) blocked_links: IntGauge,
-    pub(super) buffered_bytes: IntGauge,
-    pub(super) clients_accepted: IntCounter,
-    pub(super) clients_dismissed: IntCounterVec,
-    pub(super) dials: IntCounterVec,
-    pub(super) links_lost: IntCounterVec,
-    pub(super) pins: IntCounterVec,
-    pub(super) recoveries: IntCounterVec,
-    pub(super) no_ack_gaps: IntCounter,
-    pub(super) waits: HistogramVec,
+    pub(crate) channels: IntGauge,
+    pub(crate) consumers: IntGauge,
+    pub(crate) held_clients: IntGauge,
+    pub(crate) blocked_links: IntGauge,
+    pub(crate) buffered_bytes: IntGauge,
+    pub(crate) clients_accepted: IntCounter,
+    pub(crate) clients_closed: IntCounterVec,
+    pub(crate) dials: IntCounterVec,
+    pub(crate) links_lost: IntCounterVec,
+    pub(crate) pins: IntCounterVec,
+    pub(crate) recoveries: IntCounterVec,
+    pub(crate) no_ack_gaps: IntCounter,
+    waits: HistogramVec,
     /// Toward the broker, then toward clients.
     messages: [IntCounter; 2],
     message_bytes: [IntCounter; 2],
@@ -28,12 +30,12 @@ pub struct Metrics {
 
 /// Per-message counts, kept on the worker and added to the shared series once a turn.
 #[derive(Default)]
-pub(super) struct Tally {
+pub struct MessageCounts {
     messages: [u64; 2],
     bytes: [u64; 2],
 }
 
-impl Tally {
+impl MessageCounts {
     #[inline]
     pub fn count(&mut self, direction: Direction, bytes: u64) {
         self.messages[direction as usize] += 1;
@@ -66,7 +68,7 @@ impl Metrics {
             blocked_links: gauge("amqplug_blocked_links", "Links blocked by a broker alarm")?,
             buffered_bytes: gauge("amqplug_buffered_bytes", "Bytes held for clients and links")?,
             clients_accepted: counter("amqplug_clients_accepted_total", "Client connections accepted")?,
-            clients_dismissed: labelled("amqplug_clients_closed_total", "Clients closed by the proxy", "code")?,
+            clients_closed: labelled("amqplug_clients_closed_total", "Clients closed by the proxy", "code")?,
             dials: labelled("amqplug_dials_total", "Attempts to open a link", "outcome")?,
             links_lost: labelled("amqplug_links_lost_total", "Links that ended unasked", "cause")?,
             pins: labelled("amqplug_pins_total", "Channels placed on a private link", "reason")?,
@@ -78,11 +80,15 @@ impl Metrics {
         })
     }
 
-    pub(super) fn absorb(&self, tally: Tally) {
+    pub(crate) fn observe_wait(&self, what: &str, waited: Duration) {
+        self.waits.with_label_values(&[what]).observe(waited.as_secs_f64());
+    }
+
+    pub(crate) fn absorb(&self, counts: MessageCounts) {
         for way in 0..2 {
-            if tally.messages[way] > 0 {
-                self.messages[way].inc_by(tally.messages[way]);
-                self.message_bytes[way].inc_by(tally.bytes[way]);
+            if counts.messages[way] > 0 {
+                self.messages[way].inc_by(counts.messages[way]);
+                self.message_bytes[way].inc_by(counts.bytes[way]);
             }
         }
     }

@@ -6,12 +6,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Time;
-use super::census::Clients;
-use crate::frame::{Body, MethodId};
+use crate::frame::{Body, MethodId, code};
 
-/// Each default is what happens with no plugin.
-pub trait Policy {
+/// The events that plugins can hook. Each default is what happens with no plugin.
+pub trait Hooks {
     /// The core asks again after each `Core::change_policy`.
     fn interests(&self) -> Interests {
         Interests::default()
@@ -49,13 +47,6 @@ pub trait Policy {
     }
 
     fn restored(&mut self, _restoration: &Restoration) {}
-
-    fn next_tick(&self) -> Option<Time> {
-        None
-    }
-
-    /// Runs the ticks that are due. The policy may swap `census` away, but must put it back.
-    fn tick(&mut self, _now: Time, _census: &mut Clients) {}
 
     /// What the calls so far asked for. The core drains this after each of them, so it is hot.
     fn next_action(&mut self) -> Option<PluginAction> {
@@ -231,6 +222,25 @@ pub enum Cause {
     Dropped(String),
     Silent,
     Drained,
+}
+
+impl Cause {
+    pub(crate) fn timed_out() -> Self {
+        Self::Dropped("no answer within pool.connect_timeout".into())
+    }
+
+    /// The broker's reply, if it closed the link over something that was sent on it.
+    pub(crate) fn protocol_error(&self) -> Option<&Reply> {
+        match self {
+            Self::Closed(reply) if reply.code != code::CONNECTION_FORCED => Some(reply),
+            _ => None,
+        }
+    }
+
+    /// The broker may have gone, and with it all that is not durable.
+    pub(crate) fn may_be_restart(&self) -> bool {
+        self.protocol_error().is_none() && *self != Self::Drained
+    }
 }
 
 impl std::fmt::Display for Cause {

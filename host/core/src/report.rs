@@ -1,10 +1,8 @@
 //! What a worker tells an operator about itself. The field names are part of `--json` output.
 
-use std::sync::Arc;
-
 use serde::{Deserialize, Serialize};
 
-use super::policy::{ClientInfo, ConsumerStatus, Direction};
+use crate::policy::ConsumerStatus;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ClientReport {
@@ -67,16 +65,4 @@ pub struct ConsumerReport {
     pub unacked: u64,
     pub settled: u64,
     pub stalled_seconds: u64,
-}
-
-/// A method frame between a client and the proxy. Frames that carry a secret are cut to their
-/// class and method numbers.
-#[derive(Clone, Debug)]
-pub struct Tapped {
-    pub client: Arc<ClientInfo>,
-    pub channel: u16,
-    pub direction: Direction,
-    pub payload: Vec<u8>,
-    /// The size of the body that goes with it.
-    pub body_size: Option<u64>,
 }

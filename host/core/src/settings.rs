@@ -1,9 +1,10 @@
 //! What the operator can set, as the core sees it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::shared::Upstream;
+use crate::upstream::Upstream;
 
 const KIB: usize = 1024;
 const MIB: usize = 1024 * KIB;
@@ -117,7 +118,12 @@ impl Settings {
         self.groups.iter().flat_map(|group| &group.upstreams)
     }
 
-    pub(super) fn group_name_for(&self, vhost: &str) -> &str {
+    pub(crate) fn in_rotation(&self, group: &str) -> Vec<Arc<Upstream>> {
+        let upstreams = self.group(group).into_iter().flat_map(|group| &group.upstreams);
+        upstreams.filter(|upstream| !upstream.draining.load(Relaxed)).cloned().collect()
+    }
+
+    pub(crate) fn group_name_for(&self, vhost: &str) -> &str {
         let route = self.routes.iter().find(|route| matches(&route.vhost, vhost));
         route.map_or(DEFAULT_GROUP, |route| &route.group)
     }

@@ -1,29 +1,46 @@
 //! What the core knows of one socket: its buffers and its heartbeat.
 
 use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
 
-use super::buffer::{Charge, Outbox};
-use super::{Action, Endpoint, Time};
+use crate::buffer::{Charge, Outbox};
 use crate::frame::{self, FRAME_END, Frame, Kind, Method, OVERHEAD, PREFIX_LEN};
+use crate::id::{Endpoint, LinkId, Time};
+use crate::message::Content;
+use crate::upstream::Upstream;
+
+/// What the core asks of whoever owns the real sockets.
+#[derive(Clone, Debug)]
+pub enum Action {
+    /// Answer with `connected` or `ended`. The core times the dial out, with `Close`.
+    Dial(LinkId, Arc<Upstream>),
+    /// Its output is no longer empty. Not repeated until all of it has been `sent`.
+    Write(Endpoint),
+    /// `may_read` said no, and may now say yes.
+    Read(Endpoint),
+    /// The core has forgotten it: drop the socket or the dial.
+    Close(Endpoint),
+}
 
 pub type Actions = VecDeque<Action>;
 
 pub struct Socket {
-    pub endpoint: Endpoint,
-    pub outbox: Outbox,
+    endpoint: Endpoint,
+    outbox: Outbox,
     /// The start of a frame whose end has not arrived.
-    pub partial: BytesMut,
-    pub partial_charge: Charge,
-    pub frame_max: u32,
-    /// Writes go nowhere: one failed, or the socket is closed.
-    pub mute: bool,
+    partial: BytesMut,
+    partial_charge: Charge,
+    frame_max: u32,
+    /// False once a write has failed or the socket is closed.
+    writable: bool,
     /// The last `may_read` said no.
-    pub paused: bool,
+    paused: bool,
     /// Ticks of the heartbeat timer since the last byte came in.
-    pub silent_ticks: u8,
+    silent_ticks: u8,
     heartbeat: u16,
     next_tick: Time,
 }
@@ -36,7 +53,7 @@ impl Socket {
             partial: BytesMut::new(),
             partial_charge: Charge::default(),
             frame_max,
-            mute: false,
+            writable: true,
             paused: false,
             silent_ticks: 0,
             heartbeat: 0,
@@ -45,8 +62,17 @@ impl Socket {
     }
 
     #[inline]
-    pub fn write(&mut self, actions: &mut Actions, fill: impl FnOnce(&mut Outbox)) {
-        if self.mute {
+    pub fn frame_max(&self) -> u32 {
+        self.frame_max
+    }
+
+    pub fn set_frame_max(&mut self, frame_max: u32) {
+        self.frame_max = frame_max;
+    }
+
+    #[inline]
+    fn write(&mut self, actions: &mut Actions, fill: impl FnOnce(&mut Outbox)) {
+        if !self.writable {
             return;
         }
         if self.outbox.is_empty() {
@@ -70,13 +96,74 @@ impl Socket {
         });
     }
 
+    #[inline(always)]
+    pub fn send_content(&mut self, actions: &mut Actions, channel: u16, content: Content) {
+        let frame_max = self.frame_max;
+        self.write(actions, |outbox| content.write_to(outbox, channel, frame_max));
+    }
+
     pub fn send_bytes(&mut self, actions: &mut Actions, bytes: &[u8]) {
         self.write(actions, |outbox| outbox.write(bytes.len(), |out| out.extend_from_slice(bytes)));
     }
 
-    pub fn silence(&mut self) {
-        self.mute = true;
+    /// The length of its output.
+    #[inline]
+    pub fn unsent(&self) -> usize {
+        self.outbox.len()
+    }
+
+    pub fn output<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
+        self.outbox.slices(slices)
+    }
+
+    pub fn sent(&mut self, count: usize) {
+        self.outbox.consume(count);
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    /// Drops its output, now and from now on.
+    pub fn stop_writing(&mut self) {
+        self.writable = false;
         self.outbox.clear();
+    }
+
+    /// The bytes stay charged until `keep_partial`.
+    #[inline]
+    pub fn take_partial(&mut self) -> BytesMut {
+        std::mem::take(&mut self.partial)
+    }
+
+    #[inline]
+    pub fn keep_partial(&mut self, partial: BytesMut) {
+        self.partial_charge.set(partial.len());
+        self.partial = partial;
+    }
+
+    pub fn drop_partial(&mut self) {
+        self.keep_partial(BytesMut::new());
+    }
+
+    /// The real socket is gone.
+    pub fn close(&mut self) {
+        self.stop_writing();
+        self.drop_partial();
+        self.paused = false;
+    }
+
+    pub fn buffered_bytes(&self) -> usize {
+        self.outbox.len() + self.partial_charge.bytes()
+    }
+
+    #[inline]
+    pub fn is_paused(&self) -> bool {
+        self.paused
+    }
+
+    pub fn set_paused(&mut self, paused: bool) {
+        self.paused = paused;
     }
 
     pub fn resume(&mut self, actions: &mut Actions) {
@@ -88,6 +175,15 @@ impl Socket {
     pub fn start_heartbeat(&mut self, seconds: u16, now: Time) {
         self.heartbeat = seconds;
         self.schedule_tick(now);
+    }
+
+    pub fn heard(&mut self) {
+        self.silent_ticks = 0;
+    }
+
+    /// In half heartbeat intervals.
+    pub fn silent_for(&self) -> u8 {
+        self.silent_ticks
     }
 
     /// `Time::MAX` without a heartbeat.

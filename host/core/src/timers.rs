@@ -4,49 +4,48 @@ use std::collections::BTreeSet;
 
 use foldhash::HashMap;
 
-use super::{ChannelId, ClientId, LaneId, LinkId, PoolId, Time};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Timer {
-    Client(ClientId),
-    Channel(ChannelId),
-    Lane(LaneId),
-    Link(LinkId),
-    Pool(PoolId),
-    TrimBuffers,
-}
+use crate::id::{Task, Time};
 
 /// Times are kept as microseconds, which halves the size of an entry.
 #[derive(Default)]
 pub struct Timers {
-    order: BTreeSet<(u64, Timer)>,
-    due: HashMap<Timer, u64>,
+    order: BTreeSet<(u64, Task)>,
+    due: HashMap<Task, u64>,
 }
 
 impl Timers {
     /// Keeps an earlier wake-up. `Time::MAX` is never.
-    pub fn arm(&mut self, timer: Timer, at: Time) {
+    pub fn arm(&mut self, task: Task, at: Time) {
         let Ok(at) = u64::try_from(at.as_nanos().div_ceil(1000)) else { return };
-        if self.due.get(&timer).is_none_or(|&armed| at < armed) {
-            self.cancel(timer);
-            self.due.insert(timer, at);
-            self.order.insert((at, timer));
+        if self.due.get(&task).is_none_or(|&armed| at < armed) {
+            self.cancel(task);
+            self.due.insert(task, at);
+            self.order.insert((at, task));
         }
     }
 
-    pub fn cancel(&mut self, timer: Timer) {
-        if let Some(at) = self.due.remove(&timer) {
-            self.order.remove(&(at, timer));
+    pub fn cancel(&mut self, task: Task) {
+        if let Some(at) = self.due.remove(&task) {
+            self.order.remove(&(at, task));
         }
+    }
+
+    pub fn is_armed(&self, task: Task) -> bool {
+        self.due.contains_key(&task)
+    }
+
+    #[cfg(test)]
+    pub fn tasks(&self) -> impl Iterator<Item = Task> {
+        self.order.iter().map(|&(_, task)| task)
     }
 
     pub fn next(&self) -> Option<Time> {
         self.order.first().map(|&(at, _)| Time::from_micros(at))
     }
 
-    pub fn pop_due(&mut self, now: Time) -> Option<Timer> {
-        let &(_, timer) = self.order.first().filter(|&&(at, _)| Time::from_micros(at) <= now)?;
-        self.cancel(timer);
-        Some(timer)
+    pub fn pop_due(&mut self, now: Time) -> Option<Task> {
+        let &(_, task) = self.order.first().filter(|&&(at, _)| Time::from_micros(at) <= now)?;
+        self.cancel(task);
+        Some(task)
     }
 }

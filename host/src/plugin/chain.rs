@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use amqplug_core::frame::{MethodId, code};
 use amqplug_core::policy::*;
-use amqplug_core::{Clients, Time};
+use amqplug_core::{Clients, Policy, Time};
 
 use super::bindings::{Delivery, channels, clients, links, messages};
 use super::convert::{self, Draft, refusal, span, text};
@@ -70,7 +70,7 @@ fn failed(code: u16, slot: &Slot) -> Reply {
     Reply::new(code, format!("{} - the plugin {} failed", code::name(code), slot.name()))
 }
 
-impl Policy for Chain {
+impl Hooks for Chain {
     fn interests(&self) -> Interests {
         let mut all = Interests::default();
         for wanted in self.slots.iter().map(|slot| &slot.subscribed.frames) {
@@ -277,6 +277,13 @@ impl Policy for Chain {
     }
 
     #[inline]
+    fn next_action(&mut self) -> Option<PluginAction> {
+        self.desk.orders.pop_front()
+    }
+}
+
+impl Policy for Chain {
+    #[inline]
     fn next_tick(&self) -> Option<Time> {
         self.next_tick
     }
@@ -287,10 +294,5 @@ impl Policy for Chain {
         if let Some(Sight::Live(lent, _)) = sight.map(|sight| *sight) {
             *census = *lent;
         }
-    }
-
-    #[inline]
-    fn next_action(&mut self) -> Option<PluginAction> {
-        self.desk.orders.pop_front()
     }
 }

@@ -1,168 +1,352 @@
 //! A channel as its client sees it. It outlives the lanes that carry it.
+//!
+//! Each of its six parts keeps its own state and decides for itself. `Channel` holds them together,
+//! and does what all of its `handlers` need: sending to the client, getting a lane, and closing.
 
+mod backlog;
+mod closing;
 mod consumer;
-mod delivery;
-mod hazard;
+mod consumers;
+mod deliveries;
+mod env;
+mod filter;
+pub mod handlers;
+mod pin;
 mod placement;
-mod publish;
-mod release;
+mod publishes;
 mod request;
-mod run;
-mod settle;
 mod topology;
-mod vetting;
 
-use std::collections::{BTreeMap, VecDeque};
-
-use super::client::Notice;
-use super::journal::Name;
-use super::ledger::{Ledger, Run};
-use super::message::{Assembly, Message};
-use super::{ClientId, ConsumerId, LaneId, Time};
-
+pub use backlog::{Backlog, Command};
+use closing::Closed;
+pub use closing::Closing;
 pub use consumer::{Consumer, ConsumerState};
-pub use placement::{Pin, REPLY_TO};
+pub use consumers::Consumers;
+pub use deliveries::Deliveries;
+pub use env::{ConsumerIndex, Env, Escalation};
+pub use filter::Subject;
+pub use pin::Pin;
+pub use placement::Placement;
+use placement::{NoLane, Outstanding};
+pub use publishes::{Publishes, check_body_size, check_properties};
 pub use request::Request;
-pub use settle::Settlement;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Mode {
-    #[default]
-    Plain,
-    Confirm,
-    Transaction,
-}
+use crate::close_reason::CloseReason;
+use crate::frame::{Method, MethodId, code};
+use crate::id::{ClientId, LaneId, Name, PoolId, Time};
+use crate::link::{Links, Mode};
+use crate::policy::{ChannelState, CloseOrigin, Direction, Reply};
+use crate::session::{Phase, Session, Usage};
 
-/// Prefetch counts; 0 is unlimited.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Qos {
-    pub per_consumer: u16,
-    pub global: u16,
-}
-
-impl Qos {
-    pub fn apply(&mut self, prefetch: u16, global: bool) {
-        // In RabbitMQ a per-consumer limit clears the global one.
-        *self = if global { Self { global: prefetch, ..*self } } else { Self { per_consumer: prefetch, global: 0 } };
-    }
-}
-
-/// Something from the client that waits for its turn.
-pub enum Command {
-    Publish {
-        message: Box<Message>,
-        vetted: bool,
-    },
-    Request(Request),
-    Settle(Settlement),
-    /// Always the last.
-    Release,
-}
-
-impl Command {
-    fn weight(&self) -> usize {
-        match self {
-            Self::Publish { message, .. } => message.weight(),
-            Self::Request(request) => size_of::<Self>() + request.payload.len(),
-            Self::Settle(_) | Self::Release => size_of::<Self>(),
-        }
-    }
-}
-
-/// How far a channel's close has come.
-#[derive(Default)]
-pub struct Ending {
-    /// It takes nothing new from the client.
-    pub sealed: bool,
-    /// The client has sent channel.close.
-    pub asked: bool,
-    pub answers_owed: u8,
-    /// Its lanes are retiring.
-    pub releasing: bool,
-    /// The channel.close that the client gets once they have.
-    pub notice: Option<Box<Notice>>,
-    /// The client has it, and owes a close-ok.
-    pub told: bool,
-    /// It was denied a frame, after which it would misread any other but a close.
-    pub muted: bool,
+/// What a channel that has been woken wants done.
+pub enum Next {
+    Run(Command),
+    Wait,
+    Remove,
 }
 
 pub struct Channel {
-    pub client: ClientId,
-    pub number: u16,
-    pub lane: Option<LaneId>,
-    /// With `pool.share_consumers`, the lane of its consumers, on a link that carries no publishes.
-    pub side_lane: Option<LaneId>,
-    pub pin: Option<Pin>,
-    /// When a passing pin ends.
-    pub pinned_until: Time,
-    pub backlog: VecDeque<Command>,
-    /// The client's request that awaits its answer. Nothing overtakes or follows it.
-    pub request: Option<Box<Request>>,
-    /// A consume or cancel of our own awaits its answer.
-    pub busy: bool,
-    /// Some consumer has to be attached or cancelled.
-    pub has_chores: bool,
-    /// The end of a plugin's hold.
-    pub held_until: Time,
-    pub assembly: Option<Box<Assembly>>,
-    pub mode: Mode,
-    pub qos: Qos,
-    pub last_queue: Option<Name>,
-    pub confirms: Ledger,
-    pub unacked: Ledger,
-    /// Delivery tags up to this one may have been taken from the client behind its back.
-    pub stale_tags: u64,
-    /// The last of the tags that went with a lane, until the client has settled that far. Else 0.
-    pub lost_up_to: u64,
-    pub consumers: BTreeMap<Name, ConsumerId>,
-    /// The open transaction has publishes or settlements.
-    pub tx_dirty: bool,
-    pub tx_settled: Vec<Run>,
-    pub ending: Ending,
+    client: ClientId,
+    pool: PoolId,
+    number: u16,
+    closing: Closing,
+    backlog: Backlog,
+    placement: Placement,
+    publishes: Publishes,
+    deliveries: Deliveries,
+    consumers: Consumers,
+    last_queue: Option<Name>,
 }
 
 impl Channel {
-    pub fn new(client: ClientId, number: u16) -> Self {
+    pub fn new(client: ClientId, pool: PoolId, number: u16) -> Self {
         Self {
             client,
+            pool,
             number,
-            lane: None,
-            side_lane: None,
-            pin: None,
-            pinned_until: Time::MAX,
-            backlog: VecDeque::new(),
-            request: None,
-            busy: false,
-            has_chores: false,
-            held_until: Time::ZERO,
-            assembly: None,
-            mode: Mode::Plain,
-            qos: Qos::default(),
+            closing: Closing::default(),
+            backlog: Backlog::default(),
+            placement: Placement::default(),
+            publishes: Publishes::default(),
+            deliveries: Deliveries::default(),
+            consumers: Consumers::default(),
             last_queue: None,
-            confirms: Ledger::default(),
-            unacked: Ledger::default(),
-            stale_tags: 0,
-            lost_up_to: 0,
-            consumers: BTreeMap::new(),
-            tx_dirty: false,
-            tx_settled: Vec::new(),
-            ending: Ending::default(),
         }
     }
 
     #[inline]
-    pub fn consuming_lane(&self) -> Option<LaneId> {
-        self.side_lane.or(self.lane)
+    pub fn client(&self) -> ClientId {
+        self.client
     }
 
-    pub fn lanes(&self) -> impl Iterator<Item = LaneId> + use<> {
-        self.lane.into_iter().chain(self.side_lane)
+    #[inline]
+    pub fn pool(&self) -> PoolId {
+        self.pool
+    }
+
+    #[inline]
+    pub fn number(&self) -> u16 {
+        self.number
+    }
+
+    #[inline]
+    pub fn closing(&self) -> &Closing {
+        &self.closing
+    }
+
+    pub fn backlog(&self) -> &Backlog {
+        &self.backlog
+    }
+
+    pub fn placement(&self) -> &Placement {
+        &self.placement
+    }
+
+    #[inline]
+    pub fn publishes(&self) -> &Publishes {
+        &self.publishes
+    }
+
+    #[inline]
+    pub fn deliveries(&self) -> &Deliveries {
+        &self.deliveries
+    }
+
+    pub fn consumers(&self) -> &Consumers {
+        &self.consumers
+    }
+
+    pub fn subject<'a>(&self, session: &'a Session) -> Subject<'a> {
+        Subject { session, channel: self.number, prefetch: self.consumers.qos().per_consumer }
+    }
+
+    #[inline]
+    fn outstanding(&self) -> Outstanding {
+        let transaction = self.publishes.has_uncommitted() || self.deliveries.has_uncommitted();
+        Outstanding { mode: self.publishes.mode(), confirms: self.publishes.awaits_confirms(), transaction }
+    }
+
+    #[inline]
+    pub fn is_transactional(&self) -> bool {
+        self.publishes.mode() == Mode::Transaction
+    }
+
+    pub fn has_publishes_in_flight(&self, lane: LaneId, links: &Links) -> bool {
+        self.placement.has_publishes_in_flight(lane, self.outstanding(), links)
     }
 
     /// Nothing is queued, and no request or consumer awaits an answer.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.backlog.is_empty() && self.request.is_none() && !self.busy && !self.has_chores
+        self.backlog.is_idle() && self.consumers.is_in_sync()
+    }
+
+    /// By a plugin's verdict or fault.
+    #[inline]
+    pub fn is_paused(&self, session: &Session, now: Time) -> bool {
+        self.backlog.paused_until() > now || session.flow().throttled_until() > now
+    }
+
+    /// A new command need not wait.
+    #[inline]
+    pub fn is_ready(&self, session: &Session, now: Time) -> bool {
+        self.is_idle() && !self.is_paused(session, now)
+    }
+
+    /// A shutdown need not wait for it.
+    pub fn is_quiet(&self) -> bool {
+        self.closing.awaits_close_ok()
+            || (!self.closing.is_released() && self.is_idle() && !self.publishes.awaits_confirms())
+    }
+
+    /// No confirm can reach a client that has been closed, so it will send such a message again.
+    #[inline]
+    pub fn takes_publishes(&self, session: &Session) -> bool {
+        self.closing.is_open() && (self.publishes.mode() == Mode::Plain || session.phase() != Phase::ClosedByShutdown)
+    }
+
+    pub fn enqueue(&mut self, command: Command, usage: &mut Usage) {
+        self.backlog.push_back(command, usage);
+    }
+
+    /// Makes `command` the next one, unless the channel has failed meanwhile.
+    pub fn put_back(&mut self, command: Command, usage: &mut Usage) {
+        if !self.closing.is_released() {
+            self.backlog.push_front(command, usage);
+        }
+    }
+
+    fn pause_until(&mut self, until: Time, env: &mut Env) {
+        self.backlog.pause_until(until);
+        env.wake_at(until);
+    }
+
+    /// Sends the client a method. If a plugin refuses that, the client is sent nothing more but a close.
+    pub fn send(&mut self, method: &Method, env: &mut Env) {
+        if !env.session.phase().takes_answers() || !self.closing.takes_methods() {
+            return;
+        }
+        if env.cx.interests.wants(Direction::ToClient, method.id())
+            && self.filter_or_close(Direction::ToClient, &method.to_vec(), env).is_none()
+            && method.id() != MethodId::CHANNEL_OPEN_OK
+        {
+            return self.mute(env);
+        }
+        env.session.send(self.number, method, env.cx);
+    }
+
+    /// None if a plugin refuses the method, which closes the channel.
+    #[inline]
+    fn filter_or_close(&mut self, direction: Direction, payload: &[u8], env: &mut Env) -> Option<()> {
+        let filtered = self.subject(env.session).filter_method(direction, payload, env.cx);
+        let close = if direction == Direction::ToBroker { Self::fail } else { Self::close };
+        filtered.map_err(|reason| close(self, reason, CloseOrigin::Plugin, env)).ok()
+    }
+
+    pub fn add_pin(&mut self, pin: Pin, env: &mut Env) {
+        self.placement.add_pin(pin, env);
+    }
+
+    fn place<T>(
+        &mut self,
+        step: fn(&mut Placement, Outstanding, &mut Env) -> Result<T, NoLane>,
+        env: &mut Env,
+    ) -> Result<T, NoLane> {
+        let outstanding = self.outstanding();
+        let placed = step(&mut self.placement, outstanding, env);
+        if !matches!(placed, Err(NoLane::ConfirmsOverdue)) {
+            return placed;
+        }
+        self.nack_unconfirmed(env);
+        if self.closing.is_released() { Err(NoLane::Wait) } else { self.place(step, env) }
+    }
+
+    pub fn detach(&mut self, lane: LaneId, env: &mut Env) {
+        self.placement.detach(lane, env);
+    }
+
+    pub fn start_message(&mut self, method: &[u8], usage: &mut Usage) {
+        self.publishes.start_arriving(method, usage);
+    }
+
+    pub fn drop_unfinished_message(&mut self, usage: &mut Usage) {
+        self.publishes.take_arriving(usage);
+    }
+
+    fn nack_unconfirmed(&mut self, env: &mut Env) {
+        self.publishes.nack_all().for_each(|nack| self.send(&nack, env));
+    }
+
+    /// Returns the request in flight, unless the channel has failed meanwhile.
+    fn end_request(&mut self, env: &mut Env) -> Option<Box<Request>> {
+        env.wake();
+        self.backlog.end_request().filter(|_| !self.closing.is_released())
+    }
+
+    pub fn set_prefetch(&mut self, prefetch: u16) {
+        self.consumers.qos_mut().per_consumer = prefetch;
+    }
+
+    pub fn stop_consumers(&mut self, env: &mut Env) {
+        self.consumers.stop(env);
+    }
+
+    pub fn state(&self) -> ChannelState {
+        if self.closing.is_open() { ChannelState::Open } else { ChannelState::Closing }
+    }
+
+    pub fn close_by_client(&mut self, env: &mut Env) {
+        let closed = self.closing.close_by_client();
+        self.after_close(closed, env);
+    }
+
+    /// Closes the channel for the client, after what it has already sent.
+    pub fn close(&mut self, reason: Box<CloseReason>, origin: CloseOrigin, env: &mut Env) {
+        self.subject(env.session).show_close(origin, self.state(), &reason.reply, env.cx);
+        let closed = self.closing.close_by_proxy(Some(reason));
+        self.after_close(closed, env);
+    }
+
+    /// Closes the channel for an error. As on a broker, what the client sent after that is dropped.
+    pub fn fail(&mut self, reason: Box<CloseReason>, origin: CloseOrigin, env: &mut Env) {
+        self.close(reason, origin, env);
+        self.release(env);
+    }
+
+    /// The client's connection has ended. Its publishes and acks still reach the broker.
+    pub fn close_with_connection(&mut self, env: &mut Env) {
+        self.drop_unfinished_message(env.session.usage_mut());
+        let reply = Reply::new(code::SUCCESS, "the connection ended");
+        self.subject(env.session).show_close(CloseOrigin::ClientGone, self.state(), &reply, env.cx);
+        self.backlog.drop_consumes_and_gets(env.session.usage_mut());
+        env.links.resume_reading(env.session, env.cx);
+        self.consumers.stop(env);
+        let closed = self.closing.close_by_proxy(None);
+        self.after_close(closed, env);
+    }
+
+    fn after_close(&mut self, closed: Closed, env: &mut Env) {
+        match closed {
+            Closed::First => self.backlog.push_back(Command::Release, env.session.usage_mut()),
+            Closed::Again => {}
+            Closed::AnswerNow => return self.send_close_method(&Method::ChannelCloseOk {}, env),
+        }
+        #[cfg(test)]
+        if crate::testing::CLOSES_TWICE.get() && self.closing.is_released() {
+            self.placement.lanes().for_each(|lane| env.links.send_close(lane, env.cx));
+        }
+        env.wake();
+    }
+
+    /// For a closing channel that is denied an answer or a confirm. The next would be taken for that one.
+    fn mute(&mut self, env: &mut Env) {
+        self.release(env);
+        self.closing.mute();
+    }
+
+    /// Releases a channel whose backlog needs a link that it will not get. Returns the publishes dropped.
+    pub fn abandon_if_stranded(&mut self, env: &mut Env) -> u64 {
+        let settles_next = matches!(self.backlog.front(), Some(Command::Settle(_)));
+        if self.placement.lane().is_some() || (settles_next && self.placement.consumer_lane().is_some()) {
+            env.wake();
+            return 0;
+        }
+        let dropped = self.backlog.clear(env.session.usage_mut());
+        env.links.resume_reading(env.session, env.cx);
+        self.release(env);
+        dropped
+    }
+
+    /// Every way in which a channel ends leads here. It drops what waits, and closes the lanes.
+    pub fn release(&mut self, env: &mut Env) {
+        if !self.closing.release() {
+            return;
+        }
+        self.backlog.clear(env.session.usage_mut());
+        env.links.resume_reading(env.session, env.cx);
+        env.wake();
+        if let Some(lane) = self.placement.delivery_lane() {
+            env.links.close_consuming_lane(lane, self.consumers.attached_tags(), self.deliveries.holds_any(), env.cx);
+        }
+        self.placement.lane().into_iter().for_each(|lane| env.links.close_lane(lane, env.cx));
+    }
+
+    /// Completes the client's side of the handshake once the broker has let go.
+    fn finish_close(&mut self, env: &mut Env) -> Next {
+        if self.placement.lanes().next().is_some() {
+            return Next::Wait;
+        }
+        let replies = self.closing.finish(env.session.is_open());
+        replies.close().into_iter().for_each(|reason| self.send_close_method(&reason.channel_close(), env));
+        (0..replies.close_oks()).for_each(|_| self.send_close_method(&Method::ChannelCloseOk {}, env));
+        self.consumers.clear(env);
+        if env.session.is_open() && self.closing.awaits_close_ok() { Next::Wait } else { Next::Remove }
+    }
+
+    fn send_close_method(&self, method: &Method, env: &mut Env) {
+        if env.session.phase().takes_answers() {
+            self.subject(env.session).show_method(Direction::ToClient, &method.to_vec(), env.cx);
+            env.session.send(self.number, method, env.cx);
+        }
     }
 }

@@ -1,342 +1,261 @@
-//! Which link a channel belongs on. A shared link carries only what cannot harm its other users.
+//! Which lanes a channel has, and its moves between links.
 
-use std::time::Duration;
+use super::env::{Env, Escalation};
+use super::pin::{BRIEFLY, Pin};
+use crate::frame::MethodId;
+use crate::id::{LaneId, Time};
+use crate::link::{Links, Mode, Owner, Role};
+use crate::rabbitmq::errors;
+use crate::recovery::Recovery;
+use crate::session::LinkClass;
 
-use super::{Mode, hazard};
-use crate::client::Notice;
-use crate::frame::{Method, MethodId, code, flag};
-use crate::link::{Class, Owner, Role};
-use crate::policy::QueueTraits;
-use crate::pool::Shape;
-use crate::timers::Timer;
-use crate::{ChannelId, ClientId, Core, LaneId, Policy, Time, Work};
+/// What the broker has yet to acknowledge of a channel, which a move must wait for.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Outstanding {
+    pub mode: Mode,
+    pub confirms: bool,
+    pub transaction: bool,
+}
 
-/// The pseudo-queue of direct reply-to, and the start of its addresses.
-pub const REPLY_TO: &[u8] = b"amq.rabbitmq.reply-to";
-/// Long enough for a client's burst of declares to need one move.
-const PASSING_PIN: Duration = Duration::from_secs(1);
-/// Long enough for an application's retry, which is then to meet its error alone.
-const SUSPECT_PIN: Duration = Duration::from_secs(60);
-/// For confirms to arrive before a move, after which they are nacked.
-const MOVE_WAIT: Duration = Duration::from_secs(30);
-
-/// Why a channel needs its client's private link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pin {
-    Consume,
-    Get,
-    Transaction,
-    Exclusive,
-    ReplyTo,
-    /// An updated secret, or more exclusive queues than the journal holds.
-    Connection,
-    UntriedDeclare,
-    Delete,
-    /// A shared link was closed for a mistake that may have been this channel's.
-    Suspect,
-    Unusual,
+pub enum NoLane {
+    /// The channel is woken when it is worth asking again.
+    Wait,
+    /// A move has waited too long for confirms: nack them, and ask again.
+    ConfirmsOverdue,
+    /// The client is being given up.
+    Refused,
 }
 
-impl Pin {
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Consume => "consume",
-            Self::Get => "get",
-            Self::Transaction => "transaction",
-            Self::Exclusive => "exclusive",
-            Self::ReplyTo => "reply_to",
-            Self::Connection => "connection",
-            Self::UntriedDeclare => "untried_declare",
-            Self::Delete => "delete",
-            Self::Suspect => "suspect",
-            Self::Unusual => "unusual",
-        }
-    }
+pub struct Placement {
+    lane: Option<LaneId>,
+    /// With `pool.share_consumers`, the lane of its consumers, on a link that carries no publishes.
+    consumer_lane: Option<LaneId>,
+    pin: Option<Pin>,
+    pinned_until: Time,
+}
 
-    /// Otherwise it leaves nothing behind on the link.
-    pub fn lasts(self) -> bool {
-        !matches!(self, Self::UntriedDeclare | Self::Delete | Self::Suspect | Self::Unusual)
+impl Default for Placement {
+    fn default() -> Self {
+        Self { lane: None, consumer_lane: None, pin: None, pinned_until: Time::MAX }
     }
 }
 
-impl<P: Policy> Core<P> {
-    pub(super) fn pin_for(&self, id: ChannelId, method: Method) -> Option<Pin> {
-        let channel = &self.census.channels[id];
-        let client = &self.census.clients[channel.client];
-        if let Some(queue) = method.queue() {
-            if queue.starts_with(REPLY_TO) {
-                return Some(Pin::ReplyTo);
-            }
-            if client.journal.as_ref().is_some_and(|journal| journal.traits(queue).exclusive) {
-                return Some(Pin::Exclusive);
-            }
-            // The broker strips these, so the name could stand for any of the above.
-            if queue.iter().any(|byte| matches!(byte, b'\r' | b'\n')) {
-                return Some(Pin::Exclusive);
-            }
-        }
-        match method {
-            Method::QueueDeclare { flags, .. } if flags & flag::QUEUE_EXCLUSIVE != 0 => Some(Pin::Exclusive),
-            _ if hazard::names_unquotable(&client.info, method) => Some(Pin::Unusual),
-            Method::QueueDeclare { .. } | Method::ExchangeDeclare { .. } => {
-                let untried = |shape| client.pool.is_none_or(|pool| !self.pools[pool].has_tried(&shape));
-                Shape::of(method).is_some_and(untried).then_some(Pin::UntriedDeclare)
-            }
-            Method::QueueBind { .. }
-            | Method::ExchangeBind { .. }
-            | Method::BasicQos { .. }
-            | Method::ConfirmSelect { .. }
-            | Method::ChannelFlow { .. }
-            | Method::AccessRequest { .. } => None,
-            Method::BasicCancel { .. } if channel.side_lane.is_some() => None,
-            Method::BasicConsume { queue, flags, arguments, .. }
-                if self.may_share_consumer(id, queue, flags, arguments.0) =>
-            {
-                None
-            }
-            Method::BasicConsume { .. } | Method::BasicRecover { .. } => Some(Pin::Consume),
-            Method::BasicGet { .. } => Some(Pin::Get),
-            Method::TxSelect {} => Some(Pin::Transaction),
-            Method::QueueDelete { .. }
-            | Method::QueuePurge { .. }
-            | Method::QueueUnbind { .. }
-            | Method::ExchangeDelete { .. }
-            | Method::ExchangeUnbind { .. } => Some(Pin::Delete),
-            _ => Some(Pin::Unusual),
-        }
+impl Placement {
+    #[inline]
+    pub fn lane(&self) -> Option<LaneId> {
+        self.lane
     }
 
-    /// Its prefetch bounds what it can be sent, the broker has nothing to choke on, and its queue would
-    /// outlive a move to a private link.
-    fn may_share_consumer(&self, id: ChannelId, queue: &[u8], flags: u8, arguments: &[u8]) -> bool {
-        let channel = &self.census.channels[id];
-        self.settings.pool.share_consumers
-            && channel.pin != Some(Pin::Suspect)
-            && !hazard::is_unquotable(&self.census.clients[channel.client].info, [queue])
-            && self.queue_traits(channel.client, queue) == QueueTraits::default()
-            && (channel.side_lane.is_some() || !channel.pin.is_some_and(Pin::lasts))
-            && flags & flag::CONSUME_NO_ACK == 0
-            && arguments.is_empty()
-            && channel.qos.per_consumer > 0
-            && channel.qos.global == 0
+    #[inline]
+    pub fn consumer_lane(&self) -> Option<LaneId> {
+        self.consumer_lane
     }
 
-    pub(crate) fn pin(&mut self, id: ChannelId, pin: Pin) {
-        let channel = &mut self.census.channels[id];
-        if channel.pin.is_some_and(Pin::lasts) {
+    /// The one that its deliveries come on.
+    #[inline]
+    pub fn delivery_lane(&self) -> Option<LaneId> {
+        self.consumer_lane.or(self.lane)
+    }
+
+    pub fn lanes(&self) -> impl Iterator<Item = LaneId> + use<> {
+        self.lane.into_iter().chain(self.consumer_lane)
+    }
+
+    #[inline]
+    pub fn pin(&self) -> Option<Pin> {
+        self.pin
+    }
+
+    pub fn has_lasting_pin(&self) -> bool {
+        self.pin.is_some_and(Pin::lasts)
+    }
+
+    /// A lasting pin is never replaced, and a brief one does not cut a suspect's time short.
+    pub fn add_pin(&mut self, pin: Pin, env: &mut Env) {
+        if self.has_lasting_pin() {
             return;
         }
-        let still_suspect = channel.pin == Some(Pin::Suspect) && !pin.lasts();
-        let pin = if still_suspect { Pin::Suspect } else { pin };
-        if channel.pin.replace(pin) != Some(pin) {
-            self.shared.metrics.pins.with_label_values(&[pin.label()]).inc();
+        if self.pin == Some(Pin::Suspect) && !pin.lasts() {
+            self.pinned_until = self.pinned_until.max(env.cx.now + BRIEFLY);
+        } else {
+            if self.pin.replace(pin) != Some(pin) {
+                env.cx.metrics().pins.with_label_values(&[pin.label()]).inc();
+            }
+            self.pinned_until = pin.duration().map_or(Time::MAX, |duration| env.cx.now + duration);
         }
-        channel.pinned_until = match pin {
-            _ if still_suspect => channel.pinned_until.max(self.now + PASSING_PIN),
-            Pin::Suspect => self.now + SUSPECT_PIN,
-            _ if pin.lasts() => Time::MAX,
-            _ => self.now + PASSING_PIN,
-        };
-        self.timers.arm(Timer::Channel(id), channel.pinned_until);
+        if pin.lasts() {
+            env.session.channels_mut().note_lasting_pin();
+        }
+        env.wake_at(self.pinned_until);
     }
 
-    pub(crate) fn pin_all(&mut self, client: ClientId, pin: Pin) {
-        for channel in self.census.clients[client].channel_ids() {
-            self.pin(channel, pin);
-            self.evict_shared_consumers(channel);
-            self.work.push_back(Work::Channel(channel));
-        }
-    }
-
-    pub(super) fn expire_pin(&mut self, id: ChannelId) {
-        let cautious = self.pool_of(self.census.channels[id].client).is_some_and(|pool| pool.cautious_until > self.now);
-        let channel = &mut self.census.channels[id];
-        if channel.pinned_until <= self.now {
-            // The command that set the pin may still be waiting for its link.
-            let still_needed = channel.request.is_some() || (channel.lane.is_none() && !channel.backlog.is_empty());
-            if cautious || still_needed {
-                channel.pinned_until = self.now + PASSING_PIN;
+    /// `is_needed` while the command that set the pin may still be waiting for its link or its answer.
+    pub fn expire_pin(&mut self, is_needed: bool, env: &mut Env) {
+        if self.pinned_until <= env.cx.now {
+            if is_needed || env.pool.is_channel_limited(env.cx.now) {
+                self.pinned_until = env.cx.now + BRIEFLY;
             } else {
-                (channel.pin, channel.pinned_until) = (None, Time::MAX);
+                (self.pin, self.pinned_until) = (None, Time::MAX);
             }
         }
-        self.timers.arm(Timer::Channel(id), channel.pinned_until);
+        env.wake_at(self.pinned_until);
     }
 
-    /// The lane for the channel's next publish or request, or None if it has to wait for one.
+    #[inline]
+    pub fn has_publishes_in_flight(&self, lane: LaneId, outstanding: Outstanding, links: &Links) -> bool {
+        self.lane == Some(lane)
+            && match outstanding.mode {
+                Mode::Plain => links[lane].pending().unfenced() > 0,
+                Mode::Confirm => outstanding.confirms,
+                Mode::Transaction => outstanding.transaction,
+            }
+    }
+
+    /// Its lane, in the usual case that nothing speaks against using that again.
     #[inline(always)]
-    pub(super) fn main_lane(&mut self, id: ChannelId) -> Option<LaneId> {
-        let channel = &self.census.channels[id];
-        if let Some(lane) = channel.lane {
-            let link = &self.links[self.lanes[lane].link];
-            // With publishes in flight it stays even on a link that is saturated, as a flooder's own is.
-            if (link.is_calm(self.now) || (!link.draining && self.has_publishes_in_flight(id, lane)))
-                && self.now < self.lanes[lane].renew_at
-                && channel.pin.is_some() == matches!(link.role, Role::Private(_))
-                && self.census.clients[channel.client].recovery.is_none()
-            {
-                return Some(lane);
-            }
-        }
-        self.place(id)
+    pub fn usable_lane(&self, outstanding: Outstanding, env: &Env) -> Option<LaneId> {
+        let (lane, now) = (self.lane?, env.cx.now);
+        let link = env.links.link_of(lane);
+        // With publishes in flight it stays even on a link that is saturated, as a flooder's own is.
+        let suits =
+            link.is_healthy(now) || (!link.is_draining() && self.has_publishes_in_flight(lane, outstanding, env.links));
+        let is_usable = suits
+            && !env.links[lane].is_due_for_reopening(now)
+            && self.pin.is_some() == link.owner().is_some()
+            && !env.session.is_held();
+        is_usable.then_some(lane)
     }
 
-    fn place(&mut self, id: ChannelId) -> Option<LaneId> {
-        let client = self.census.channels[id].client;
-        if self.is_rebuilding(client) {
-            return None;
+    /// The lane for the channel's next publish or request. It moves the channel if that is called for.
+    pub fn acquire_lane(&mut self, outstanding: Outstanding, env: &mut Env) -> Result<LaneId, NoLane> {
+        if let Some(lane) = self.usable_lane(outstanding, env) {
+            return Ok(lane);
         }
-        if let Some(lane) = self.census.channels[id].lane {
-            if !self.is_misplaced(id, lane) && !self.would_rather_leave(id, lane) && !self.needs_renewal(id, lane) {
-                self.lanes[lane].leave_by = None;
+        if is_rebuilding(env) {
+            return Err(NoLane::Wait);
+        }
+        if let Some(lane) = self.lane {
+            if !self.is_misplaced(lane, env.links) && !self.would_rather_move(lane, outstanding, env) {
+                env.links[lane].cancel_move();
                 // A draining private link is falling quiet, so only an open transaction may go on.
-                return (!self.links[self.lanes[lane].link].draining || self.census.channels[id].tx_dirty)
-                    .then_some(lane);
+                let may_use = !env.links.link_of(lane).is_draining() || outstanding.transaction;
+                return if may_use { Ok(lane) } else { Err(NoLane::Wait) };
             }
-            if !self.leave_lane(id, lane) {
-                return None;
-            }
+            self.leave(lane, outstanding, env)?;
         }
-        if self.pool_of(client).is_some_and(|pool| pool.cautious_until > self.now) {
-            self.pin(id, Pin::Suspect);
+        if env.pool.is_channel_limited(env.cx.now) {
+            self.add_pin(Pin::Suspect, env);
         }
-        let link = match self.census.channels[id].pin {
-            Some(_) => self.room_on_private_link(client)?,
-            None => self.shared_link(client, Class::Publishers)?,
+        let link = match self.pin {
+            None => env.pool.acquire_shared(LinkClass::Publishers, env.session, env.links, env.cx),
+            Some(_) => env.pool.acquire_private(env.session, env.links, env.cx).map_err(|reason| {
+                env.escalate(Escalation::GiveUp(reason));
+                NoLane::Refused
+            })?,
         };
-        let lane = self.open_lane(link, Owner::Channel(id));
-        let channel = &mut self.census.channels[id];
-        channel.lane = Some(lane);
-        match channel.mode {
-            Mode::Plain => {}
-            Mode::Confirm => self.send_setting(lane, &Method::ConfirmSelect { flags: 0 }),
-            Mode::Transaction => self.send_setting(lane, &Method::TxSelect {}),
-        }
-        Some(lane)
+        let lane = env.links.open_lane(link.ok_or(NoLane::Wait)?, Owner::Channel(env.id), env.cx);
+        env.links.select_mode(lane, outstanding.mode, env.cx);
+        Ok(*self.lane.insert(lane))
     }
 
     /// The lane that the channel's consumers are on or are to go on.
-    pub(super) fn lane_for_consumers(&mut self, id: ChannelId) -> Option<LaneId> {
-        let channel = &self.census.channels[id];
-        let client = channel.client;
-        if channel.side_lane.is_none() && channel.pin.is_some_and(Pin::lasts) {
-            return self.main_lane(id);
+    pub fn acquire_delivery_lane(&mut self, outstanding: Outstanding, env: &mut Env) -> Result<LaneId, NoLane> {
+        if self.consumer_lane.is_none() && self.has_lasting_pin() {
+            return self.acquire_lane(outstanding, env);
         }
-        if self.is_rebuilding(client) || !self.main_lane_is_fenced(id) {
-            return None;
+        if is_rebuilding(env) {
+            return Err(NoLane::Wait);
         }
-        if let Some(lane) = self.census.channels[id].side_lane {
-            return (!self.links[self.lanes[lane].link].draining).then_some(lane);
+        self.fence_publishes(env)?;
+        if let Some(lane) = self.consumer_lane {
+            return if env.links.link_of(lane).is_draining() { Err(NoLane::Wait) } else { Ok(lane) };
         }
-        if self.pool_of(client).is_some_and(|pool| pool.cautious_until > self.now) {
-            self.pin(id, Pin::Consume);
-            return self.main_lane(id);
+        if env.pool.is_channel_limited(env.cx.now) {
+            self.add_pin(Pin::Consume, env);
+            return self.acquire_lane(outstanding, env);
         }
-        if let Some(lane) = self.census.channels[id].lane.filter(|&lane| self.lanes[lane].published == 0) {
-            self.leave_lane(id, lane);
+        if let Some(lane) = self.lane.filter(|&lane| env.links[lane].pending().published() == 0) {
+            self.leave(lane, outstanding, env)?;
         }
-        let link = self.shared_link(client, Class::Consumers)?;
-        let lane = self.open_lane(link, Owner::Channel(id));
-        self.census.channels[id].side_lane = Some(lane);
-        Some(lane)
+        let link = env.pool.acquire_shared(LinkClass::Consumers, env.session, env.links, env.cx).ok_or(NoLane::Wait)?;
+        Ok(*self.consumer_lane.insert(env.links.open_lane(link, Owner::Channel(env.id), env.cx)))
     }
 
-    /// An ack on the side lane must not overtake a publish on the main one.
-    pub(super) fn main_lane_is_fenced(&mut self, id: ChannelId) -> bool {
-        let Some(lane) = self.census.channels[id].lane.filter(|&lane| self.lanes[lane].unfenced() > 0) else {
-            return true;
-        };
-        self.fence(lane);
-        false
+    /// What goes on the consumers' lane must not overtake a publish on the other.
+    pub fn fence_publishes(&self, env: &mut Env) -> Result<(), NoLane> {
+        let Some(lane) = self.lane.filter(|&lane| env.links[lane].pending().unfenced() > 0) else { return Ok(()) };
+        env.links.fence(lane, env.cx);
+        Err(NoLane::Wait)
     }
 
-    /// For a channel that now needs all of its work on one lane. What its consumers hold is redelivered.
-    pub(super) fn evict_shared_consumers(&mut self, id: ChannelId) {
-        let channel = &self.census.channels[id];
-        if let Some(lane) = channel.side_lane.filter(|_| !channel.ending.releasing) {
-            self.strip_lane(id, lane, false);
-            self.retire_lane(lane, Vec::new(), true);
+    /// An idle channel lets go of a lane that it would have to leave anyway, so that its link can be freed.
+    pub fn leave_misplaced_lane(&mut self, outstanding: Outstanding, env: &mut Env) -> Result<(), NoLane> {
+        let misplaced = self.lane.filter(|&lane| self.is_misplaced(lane, env.links));
+        misplaced.map_or(Ok(()), |lane| self.leave(lane, outstanding, env))
+    }
+
+    fn is_misplaced(&self, lane: LaneId, links: &Links) -> bool {
+        let link = links.link_of(lane);
+        match link.owner() {
+            // Leaving takes an answer, and none comes while the client leaves its deliveries unread.
+            Some(_) => self.pin.is_none() && !link.socket().is_paused(),
+            None => self.pin.is_some() || link.is_draining(),
         }
     }
 
-    /// In place of a nack or a reject, which on 3.10 would end the link of a stream's consumer.
-    pub(super) fn unshare_stream(&mut self, id: ChannelId) {
-        self.pin(id, Pin::Consume);
-        self.evict_shared_consumers(id);
+    fn would_rather_move(&self, lane: LaneId, outstanding: Outstanding, env: &Env) -> bool {
+        let (link, now) = (env.links.link_of(lane), env.cx.now);
+        let in_flight = self.has_publishes_in_flight(lane, outstanding, env.links);
+        // A channel with nothing in flight gets away from a neighbour's alarm or flood.
+        let is_disturbed = matches!(link.role(), Role::Shared(_))
+            && !in_flight
+            && (link.is_blocked()
+                || (link.is_saturated_by_others(lane, now) && env.pool.offers_healthy_link(env.links, env.cx)));
+        // A lasting pin means that the lane may hold consumers and deliveries. Only a lane that has never
+        // worked is worth making its publisher wait for the outstanding confirms.
+        let is_failing = env.links[lane].is_due_for_reopening(now)
+            && !self.has_lasting_pin()
+            && !(env.links[lane].has_ever_acked() && in_flight);
+        is_disturbed || is_failing
     }
 
-    fn is_misplaced(&self, id: ChannelId, lane: LaneId) -> bool {
-        let link = &self.links[self.lanes[lane].link];
-        let private = matches!(link.role, Role::Private(_));
-        // Leaving takes an answer, and none comes while the client leaves its deliveries unread.
-        if private && link.socket.paused {
-            return false;
-        }
-        self.census.channels[id].pin.is_some() != private || (link.draining && !private)
-    }
-
-    /// A channel with nothing in flight gets away from a neighbour's alarm or flood.
-    fn would_rather_leave(&self, id: ChannelId, lane: LaneId) -> bool {
-        let link = &self.links[self.lanes[lane].link];
-        let flooded = link.is_saturated(self.now) && link.flooder != Some(lane);
-        matches!(link.role, Role::Shared(_))
-            && !self.has_publishes_in_flight(id, lane)
-            && (link.blocked || (flooded && link.pool.is_some_and(|pool| self.has_calmer_link(pool))))
-    }
-
-    /// A lasting pin means that the lane may hold consumers and deliveries. Only a lane that has never
-    /// worked is worth making its publisher wait for the outstanding confirms.
-    fn needs_renewal(&self, id: ChannelId, lane: LaneId) -> bool {
-        self.now >= self.lanes[lane].renew_at
-            && !self.census.channels[id].pin.is_some_and(Pin::lasts)
-            && !(self.lanes[lane].ever_acked && self.has_publishes_in_flight(id, lane))
-    }
-
-    #[inline]
-    pub(crate) fn has_publishes_in_flight(&self, id: ChannelId, lane: LaneId) -> bool {
-        let channel = &self.census.channels[id];
-        channel.lane == Some(lane)
-            && match channel.mode {
-                Mode::Plain => self.lanes[lane].unfenced() > 0,
-                Mode::Confirm => !channel.confirms.is_empty(),
-                Mode::Transaction => channel.tx_dirty,
+    /// Fails while the broker may not have all that was sent on the lane.
+    fn leave(&mut self, lane: LaneId, outstanding: Outstanding, env: &mut Env) -> Result<(), NoLane> {
+        if self.has_publishes_in_flight(lane, outstanding, env.links) {
+            let is_overdue = env.cx.now >= env.links[lane].start_move(env.cx.now);
+            if is_overdue && outstanding.mode == Mode::Confirm && !env.links.link_of(lane).is_blocked() {
+                return Err(NoLane::ConfirmsOverdue);
             }
+            env.wake_at(env.cx.now + BRIEFLY);
+            env.links.fence(lane, env.cx);
+            return Err(NoLane::Wait);
+        }
+        self.detach(lane, env);
+        env.links.close_lane(lane, env.cx);
+        Ok(())
     }
 
-    /// False while the broker may not have all that was sent on the lane.
-    fn leave_lane(&mut self, id: ChannelId, lane: LaneId) -> bool {
-        if self.has_publishes_in_flight(id, lane) {
-            let state = &mut self.lanes[lane];
-            let deadline = *state.leave_by.get_or_insert(self.now + MOVE_WAIT);
-            let overdue = self.now >= deadline && !self.links[state.link].blocked;
-            if !overdue || self.census.channels[id].mode != Mode::Confirm {
-                self.timers.arm(Timer::Channel(id), self.now + PASSING_PIN);
-                self.fence(lane);
-                return false;
-            }
-            self.nack_unconfirmed(id);
-        }
-        self.disown_lane(lane);
-        self.retire_lane(lane, Vec::new(), false);
-        true
+    /// The channel hears nothing more of the lane.
+    pub fn detach(&mut self, lane: LaneId, env: &mut Env) {
+        self.lane.take_if(|ours| *ours == lane);
+        self.consumer_lane.take_if(|ours| *ours == lane);
+        env.links.detach(lane, env.session, env.cx);
     }
+}
 
-    /// An idle channel lets go of a lane that it would have to leave anyway, so its link can be freed.
-    pub(super) fn tidy_lane(&mut self, id: ChannelId) {
-        if let Some(lane) = self.census.channels[id].lane.filter(|&lane| self.is_misplaced(id, lane)) {
-            self.leave_lane(id, lane);
-        }
-    }
+/// What the channel uses may not exist at the broker yet.
+fn is_rebuilding(env: &Env) -> bool {
+    env.session.recovery().is_some_and(Recovery::is_rebuilding)
+}
 
-    /// A method or header cannot be cut, and one that is too long would end the link.
-    #[inline]
-    pub(super) fn fits_link(&mut self, id: ChannelId, lane: LaneId, payload_len: usize, about: MethodId) -> bool {
-        let frame_max = self.links[self.lanes[lane].link].socket.frame_max;
-        let fits = payload_len <= frame_max as usize;
-        if !fits {
-            let detail = format!("frame_too_large: {payload_len} bytes is over the broker's frame_max of {frame_max}");
-            self.mistake(id, &Notice::error(code::FRAME_ERROR, about, detail));
-        }
-        fits
+/// A method or header cannot be cut, and one that is too long would end the link. None if it closes the client.
+#[inline]
+pub fn require_fit(payload_len: usize, about: MethodId, lane: LaneId, env: &mut Env) -> Option<()> {
+    let frame_max = env.links.link_of(lane).socket().frame_max();
+    if payload_len > frame_max as usize {
+        env.escalate(Escalation::CloseAndRelease(errors::frame_too_large(about, payload_len, frame_max)));
+        return None;
     }
+    Some(())
 }

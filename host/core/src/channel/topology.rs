@@ -1,61 +1,71 @@
-//! What a granted declare, bind or delete teaches: its client's journal, its pool, and all workers.
+//! Declares, binds and deletes: their names at the broker, and what a granted one teaches.
 
-use super::Pin;
+use super::env::{Env, Escalation};
 use crate::frame::{Method, flag};
-use crate::journal::{self, Binding, Entry, FragileEnds, Journal};
-use crate::policy::QueueTraits;
-use crate::pool::Shape;
-use crate::shared::Fate;
-use crate::{ChannelId, ClientId, Core, Policy};
+use crate::id::LaneId;
+use crate::journal::{Binding, Entry, Journal, TransientEnds};
+use crate::link::Requester;
+use crate::pool::Signature;
+use crate::rabbitmq::queue_traits;
+use crate::shared::Status;
 
-impl<P: Policy> Core<P> {
-    pub(super) fn queue_traits(&self, client: ClientId, queue: &[u8]) -> QueueTraits {
-        let client = &self.census.clients[client];
-        let known = self.shared.known_queues.traits(&client.info.vhost, queue);
-        let own = client.journal.as_ref().map(|journal| journal.traits(queue)).unwrap_or_default();
-        QueueTraits { auto_delete: known.auto_delete || own.auto_delete, exclusive: own.exclusive, ..known }
-    }
-
-    pub(super) fn record_topology(&mut self, id: ChannelId, asked: Method, answer: Method) {
-        let client = &mut self.census.clients[self.census.channels[id].client];
-        let Some(pool) = client.pool.map(|pool| &mut self.pools[pool]) else { return };
-        if let Some(shape) = Shape::of(asked) {
-            pool.note_tried(shape);
-        }
-        if let (Method::QueueDeclare { flags, arguments, .. }, Method::QueueDeclareOk { queue, .. }) = (asked, answer)
-            && flags & (flag::PASSIVE | flag::QUEUE_EXCLUSIVE) == 0
+/// Sends a client's request under the name that the broker now has for its queue.
+pub fn send(request: Method, lane: LaneId, env: &mut Env) {
+    let renamed = request.queue().and_then(|queue| env.session.broker_name(queue));
+    let mut request = request;
+    if let (Some(queue), Some(broker_name)) = (request.queue_mut(), &renamed) {
+        let client_name = std::mem::replace(queue, broker_name);
+        // Replies to a queue that is bound under its own name now come to its new one as well.
+        let mut for_replies = request;
+        if let Method::QueueBind { routing_key, .. } | Method::QueueUnbind { routing_key, .. } = &mut for_replies
+            && *routing_key == client_name
         {
-            self.shared.known_queues.learn(&client.info.vhost, queue, journal::traits_of(flags, arguments));
+            *routing_key = broker_name;
+            env.links.send_request(lane, &for_replies, Requester::Lane, env.cx);
         }
-        let Some((entry, fate)) = fate_after(asked, answer) else { return };
-        let (fates, place) = (&self.shared.fates, (&*pool.login.group, &*client.info.vhost));
-        fates.learn(place, &entry, fate);
-        let mut fragile = FragileEnds::default();
-        for end in entry.ends().filter(|_| fate != Fate::Removed) {
-            match (fates.of(place, &end), &end) {
-                // The bind shows that it has been made again, somewhere else.
-                (Fate::Removed, _) => fates.learn(place, &end, Fate::Unknown),
-                (Fate::Fragile, Entry::Queue(_)) => fragile.queue = true,
-                (Fate::Fragile, _) => fragile.exchange = true,
-                (Fate::Unknown, _) => {}
-            }
+    }
+    env.links.send_request(lane, &request, Requester::Client, env.cx);
+}
+
+/// Tells the pool, all workers and the client's journal.
+pub fn record(request: Method, answer: Method, env: &mut Env) {
+    if let Some(signature) = Signature::of(request) {
+        env.pool.declares_mut().insert(signature);
+    }
+    let (shared, vhost) = (&env.cx.shared, &*env.session.info().vhost);
+    if let (Method::QueueDeclare { flags, arguments, .. }, Method::QueueDeclareOk { queue, .. }) = (request, answer)
+        && flags & (flag::PASSIVE | flag::QUEUE_EXCLUSIVE) == 0
+    {
+        shared.known_queues.learn(vhost, queue, queue_traits(flags, arguments));
+    }
+    let Some((entry, status)) = status_after(request, answer) else { return };
+    let place = (&*env.pool.login().group, vhost);
+    shared.topology.learn(place, &entry, status);
+    let mut transient = TransientEnds::default();
+    for end in entry.ends().filter(|_| status != Status::Removed) {
+        match (shared.topology.status(place, &end), &end) {
+            // The bind shows that it has been made again, somewhere else.
+            (Status::Removed, _) => shared.topology.learn(place, &end, Status::Unknown),
+            (Status::Transient, Entry::Queue(_)) => transient.queue = true,
+            (Status::Transient, _) => transient.exchange = true,
+            (Status::Unknown, _) => {}
         }
-        if client.journal.is_some() || Journal::starts_with(asked) || fragile.queue || fragile.exchange {
-            let journal = client.journal.get_or_insert_with(|| Journal::new(self.now));
-            let overflowed = journal.overflowed;
-            journal.record(asked, answer, fragile);
-            if journal.overflowed && !overflowed {
-                tracing::warn!(client = client.info.id, "too much transient topology; this client cannot be recovered");
-                self.pin_all(self.census.channels[id].client, Pin::Connection);
-            }
+    }
+    if env.session.journal().is_some() || Journal::is_transient(request) || transient.queue || transient.exchange {
+        let was_recoverable = env.session.is_recoverable();
+        env.session.start_journal(env.cx.now).record(request, answer, transient);
+        if was_recoverable && !env.session.is_recoverable() {
+            let client = env.session.info().id;
+            tracing::warn!(client, "too much transient topology; this client cannot be recovered");
+            env.escalate(Escalation::PinAllChannels);
         }
     }
 }
 
 /// What the request was about, and what has become of that. None if it changed nothing.
-fn fate_after(asked: Method, answer: Method) -> Option<(Entry, Fate)> {
-    let declared = if Journal::starts_with(asked) { Fate::Fragile } else { Fate::Unknown };
-    Some(match (asked, answer) {
+fn status_after(request: Method, answer: Method) -> Option<(Entry, Status)> {
+    let declared = if Journal::is_transient(request) { Status::Transient } else { Status::Unknown };
+    Some(match (request, answer) {
         (Method::QueueDeclare { flags, .. } | Method::ExchangeDeclare { flags, .. }, _)
             if flags & flag::PASSIVE != 0 =>
         {
@@ -65,15 +75,15 @@ fn fate_after(asked: Method, answer: Method) -> Option<(Entry, Fate)> {
         (Method::QueueDeclare { flags, .. }, Method::QueueDeclareOk { queue, .. })
             if flags & flag::QUEUE_EXCLUSIVE != 0 =>
         {
-            (Entry::Queue(queue.into()), Fate::Unknown)
+            (Entry::Queue(queue.into()), Status::Unknown)
         }
         (_, Method::QueueDeclareOk { queue, .. }) => (Entry::Queue(queue.into()), declared),
         (Method::ExchangeDeclare { exchange, .. }, _) => (Entry::Exchange(exchange.into()), declared),
-        (Method::QueueDelete { queue, .. }, _) => (Entry::Queue(queue.into()), Fate::Removed),
-        (Method::ExchangeDelete { exchange, .. }, _) => (Entry::Exchange(exchange.into()), Fate::Removed),
+        (Method::QueueDelete { queue, .. }, _) => (Entry::Queue(queue.into()), Status::Removed),
+        (Method::ExchangeDelete { exchange, .. }, _) => (Entry::Exchange(exchange.into()), Status::Removed),
         (Method::QueueUnbind { .. } | Method::ExchangeUnbind { .. }, _) => {
-            (Entry::Binding(Binding::of(asked)?), Fate::Removed)
+            (Entry::Binding(Binding::of(request)?), Status::Removed)
         }
-        _ => (Entry::Binding(Binding::of(asked)?), Fate::Unknown),
+        _ => (Entry::Binding(Binding::of(request)?), Status::Unknown),
     })
 }

@@ -1,243 +1,193 @@
 //! Checks each frame from a client. Whatever would make a broker close the connection stops here.
 
-use super::{Notice, Phase};
-use crate::channel::{Channel, Command, Pin, Request, Settlement};
-use crate::frame::{Frame, Kind, Method, MethodId, Parsed, Properties, Publish, code, flag};
+use super::channels::Env;
+use super::{Client, Stream};
+use crate::channel::handlers::publish;
+use crate::channel::{Channel, Command, Pin, Request, Subject, check_body_size, check_properties};
+use crate::close_reason::{Checked, CloseReason};
+use crate::frame::{Frame, Kind, Method, MethodId, Parsed, code};
+use crate::id::ChannelId;
 use crate::message::{Assembly, Content};
-use crate::policy::{CloseOrigin, Direction};
-use crate::{ChannelId, ClientId, Core, Policy};
+use crate::policy::{ChannelState, CloseOrigin, CloseVerdict, Direction, Reply};
+use crate::rabbitmq::errors;
+use crate::session::{Phase, Session};
 
-type Checked<T = ()> = Result<T, Box<Notice>>;
+/// What a frame leaves for a channel to run.
+pub enum Input<'a> {
+    Nothing,
+    /// A whole message in the bytes just read.
+    Publish(ChannelId, Content<'a>),
+    /// A message whose last frame has come.
+    Assembled(ChannelId, Box<Assembly>),
+    Command(ChannelId, Command),
+}
 
-impl<P: Policy> Core<P> {
-    /// Handles the first frame or message of `bytes` and returns the rest, or None if it is not whole.
-    #[inline]
-    pub(crate) fn client_input<'a>(&mut self, id: ClientId, bytes: &'a [u8]) -> Option<&'a [u8]> {
-        let client = &mut self.census.clients[id];
-        if client.garbled || client.phase == Phase::Done {
-            return Some(&[]);
-        }
-        // Like RabbitMQ, allow a payload of frame_max, which some libraries send.
-        let (frame, rest) = match Frame::parse(bytes, client.socket.frame_max) {
-            Ok(Parsed::Frame(frame, rest)) => (frame, rest),
-            Ok(Parsed::Missing(_)) => return None,
-            Err(why) => {
-                client.garbled = true;
-                self.dismiss(id, &Notice::general(code::FRAME_ERROR, why));
-                return Some(&[]);
-            }
-        };
-        Some(self.client_frame(id, frame, rest).unwrap_or_else(|notice| {
-            self.dismiss(id, &notice);
-            rest
-        }))
+/// Takes the first frame or message off `bytes`. None if that is not whole.
+#[inline(always)]
+pub fn receive<'a>(client: &mut Client, bytes: &mut &'a [u8], env: &mut Env) -> Option<Input<'a>> {
+    if client.stream != Stream::Readable || client.session.phase() == Phase::Done {
+        *bytes = &[];
+        return Some(Input::Nothing);
     }
-
-    #[inline]
-    fn client_frame<'a>(&mut self, id: ClientId, frame: Frame<'a>, rest: &'a [u8]) -> Checked<&'a [u8]> {
-        let client = &self.census.clients[id];
-        if frame.channel == 0 {
-            return self.connection_frame(id, frame).map(|()| rest);
+    // Brokers allow a payload of frame_max, which some libraries send.
+    let input = match Frame::parse(bytes, client.session.socket().frame_max()) {
+        Ok(Parsed::Missing(_)) => return None,
+        Ok(Parsed::Frame(frame, rest)) => {
+            *bytes = rest;
+            route(client, frame, bytes, env)
         }
-        if !client.is_present() && client.phase != Phase::Salvaging {
-            return Ok(rest);
+        Err(why) => {
+            client.stream = Stream::Garbled;
+            Err(CloseReason::general(code::FRAME_ERROR, why))
         }
-        let channel = client.channel(frame.channel);
-        match (frame.kind, channel) {
-            (Kind::Heartbeat, _) => {
-                return Err(Notice::general(code::UNEXPECTED_FRAME, "type 8, a heartbeat, belongs on channel 0"));
-            }
-            (_, Some(channel)) if self.census.channels[channel].assembly.is_some() => self.assemble(channel, frame)?,
-            (Kind::Method, Some(channel)) if MethodId::of(frame.payload) == MethodId::BASIC_PUBLISH => {
-                check_publish(frame.payload)?;
-                if let Some((content, after)) = Content::following(frame, rest, client.socket.frame_max) {
-                    if self.check_content(channel, &content)? {
-                        self.offer_publish(channel, content);
-                    }
-                    return Ok(after);
-                }
-                let assembly = Assembly::start(frame.payload);
-                self.census.clients[id].assembling_bytes += assembly.message.weight();
-                self.census.channels[channel].assembly = Some(assembly);
-            }
-            (Kind::Method, _) => self.channel_method(id, channel, frame)?,
-            _ => return Err(Notice::general(code::UNEXPECTED_FRAME, "expected method frame, got non method frame")),
-        }
-        Ok(rest)
-    }
-
-    pub(super) fn parse_method<'a>(&self, payload: &'a [u8]) -> Checked<Method<'a>> {
-        let about = MethodId::of(payload);
-        Method::parse_checked(payload, self.settings.limits.table_depth)
-            .map_err(|why| Notice::error(code::FRAME_ERROR, about, format_args!("cannot decode {about}: {why}")))
-    }
-
-    fn connection_frame(&mut self, id: ClientId, frame: Frame) -> Checked {
-        match frame.kind {
-            Kind::Heartbeat => return Ok(()),
-            Kind::Method => {}
-            _ => return Err(Notice::general(code::UNEXPECTED_FRAME, "content on channel 0")),
-        }
-        let method = self.parse_method(frame.payload)?;
-        self.tap_from_client(id, 0, frame.payload, None);
-        match (self.census.clients[id].phase, method) {
-            (Phase::Open | Phase::Draining, Method::ConnectionClose { .. }) => self.leave(id, Phase::Leaving),
-            (Phase::Dismissed | Phase::Salvaging, Method::ConnectionClose { .. }) => {
-                self.send_to_client(id, 0, &Method::ConnectionCloseOk {});
-                self.leave(id, Phase::Done);
-            }
-            (Phase::Dismissed | Phase::Salvaging, Method::ConnectionCloseOk {}) => self.leave(id, Phase::Done),
-            (Phase::Open | Phase::Draining, Method::UpdateSecret { secret, reason }) => {
-                self.update_secret(id, secret, reason)?
-            }
-            (Phase::Open | Phase::Draining, _) => {
-                let detail = "unexpected method in connection state running";
-                return Err(Notice::error(code::CHANNEL_ERROR, method.id(), detail));
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
-    fn channel_method(&mut self, id: ClientId, channel: Option<ChannelId>, frame: Frame) -> Checked {
-        let method = self.parse_method(frame.payload)?;
-        self.tap_from_client(id, frame.channel, frame.payload, None);
-        let salvaging = self.census.clients[id].phase == Phase::Salvaging;
-        if let (Some(settlement), Some(channel)) = (Settlement::of(method), channel) {
-            let settlement = settlement.sent_after(self.census.channels[channel].unacked.last);
-            self.offer(channel, Command::Settle(settlement));
-            return Ok(());
-        }
-        match (method, channel) {
-            _ if salvaging => {}
-            (Method::ChannelOpen { .. }, _) => self.open_channel(id, channel, frame)?,
-            (Method::ChannelClose { code, text, class, method }, _) => {
-                self.vet_connection_method(id, frame);
-                self.client_closes(id, frame.channel, &Notice::received(code, text, class, method).reply)?;
-            }
-            (_, None) => return Err(Notice::error(code::CHANNEL_ERROR, method.id(), "expected 'channel.open'")),
-            (Method::ChannelCloseOk {}, Some(channel)) if self.census.channels[channel].ending.told => {
-                self.vet_connection_method(id, frame);
-                self.remove_channel(channel);
-            }
-            (_, Some(channel)) if self.census.channels[channel].ending.sealed => {}
-            (_, Some(channel)) => {
-                check_request(method)?;
-                self.offer(channel, Command::Request(Request::new(method)));
-            }
-        }
-        Ok(())
-    }
-
-    fn open_channel(&mut self, id: ClientId, existing: Option<ChannelId>, frame: Frame) -> Checked {
-        if let Some(existing) = existing {
-            // After crossed closes some libraries take our close-ok as the end, and never send theirs.
-            let ending = &self.census.channels[existing].ending;
-            if !(ending.told && ending.asked) {
-                return Err(Notice::error(code::CHANNEL_ERROR, MethodId::CHANNEL_OPEN, "second 'channel.open' seen"));
-            }
-            self.remove_channel(existing);
-        }
-        if let Some(reply) = self.vet_connection_method(id, frame) {
-            return Err(Box::new(Notice { reply, about: MethodId::CHANNEL_OPEN }));
-        }
-        let client = &mut self.census.clients[id];
-        if client.channels.len() >= client.channel_max.into() {
-            let most = client.channel_max;
-            let detail = format!("number of channels opened ({most}) has reached the negotiated channel_max ({most})");
-            return Err(Notice::general(code::NOT_ALLOWED, detail));
-        }
-        let channel = self.census.channels.insert(Channel::new(id, frame.channel));
-        client.add_channel(frame.channel, channel);
-        if client.is_pinned() {
-            self.pin(channel, Pin::Connection);
-        }
-        self.shared.metrics.channels.inc();
-        self.tell(channel, &Method::ChannelOpenOk { reserved: &[] });
-        Ok(())
-    }
-
-    /// Shows the policy a method that opens or closes a channel, and returns its refusal.
-    fn vet_connection_method(&mut self, id: ClientId, frame: Frame) -> Option<crate::policy::Reply> {
-        self.refusal_of(id, frame.channel, Direction::ToBroker, frame.payload)
-    }
-
-    /// False if the message is not to be passed on.
-    #[inline(always)]
-    fn check_content(&mut self, channel: ChannelId, content: &Content) -> Checked<bool> {
-        let limits = &self.settings.limits;
-        if let Err(why) = Properties::check(content.properties, limits.table_depth) {
-            // RabbitMQ's channel crashes on these, and so this is its code.
-            return Err(Notice::general(code::INTERNAL_ERROR, format_args!("malformed message properties: {why}")));
-        }
-        let most = limits.message_size.min(limits.buffer_total as u64);
-        if content.size > most {
-            let limit = if most == limits.message_size { "message_size" } else { "buffer_total" };
-            let detail =
-                format!("message size {} is larger than configured max size {most} (limits.{limit})", content.size);
-            let notice = Notice::error(code::PRECONDITION_FAILED, MethodId::BASIC_PUBLISH, detail);
-            if !self.census.channels[channel].ending.sealed {
-                self.close_channel(channel, notice, CloseOrigin::Broker);
-            }
-        }
-        Ok(!self.census.channels[channel].ending.sealed)
-    }
-
-    fn assemble(&mut self, id: ChannelId, frame: Frame) -> Checked {
-        let channel = &mut self.census.channels[id];
-        let Some(mut assembly) = channel.assembly.take() else { return Ok(()) };
-        let client = channel.client;
-        self.census.clients[client].assembling_bytes -= assembly.message.weight();
-        // We refuse a message at its header, sooner than a broker, so the answer may come mid-body.
-        if assembly.discarded && frame.kind == Kind::Method && MethodId::of(frame.payload) == MethodId::CHANNEL_CLOSE_OK
-        {
-            return self.channel_method(client, Some(id), frame);
-        }
-        assembly
-            .take(frame)
-            .map_err(|expected| Notice::error(code::UNEXPECTED_FRAME, MethodId::BASIC_PUBLISH, expected))?;
-        if frame.kind == Kind::Header {
-            assembly.discarded = !self.check_content(id, &assembly.message.content())?;
-        }
-        if assembly.is_whole() {
-            if !assembly.discarded {
-                self.offer_publish(id, assembly.message.content());
-            }
-            return Ok(());
-        }
-        let (client, limits) = (&mut self.census.clients[client], &self.settings.limits);
-        // One message may be as large as its own limit allows; those on other channels share the rest.
-        if client.assembling_bytes as u64 > limits.message_size.saturating_add(limits.buffer_per_client as u64) {
-            let detail = "unfinished messages exceed limits.message_size plus limits.buffer_per_client";
-            return Err(Notice::general(code::RESOURCE_ERROR, detail));
-        }
-        client.assembling_bytes += assembly.message.weight();
-        self.census.channels[id].assembly = Some(assembly);
-        Ok(())
-    }
+    };
+    Some(input.unwrap_or_else(|reason| {
+        client.close(&reason, env);
+        Input::Nothing
+    }))
 }
 
 #[inline(always)]
-fn check_publish(payload: &[u8]) -> Checked {
-    let about = MethodId::BASIC_PUBLISH;
-    match Publish::parse(payload) {
-        Ok(publish) if publish.flags & flag::PUBLISH_IMMEDIATE == 0 => Ok(()),
-        Ok(_) => Err(Notice::error(code::NOT_IMPLEMENTED, about, "immediate=true")),
-        Err(why) => Err(Notice::error(code::FRAME_ERROR, about, format_args!("cannot decode {about}: {why}"))),
+fn route<'a>(client: &mut Client, frame: Frame<'a>, rest: &mut &'a [u8], env: &mut Env) -> Checked<Input<'a>> {
+    if frame.channel == 0 {
+        return connection_frame(client, frame, env).map(|()| Input::Nothing);
+    }
+    if !client.session.phase().has_live_channels() {
+        return Ok(Input::Nothing);
+    }
+    match (frame.kind, client.session.channels().get(frame.channel)) {
+        (Kind::Heartbeat, _) => Err(errors::heartbeat_on_channel()),
+        (_, Some(id)) if env.channels[id].publishes().arriving().is_some() => content_frame(client, id, frame, env),
+        (Kind::Method, Some(id)) if MethodId::of(frame.payload) == MethodId::BASIC_PUBLISH => {
+            errors::check_publish(frame.payload)?;
+            let Some((content, after)) = Content::following(frame, rest, client.session.socket().frame_max()) else {
+                env.channels[id].start_message(frame.payload, client.session.usage_mut());
+                return Ok(Input::Nothing);
+            };
+            check_properties(&content, env.cx.limits())?;
+            if let Err(reason) = check_body_size(content.size, env.cx.limits()) {
+                client.with_channel(id, env, |channel, env| publish::refuse(channel, reason, env));
+            }
+            *rest = after;
+            Ok(Input::Publish(id, content))
+        }
+        (Kind::Method, id) => channel_method(client, id, frame, env),
+        _ => Err(errors::expected_method_frame()),
     }
 }
 
-/// Lets through the requests that a broker answers.
-pub(crate) fn check_request(method: Method) -> Checked {
-    let unsupported = |detail| Err(Notice::error(code::NOT_IMPLEMENTED, method.id(), detail));
-    match method {
-        Method::BasicQos { prefetch_size: 1.., .. } => unsupported("prefetch_size!=0"),
-        Method::ChannelFlow { flags } if flags & flag::FLOW_ACTIVE == 0 => unsupported("active=false"),
-        Method::BasicRecover { flags } | Method::BasicRecoverAsync { flags } if flags & flag::REQUEUE == 0 => {
-            unsupported("requeue=false")
-        }
-        Method::BasicRecoverAsync { .. } => Ok(()),
-        _ if method.id().answer().is_some() => Ok(()),
-        _ => Err(Notice::error(code::COMMAND_INVALID, method.id(), "unimplemented method")),
+fn content_frame(client: &mut Client, id: ChannelId, frame: Frame, env: &mut Env) -> Checked<Input<'static>> {
+    if env.channels[id].publishes().is_interrupted_by(frame) {
+        env.channels[id].drop_unfinished_message(client.session.usage_mut());
+        return channel_method(client, Some(id), frame, env);
     }
+    let whole = client.with_channel(id, env, |channel, env| publish::assemble(channel, frame, env))?;
+    Ok(whole.map_or(Input::Nothing, |assembly| Input::Assembled(id, assembly)))
+}
+
+#[inline]
+fn parse<'a>(session: &Session, frame: Frame<'a>, env: &mut Env) -> Checked<Method<'a>> {
+    let method = errors::parse_method(frame.payload, env.cx.limits().table_depth)?;
+    session.tap(frame.channel, Direction::ToBroker, frame.payload, None, env.cx);
+    Ok(method)
+}
+
+fn connection_frame(client: &mut Client, frame: Frame, env: &mut Env) -> Checked {
+    match frame.kind {
+        Kind::Heartbeat => return Ok(()),
+        Kind::Method => {}
+        _ => return Err(CloseReason::general(code::UNEXPECTED_FRAME, "content on channel 0")),
+    }
+    let phase = client.session.phase();
+    match parse(&client.session, frame, env)? {
+        Method::ConnectionClose { .. } if phase.is_open() => client.enter(Phase::ClosedByClient, env),
+        Method::ConnectionClose { .. } if phase.owes_close_ok() => client.send_close_ok(env),
+        Method::ConnectionCloseOk {} if phase.owes_close_ok() => client.enter(Phase::Done, env),
+        Method::UpdateSecret { secret, reason } if phase.is_open() => {
+            client.session.start_secret().update(secret, reason)?;
+            client.pin_all_channels(env);
+            client.send_secret(env);
+        }
+        method if phase.is_open() => return Err(errors::unexpected_on_connection(method.id())),
+        _ => {}
+    }
+    Ok(())
+}
+
+fn channel_method(client: &mut Client, id: Option<ChannelId>, frame: Frame, env: &mut Env) -> Checked<Input<'static>> {
+    let method = parse(&client.session, frame, env)?;
+    if let Some(id) = id
+        && let Some(settlement) = env.channels[id].deliveries().settlement(method)
+    {
+        return Ok(Input::Command(id, Command::Settle(settlement)));
+    }
+    match (method, id) {
+        _ if !client.session.is_open() => {}
+        (Method::ChannelOpen { .. }, _) => open_channel(client, id, frame, env)?,
+        (Method::ChannelClose { code, text, .. }, _) => {
+            close_channel(client, id, frame, &Reply::new(code, String::from_utf8_lossy(text)), env)?;
+        }
+        (_, None) => return Err(errors::channel_not_open(method.id())),
+        (Method::ChannelCloseOk {}, Some(id)) if env.channels[id].closing().awaits_close_ok() => {
+            env.channels[id].subject(&client.session).show_method(Direction::ToBroker, frame.payload, env.cx);
+            client.remove_channel(id, env);
+        }
+        (_, Some(id)) if !env.channels[id].closing().is_open() => {}
+        (_, Some(id)) => {
+            errors::check_request(method)?;
+            return Ok(Input::Command(id, Command::Request(Request::new(method))));
+        }
+    }
+    Ok(Input::Nothing)
+}
+
+/// It is answered here, and gets a lane at its first use.
+fn open_channel(client: &mut Client, existing: Option<ChannelId>, frame: Frame, env: &mut Env) -> Checked {
+    if let Some(id) = existing {
+        if !env.channels[id].closing().may_reopen() {
+            return Err(errors::channel_already_open());
+        }
+        client.remove_channel(id, env);
+    }
+    let session = &mut client.session;
+    Subject { session, channel: frame.channel, prefetch: 0 }.filter_method(
+        Direction::ToBroker,
+        frame.payload,
+        env.cx,
+    )?;
+    let pool = session.membership().pool().filter(|_| !session.channels().is_full());
+    let pool = pool.ok_or_else(|| errors::too_many_channels(session.channels().max()))?;
+    let id = env.channels.insert(Channel::new(session.id(), pool, frame.channel));
+    session.channels_mut().insert(frame.channel, id);
+    env.cx.metrics().channels.inc();
+    client.with_channel(id, env, |channel, env| {
+        if env.session.is_pinned() {
+            channel.add_pin(Pin::Connection, env);
+        }
+        channel.send(&Method::ChannelOpenOk { reserved: &[] }, env);
+    });
+    Ok(())
+}
+
+fn close_channel(client: &mut Client, id: Option<ChannelId>, frame: Frame, reply: &Reply, env: &mut Env) -> Checked {
+    let (session, channel) = (&client.session, id.map(|id| &env.channels[id]));
+    let subject = channel.map_or(Subject { session, channel: frame.channel, prefetch: 0 }, |it| it.subject(session));
+    let state = match channel {
+        Some(channel) => channel.state(),
+        None if session.channels().was_ever_open(frame.channel) => ChannelState::Closed,
+        None => ChannelState::NeverOpened,
+    };
+    subject.show_method(Direction::ToBroker, frame.payload, env.cx);
+    let verdict = subject.show_close(CloseOrigin::Client, state, reply, env.cx);
+    let is_repeat = channel.is_none_or(|channel| channel.closing().is_closed_by_client());
+    let has_room = channel.is_none_or(|channel| channel.closing().has_room_for_close());
+    match id {
+        _ if is_repeat && (verdict == CloseVerdict::Forward || !has_room) => {
+            return Err(errors::channel_not_open(MethodId::CHANNEL_CLOSE));
+        }
+        _ if is_repeat && verdict == CloseVerdict::Suppress => {}
+        Some(id) => client.with_channel(id, env, Channel::close_by_client),
+        None => client.session.send(frame.channel, &Method::ChannelCloseOk {}, env.cx),
+    }
+    Ok(())
 }

@@ -1,240 +1,405 @@
-//! An application's connection to the proxy.
+//! An application's connection to the proxy, and whatever concerns all of its channels at once.
 
-mod farewell;
+mod channels;
 mod handshake;
-pub(super) mod input;
-mod secret;
+pub mod input;
+mod registration;
+pub mod restore;
 
-use std::sync::Arc;
+use std::time::Duration;
 
-use super::buffer::Charge;
-use super::journal::Journal;
-use super::link::Class;
-use super::policy::{ClientInfo, Reply};
-use super::recovery::{Errand, Recovery};
-use super::socket::Socket;
-use super::{ChannelId, LinkId, PoolId, Time};
-use crate::frame::{MethodId, Table, code};
+pub use channels::{Channels, Env};
+use handshake::{HANDSHAKE_FRAME_MAX, Handshake, Outcome, Parties};
+use registration::Registration;
 
-pub use handshake::Handshake;
-pub use secret::Secret;
+use crate::budget::HARMLESS_BYTES;
+use crate::channel::handlers::lane_loss;
+use crate::channel::{self, Channel, Escalation, Pin};
+use crate::close_reason::CloseReason;
+use crate::context::Context;
+use crate::frame::{Method, code};
+use crate::id::{ChannelId, ClientId, Endpoint, LaneId, Task, Time};
+use crate::link::{Links, Owner};
+use crate::loss_log::Lost;
+use crate::policy::{ClientInfo, CloseOrigin, Peer};
+use crate::pool::Pools;
+use crate::rabbitmq::HEARTBEAT_TIMEOUT;
+use crate::recovery::{Recovery, Replay};
+use crate::session::{Phase, Session, Wait};
+use crate::socket::{Action, Socket};
+
+/// Nothing wakes a client when its last confirm arrives, so at a shutdown it is asked this often.
+const DRAIN_POLL: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
-    Handshake,
-    Open,
-    /// The proxy is shutting down, and reads nothing while answers in flight arrive.
-    Draining,
-    /// Closed by a shutdown. What it sent before it knew is still passed on.
-    Salvaging,
-    /// It sent connection.close, and gets close-ok when the broker has all it sent.
-    Leaving,
-    /// It was sent connection.close.
-    Dismissed,
-    /// Nothing more is said. It is forgotten when its socket and its channels are closed.
-    Done,
-}
-
-/// The arguments of a channel.close or connection.close.
-#[derive(Clone, Debug)]
-pub struct Notice {
-    pub reply: Reply,
-    pub about: MethodId,
-}
-
-impl Notice {
-    /// Worded as RabbitMQ words its errors.
-    #[cold]
-    pub fn error(code: u16, about: MethodId, detail: impl std::fmt::Display) -> Box<Self> {
-        Box::new(Self { reply: Reply::new(code, format!("{} - {detail}", code::name(code))), about })
-    }
-
-    pub fn general(code: u16, detail: impl std::fmt::Display) -> Box<Self> {
-        Self::error(code, MethodId::default(), detail)
-    }
-
-    pub fn of(reply: Reply) -> Box<Self> {
-        Box::new(Self { reply, about: MethodId::default() })
-    }
-
-    pub fn received(code: u16, text: &[u8], class: u16, method: u16) -> Box<Self> {
-        Box::new(Self { reply: Reply::new(code, String::from_utf8_lossy(text)), about: MethodId(class, method) })
-    }
+enum Stream {
+    Readable,
+    /// Its input cannot be parsed any further.
+    Garbled,
+    Closed,
 }
 
 pub struct Client {
-    pub socket: Socket,
-    pub connected: bool,
-    /// Its input cannot be parsed any further.
-    pub garbled: bool,
-    pub phase: Phase,
-    /// The end of the present phase, where it has one.
-    pub deadline: Time,
-    pub since: Time,
-    pub info: Arc<ClientInfo>,
-    pub handshake: Option<Box<Handshake>>,
-    /// It counts toward `limits.clients`.
-    pub counted: bool,
-    /// The policy has seen its login.
-    pub announced: bool,
-    pub pool: Option<PoolId>,
-    pub understands_cancel: bool,
-    pub understands_blocked: bool,
-    pub channel_max: u16,
-    /// In order of number.
-    pub channels: Vec<(u16, ChannelId)>,
-    /// A bit for each channel number that has been open.
-    ever_opened: Vec<u64>,
-    /// It may still be dialling.
-    pub private: Option<LinkId>,
-    pub wait: Wait,
-    pub journal: Option<Box<Journal>>,
-    pub secret: Option<Box<Secret>>,
-    pub recovery: Option<Box<Recovery>>,
-    pub errand: Option<Box<Errand>>,
-    /// It has been sent connection.blocked, or would have been.
-    pub blocked: bool,
-    /// It is on its pool's list of those that wait for an alarm to end.
-    pub awaits_all_clear: bool,
-    /// The congested link that keeps us from reading.
-    pub stalled_on: Option<LinkId>,
-    pub slowed_until: Time,
-    /// When the proxy last stopped making it wait.
-    pub resumed_at: Time,
-    /// When its socket last took data, or first had some to take.
-    pub wrote_at: Time,
-    /// The weight of its channels' backlogs.
-    pub backlog_bytes: usize,
-    pub assembling_bytes: usize,
-    /// The weight of what its lanes hold back.
-    pub parked_bytes: usize,
-    /// Waiting method frames; messages carry their own charge.
-    pub request_charge: Charge,
-    /// The output that its own requests and publishes caused, as opposed to deliveries.
-    pub unread_replies: usize,
-    pub published: u64,
-    pub delivered: u64,
-}
-
-/// Its place in its pool's queues for a link.
-#[derive(Clone, Copy, Default)]
-pub struct Wait {
-    pub shared: bool,
-    pub private: bool,
-    pub class: Class,
-    pub since: Time,
-    pub failed_dials: usize,
-}
-
-impl Wait {
-    pub fn is_waiting(&self) -> bool {
-        self.shared || self.private
-    }
+    session: Session,
+    stream: Stream,
+    accepted_at: Time,
+    registration: Registration,
+    handshake: Option<Box<Handshake>>,
+    replay: Option<Box<Replay>>,
 }
 
 impl Client {
-    pub fn new(socket: Socket, info: ClientInfo, now: Time, deadline: Time) -> Self {
+    pub fn accept(id: ClientId, peer: Peer, cx: &mut Context) -> Self {
+        let info = ClientInfo { id: cx.shared.next_id(), peer, ..ClientInfo::default() };
+        let socket = Socket::new(Endpoint::Client(id), HANDSHAKE_FRAME_MAX);
+        let session = Session::new(id, info, socket, cx.now, cx.after(cx.limits().handshake_timeout));
+        session.review_at(session.deadline(), cx);
+        cx.metrics().clients.inc();
+        cx.metrics().clients_accepted.inc();
         Self {
-            socket,
-            connected: true,
-            garbled: false,
-            phase: Phase::Handshake,
-            deadline,
-            since: now,
-            info: Arc::new(info),
+            session,
+            stream: Stream::Readable,
+            accepted_at: cx.now,
+            registration: Registration::default(),
             handshake: Some(Box::default()),
-            counted: false,
-            announced: false,
-            pool: None,
-            understands_cancel: false,
-            understands_blocked: false,
-            channel_max: 0,
-            channels: Vec::new(),
-            ever_opened: Vec::new(),
-            private: None,
-            wait: Wait::default(),
-            journal: None,
-            secret: None,
-            recovery: None,
-            errand: None,
-            blocked: false,
-            awaits_all_clear: false,
-            stalled_on: None,
-            slowed_until: Time::ZERO,
-            resumed_at: now,
-            wrote_at: now,
-            backlog_bytes: 0,
-            assembling_bytes: 0,
-            parked_bytes: 0,
-            request_charge: Charge::default(),
-            unread_replies: 0,
-            published: 0,
-            delivered: 0,
+            replay: None,
         }
     }
 
     #[inline]
-    pub fn channel(&self, number: u16) -> Option<ChannelId> {
-        let at = self.channels.binary_search_by_key(&number, |&(number, _)| number).ok()?;
-        Some(self.channels[at].1)
+    pub fn session(&self) -> &Session {
+        &self.session
     }
 
-    pub fn channel_ids(&self) -> Vec<ChannelId> {
-        self.channels.iter().map(|&(_, id)| id).collect()
-    }
-
-    pub fn add_channel(&mut self, number: u16, id: ChannelId) {
-        let at = self.channels.partition_point(|&(other, _)| other < number);
-        self.channels.insert(at, (number, id));
-        let word = usize::from(number / 64);
-        self.ever_opened.resize(self.ever_opened.len().max(word + 1), 0);
-        self.ever_opened[word] |= 1 << (number % 64);
-    }
-
-    pub fn remove_channel(&mut self, number: u16) {
-        if let Ok(at) = self.channels.binary_search_by_key(&number, |&(number, _)| number) {
-            self.channels.remove(at);
-        }
-    }
-
-    pub fn has_opened(&self, number: u16) -> bool {
-        self.ever_opened.get(usize::from(number / 64)).is_some_and(|word| word & 1 << (number % 64) != 0)
-    }
-
-    /// Neither side has closed the connection.
     #[inline]
-    pub fn is_present(&self) -> bool {
-        matches!(self.phase, Phase::Open | Phase::Draining)
+    pub fn session_mut(&mut self) -> &mut Session {
+        &mut self.session
     }
 
-    /// It may still be sent answers.
     #[inline]
-    pub fn listens(&self) -> bool {
-        self.is_present() || self.phase == Phase::Leaving
+    pub fn is_connected(&self) -> bool {
+        self.stream != Stream::Closed
     }
 
-    /// All of its channels belong on its private link.
-    pub fn is_pinned(&self) -> bool {
-        self.secret.is_some() || self.journal.as_ref().is_some_and(|journal| journal.overflowed)
-    }
-
-    /// Its journal, if a server-named queue has had to change its name.
     #[inline]
-    pub fn renames(&self) -> Option<&Journal> {
-        self.journal.as_deref().filter(|journal| journal.has_renames())
+    pub fn is_in_handshake(&self) -> bool {
+        self.handshake.is_some()
+    }
+
+    pub fn is_known_to_policy(&self) -> bool {
+        self.registration.is_announced()
+    }
+
+    pub fn is_replaying(&self) -> bool {
+        self.replay.is_some()
+    }
+
+    pub fn accepted_at(&self) -> Time {
+        self.accepted_at
     }
 
     pub fn buffered_bytes(&self) -> usize {
-        let socket = self.socket.outbox.len() + self.socket.partial_charge.bytes();
-        let handshake = self.handshake.as_ref().map_or(0, |handshake| handshake.charge.bytes());
-        socket + handshake + self.backlog_bytes + self.assembling_bytes + self.parked_bytes
+        let handshake = self.handshake.as_ref().map_or(0, |handshake| handshake.buffered_bytes());
+        self.session.socket().buffered_bytes() + self.session.usage().total() + handshake
     }
 
-    pub fn property(&self, name: &str) -> Option<&[u8]> {
-        Table(&self.info.properties).text(name).filter(|text| !text.is_empty())
+    pub fn may_read(&self, links: &Links, cx: &Context) -> bool {
+        match self.session.phase() {
+            Phase::Handshake => !self.handshake.as_ref().is_some_and(|handshake| handshake.is_full()),
+            Phase::Draining => false,
+            Phase::ClosedByClient | Phase::ClosedByProxy | Phase::Done => true,
+            Phase::Open | Phase::ClosedByShutdown => {
+                self.session.usage().has_room(cx.limits(), || cx.budget.used()) && !links.is_stalling(&self.session)
+            }
+        }
     }
 
-    pub fn name(&self) -> Option<&[u8]> {
-        self.property("connection_name")
+    /// The way into one of its channels. What that needs done to the whole client follows at once.
+    #[inline(always)]
+    pub fn with_channel<T>(
+        &mut self,
+        id: ChannelId,
+        env: &mut Env,
+        act: impl FnOnce(&mut Channel, &mut channel::Env) -> T,
+    ) -> T {
+        let (result, escalation) = env.enter_channel(id, &mut self.session, act);
+        if let Some(escalation) = escalation {
+            self.escalate(id, escalation, env);
+        }
+        result
     }
+
+    pub fn with_each_channel(&mut self, env: &mut Env, mut act: impl FnMut(&mut Channel, &mut channel::Env)) {
+        for id in self.session.channels().iter().collect::<Vec<_>>() {
+            self.with_channel(id, env, &mut act);
+        }
+    }
+
+    #[cold]
+    fn escalate(&mut self, id: ChannelId, escalation: Escalation, env: &mut Env) {
+        match escalation {
+            Escalation::Close(reason) => self.close(&reason, env),
+            Escalation::CloseAndRelease(reason) => {
+                self.close(&reason, env);
+                self.with_channel(id, env, Channel::release);
+            }
+            Escalation::CloseAndFail(reason, channel_reason) => {
+                self.close(&reason, env);
+                self.with_channel(id, env, |channel, env| channel.fail(channel_reason, CloseOrigin::Broker, env));
+            }
+            Escalation::GiveUp(reason) => self.give_up(&reason, env),
+            Escalation::PinAllChannels => self.pin_all_channels(env),
+        }
+    }
+
+    fn pin_all_channels(&mut self, env: &mut Env) {
+        self.with_each_channel(env, |channel, env| {
+            lane_loss::pin_with_consumers(channel, Pin::Connection, env);
+            env.wake();
+        });
+    }
+
+    pub fn remove_channel(&mut self, id: ChannelId, env: &mut Env) {
+        let Some(mut channel) = env.channels.remove(id) else { return };
+        channel.drop_unfinished_message(self.session.usage_mut());
+        self.session.channels_mut().remove(channel.number(), channel.placement().has_lasting_pin());
+        env.cx.timers.cancel(Task::Channel(id));
+        env.cx.metrics().channels.dec();
+        env.cx.schedule(Task::Client(self.session.id()));
+    }
+
+    /// Parts a lane from the channel or the replay that owns it.
+    pub fn detach_lane(&mut self, lane: LaneId, env: &mut Env) {
+        if let Some(Owner::Channel(id)) = env.pools.links()[lane].owner() {
+            return self.with_channel(id, env, |channel, env| channel.detach(lane, env));
+        }
+        self.replay.iter_mut().for_each(|replay| replay.forget_lane(lane));
+        env.pools.links_mut().detach(lane, &mut self.session, env.cx);
+    }
+
+    pub fn send_secret(&mut self, env: &mut Env) {
+        if let Some(pool) = self.session.membership().pool() {
+            let (pool, links) = env.pools.with_links(pool);
+            pool.send_secret(&mut self.session, links, env.cx);
+        }
+    }
+
+    pub fn receive_handshake(&mut self, bytes: &[u8], env: &mut Env) {
+        self.run_handshake(env, |handshake, with| handshake.receive(bytes, with));
+    }
+
+    /// Once the connection is open, returns what the client has sent ahead of that.
+    pub fn advance_handshake(&mut self, env: &mut Env) -> Option<Vec<u8>> {
+        self.run_handshake(env, Handshake::advance)
+    }
+
+    fn run_handshake(
+        &mut self,
+        env: &mut Env,
+        step: impl FnOnce(&mut Handshake, &mut Parties) -> Outcome,
+    ) -> Option<Vec<u8>> {
+        let (session, registration) = (&mut self.session, &mut self.registration);
+        match step(self.handshake.as_mut()?, &mut Parties { session, registration, pools: env.pools, cx: env.cx }) {
+            Outcome::Pending => {}
+            Outcome::Opened => return self.handshake.take().map(|handshake| handshake.into_input()),
+            Outcome::ClosedByClient => self.enter(Phase::ClosedByClient, env),
+            Outcome::WrongProtocol => self.enter(Phase::Done, env),
+            Outcome::Refused(reason) => {
+                if reason.reply.code == code::FRAME_ERROR {
+                    self.stream = Stream::Garbled;
+                }
+                self.close(&reason, env);
+            }
+        }
+        None
+    }
+
+    /// For a login that no broker could be asked about.
+    pub fn refuse_login(&mut self, reason: &CloseReason, env: &mut Env) {
+        if self.handshake.as_mut().is_some_and(|handshake| handshake.postpone_refusal(reason)) {
+            self.session.membership_mut().stop_waiting(Wait::Shared);
+            env.cx.schedule(Task::Client(self.session.id()));
+        } else {
+            self.give_up(reason, env);
+        }
+    }
+
+    /// Sends connection.close. What the client sent before is still passed on.
+    pub fn close(&mut self, reason: &CloseReason, env: &mut Env) {
+        self.close_into(Phase::ClosedByProxy, reason, env);
+    }
+
+    fn close_into(&mut self, phase: Phase, reason: &CloseReason, env: &mut Env) {
+        match self.session.phase() {
+            Phase::ClosedByProxy | Phase::Done => return,
+            Phase::ClosedByShutdown => return self.enter(Phase::ClosedByProxy, env),
+            _ => {}
+        }
+        let (code, text, info) = (reason.reply.code, &reason.reply.text, self.session.info());
+        if code == code::CONNECTION_FORCED || (code == code::ACCESS_REFUSED && self.session.is_held()) {
+            // Outages and shutdowns close clients by the thousand, and log for themselves.
+            tracing::debug!(client = info.id, code, reason = %text, "closing a client");
+        } else {
+            let address = info.peer.address.map(tracing::field::display);
+            tracing::warn!(client = info.id, address, user = %info.user, code, reason = %text, "closing a client");
+        }
+        let label = if (200..600).contains(&code) { code.to_string() } else { "other".into() };
+        env.cx.metrics().clients_closed.with_label_values(&[label]).inc();
+        if self.handshake.as_ref().is_some_and(|handshake| !handshake.has_header()) {
+            return self.enter(Phase::Done, env);
+        }
+        self.session.send(0, &reason.connection_close(), env.cx);
+        self.enter(phase, env);
+    }
+
+    /// Closes a client for which no link can be had, and drops what was waiting for one.
+    pub fn give_up(&mut self, reason: &CloseReason, env: &mut Env) {
+        self.close(reason, env);
+        self.end_recovery("failed", env);
+        self.session.membership_mut().stop_waiting(Wait::Shared);
+        self.session.membership_mut().stop_waiting(Wait::Private);
+        let mut dropped = 0;
+        self.with_each_channel(env, |channel, env| dropped += channel.abandon_if_stranded(env));
+        env.cx.losses.add(Lost::Publishes, dropped, self.session.info().id, &reason.reply.text);
+    }
+
+    /// Closes the client to get back the memory that it holds.
+    pub fn shed(&mut self, env: &mut Env) {
+        let has_unread_output = self.session.socket().unsent() > HARMLESS_BYTES;
+        self.close(&CloseReason::general(code::RESOURCE_ERROR, "the proxy holds more than limits.buffer_total"), env);
+        if has_unread_output {
+            self.hang_up(env);
+        } else if self.is_connected() {
+            self.stream = Stream::Garbled;
+            self.session.socket_mut().drop_partial();
+        }
+    }
+
+    /// Gives its confirms in flight until `deadline` to arrive.
+    pub fn shut_down(&mut self, deadline: Time, env: &mut Env) {
+        if self.is_in_handshake() || self.session.is_held() {
+            self.give_up(&shutdown_reason(), env);
+        } else if self.session.phase() == Phase::Open {
+            self.session.lifecycle_mut().drain(deadline);
+            self.with_each_channel(env, Channel::stop_consumers);
+            env.cx.schedule(Task::Client(self.session.id()));
+        }
+    }
+
+    /// Enters one of the phases after a close, and starts to free what the client has.
+    fn enter(&mut self, phase: Phase, env: &mut Env) {
+        let ends_channels = self.session.lifecycle_mut().close(phase, env.cx.now);
+        if self.handshake.take().is_some() {
+            self.session.membership_mut().stop_waiting(Wait::Shared);
+        }
+        self.session.review_at(self.session.deadline(), env.cx);
+        env.cx.schedule(Task::Client(self.session.id()));
+        env.pools.links_mut().resume_reading(&mut self.session, env.cx);
+        if !ends_channels {
+            return;
+        }
+        // It gets nothing back. Its held publishes still need the queues and exchanges that would have outlived it.
+        if env.channels.have_waiting_publishes(&self.session) {
+            self.session.journal_mut().into_iter().for_each(|journal| journal.abandon_own_queues());
+        } else {
+            self.end_replay(env);
+            self.session.recovery_mut().into_iter().for_each(Recovery::skip_replay);
+        }
+        self.with_each_channel(env, Channel::close_with_connection);
+    }
+
+    /// Drops the socket without another word.
+    pub fn hang_up(&mut self, env: &mut Env) {
+        if self.is_connected() {
+            env.cx.actions.push_back(Action::Close(Endpoint::Client(self.session.id())));
+            self.disconnected(env);
+        }
+    }
+
+    pub fn disconnected(&mut self, env: &mut Env) {
+        if std::mem::replace(&mut self.stream, Stream::Closed) != Stream::Closed {
+            self.session.socket_mut().close();
+            env.cx.metrics().clients.dec();
+            self.enter(Phase::Done, env);
+        }
+    }
+
+    /// Says whether that interrupted a recovery's replay.
+    fn end_replay(&mut self, env: &mut Env) -> bool {
+        let Some(replay) = self.replay.take() else { return false };
+        if let Some(lane) = replay.lane() {
+            self.detach_lane(lane, env);
+            env.pools.links_mut().close_lane(lane, env.cx);
+        }
+        replay.is_recovery()
+    }
+
+    /// `outcome` is a label of `amqplug_recoveries_total`.
+    pub fn end_recovery(&mut self, outcome: &str, env: &mut Env) -> Option<Box<Recovery>> {
+        self.end_replay(env);
+        self.session.take_recovery().inspect(|_| env.cx.metrics().recoveries.with_label_values(&[outcome]).inc())
+    }
+
+    /// Takes its close as far as it can go. True once nothing is left of it.
+    pub fn advance_close(&mut self, env: &mut Env) -> bool {
+        let is_freed = self.session.channels().is_empty() && self.session.membership().private_link().is_none();
+        match self.session.phase() {
+            Phase::Draining
+                if env.cx.now >= self.session.deadline() || env.channels.of(&self.session).all(Channel::is_quiet) =>
+            {
+                self.close_into(Phase::ClosedByShutdown, &shutdown_reason(), env);
+            }
+            Phase::Draining => self.session.review_at(env.cx.now + DRAIN_POLL, env.cx),
+            Phase::ClosedByClient if is_freed => self.send_close_ok(env),
+            Phase::Done if !self.is_connected() => return is_freed,
+            Phase::Done if self.session.socket().unsent() == 0 => self.hang_up(env),
+            _ => {}
+        }
+        false
+    }
+
+    fn send_close_ok(&mut self, env: &mut Env) {
+        self.session.send(0, &Method::ConnectionCloseOk {}, env.cx);
+        self.enter(Phase::Done, env);
+    }
+
+    pub fn forget(self, pools: &mut Pools, cx: &mut Context) {
+        cx.timers.cancel(Task::Client(self.session.id()));
+        self.registration.end(self.session.info(), cx);
+        self.session.membership().pool().into_iter().for_each(|pool| pools.leave(pool, cx));
+        tracing::debug!(client = self.session.info().id, "client gone");
+    }
+
+    /// Sends the heartbeat that is due. False if the client has missed its own, and has been dropped.
+    pub fn run_heartbeat(&mut self, env: &mut Env) -> bool {
+        if !self.is_connected() || self.session.phase() == Phase::Done {
+            return true;
+        }
+        self.session.socket_mut().tick(&mut env.cx.actions, env.cx.now);
+        if self.session.socket().silent_for() >= HEARTBEAT_TIMEOUT && self.session.phase().expects_heartbeats() {
+            tracing::warn!(client = self.session.info().id, "missed heartbeats from a client");
+            self.hang_up(env);
+            return false;
+        }
+        self.session.review_at(self.session.socket().next_tick(), env.cx);
+        true
+    }
+
+    /// Ends a phase that has outlasted its deadline.
+    pub fn run_deadline(&mut self, env: &mut Env) {
+        match self.session.phase() {
+            _ if env.cx.now < self.session.deadline() => self.session.review_at(self.session.deadline(), env.cx),
+            Phase::Handshake => {
+                let detail = "the handshake outlasted limits.handshake_timeout";
+                self.close(&CloseReason::general(code::CONNECTION_FORCED, detail), env);
+                self.enter(Phase::Done, env);
+            }
+            Phase::Draining => {}
+            _ => self.hang_up(env),
+        }
+    }
+}
+
+fn shutdown_reason() -> Box<CloseReason> {
+    CloseReason::general(code::CONNECTION_FORCED, "the proxy is shutting down")
 }

@@ -1,70 +1,46 @@
 //! A broker-side channel. It serves one client channel from its open to its close.
+//!
+//! The broker drops what it has buffered of a burst when a channel closes, so after a burst the lane
+//! lingers. Its client waits for that only if the close has something to requeue or delete, or the
+//! broker allows few channels.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::{LinkState, Role};
-use crate::channel::{Mode, Qos};
-use crate::frame::{Method, MethodId, flag};
-use crate::journal::Name;
-use crate::message::{Assembly, Content, Message};
-use crate::timers::Timer;
-use crate::{ChannelId, ClientId, ConsumerId, Core, LaneId, LinkId, Policy, Time, Work};
+use super::delayed::Delayed;
+use super::pending::{Pending, Requester};
+use crate::frame::{Frame, Method, MethodId};
+use crate::id::{ChannelId, ClientId, LinkId, Name, Time};
+use crate::message::Assembly;
+use crate::rabbitmq::qos::Qos;
+use crate::rabbitmq::{BURST_GAP, FLUSH_TIME, REOPEN_AFTER_NACK, SHORT_FLUSH_TIME, UNBUFFERED_SETTLEMENTS};
 
-/// A harmless request. The broker's channel answers in order, so the answer shows that it has
-/// handled all that came before.
-const FENCE: Method = Method::ChannelFlow { flags: flag::FLOW_ACTIVE };
-/// How long a publish without a confirm stays in doubt. Shorter costs slow publishers more frames.
-const FENCE_AFTER: Duration = Duration::from_millis(500);
-/// A busy lane is also fenced by volume, to see how far behind the broker is.
-const FENCE_EVERY: u64 = 512 * 1024;
-/// With this much unfenced, a neighbour's request would wait for some thousands of messages.
-const SATURATED: u64 = 3 * FENCE_EVERY;
-/// The broker's work on a message, in bytes of body.
-const MESSAGE_COST: u64 = 512;
-const SATURATED_FOR: Duration = Duration::from_secs(1);
-/// On RabbitMQ 3.10, a channel that first publishes to a quorum queue while its leader is down nacks
-/// for as long as that node stays down. This leaves time for the election before a new one is tried.
-const RENEW_AFTER_NACK: Duration = Duration::from_millis(200);
-/// Settlements closer together than this are one burst.
-pub(super) const BURST_GAP: Duration = Duration::from_millis(200);
+/// For answers before a close, and for the broker's close-ok after a crossing.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+/// For confirms to arrive before a move, after which they are nacked.
+const MOVE_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    #[default]
+    Plain,
+    Confirm,
+    Transaction,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {
     Channel(ChannelId),
-    /// The proxy's own work for a client.
-    Errand(ClientId),
-}
-
-/// Whose request an answer belongs to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Awaited {
-    /// channel.open, a replayed setting or a fence.
-    Routine,
-    Client,
-    Consume(ConsumerId),
-    Cancel(ConsumerId),
-    /// A cancel, after which the consumer is to be attached again.
-    Suspend(ConsumerId),
-    Errand,
-}
-
-pub struct Pending {
-    pub answer: MethodId,
-    pub awaited: Awaited,
-    /// The lane's totals when it was sent.
-    published: u64,
-    load: u64,
+    Replay(ClientId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LaneState {
+enum LaneState {
     Open,
-    /// Retiring: waits for answers, until this time.
+    /// Closing: waits for answers, until this time.
     Settling(Time),
-    /// Retiring: waits for its last fence.
+    /// Closing: waits for its last fence.
     Fencing(Time),
-    /// Retiring: left open so that the broker can pass on what it has buffered.
+    /// Closing: left open so that the broker can pass on what it has buffered.
     Lingering(Time),
     /// We have sent channel.close.
     Closing,
@@ -74,63 +50,89 @@ pub enum LaneState {
     Ended,
 }
 
-/// What the broker sent while a plugin holds a delivery.
-pub enum Parked {
-    Method(Vec<u8>),
-    Message { message: Box<Message>, vetted: bool },
+/// What a closing lane needs to know of its channel and link.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CloseFacts {
+    pub awaits_confirms: bool,
+    /// The link's end deletes something, or the broker allows few channels.
+    pub is_urgent: bool,
+    pub link_is_blocked: bool,
 }
 
-impl Parked {
-    pub fn weight(&self) -> usize {
-        match self {
-            Self::Method(payload) => size_of::<Self>() + payload.len(),
-            Self::Message { message, .. } => message.weight(),
-        }
-    }
+#[derive(Debug, PartialEq, Eq)]
+pub enum CloseStep {
+    WaitForBroker,
+    WaitUntil(Time),
+    /// Cancel these consumers, which also flushes their acks, and fence.
+    Flush(Vec<Name>, Time),
+    /// Its owner need not wait for the rest.
+    LingerAlone(Time),
+    SendClose,
+    /// The broker's close-ok after a crossing is not coming.
+    Finish,
 }
 
 pub struct Lane {
-    pub link: LinkId,
-    pub number: u16,
-    pub owner: Option<Owner>,
-    pub state: LaneState,
-    pub pending: VecDeque<Pending>,
-    pub mode: Mode,
-    pub qos: Qos,
-    pub confirm_number: u64,
-    pub published: u64,
-    fenced: u64,
-    pub published_at: Time,
-    /// When an answer last showed that the broker had handled more of them.
-    pub fenced_at: Time,
-    /// The cost of all its publishes, and how much of it the broker is known to have handled.
-    load: u64,
-    fenced_load: u64,
-    /// The totals at its last request, which will fence them.
-    asked_published: u64,
-    asked_load: u64,
-    fence_at: Time,
-    /// A publish in flight could make the broker close the link.
-    pub risky: bool,
-    pub settlement_burst: u32,
-    pub settled_at: Time,
+    link: LinkId,
+    number: u16,
+    owner: Option<Owner>,
+    state: LaneState,
+    mode: Mode,
+    qos: Qos,
+    pending: Pending,
+    delayed: Delayed,
+    assembly: Option<Box<Assembly>>,
+    last_publish_number: u64,
+    settlement_burst: u32,
+    settled_at: Time,
     /// When its channel stops waiting for confirms in order to move.
-    pub leave_by: Option<Time>,
+    move_deadline: Option<Time>,
     /// From when its channel would rather publish on a new lane, because the broker nacked on this one.
-    pub renew_at: Time,
-    pub ever_acked: bool,
+    reopen_at: Time,
+    ever_acked: bool,
     /// Closing it will requeue something.
-    pub holds_deliveries: bool,
-    pub consumer_tags: Vec<Name>,
-    pub assembly: Option<Box<Assembly>>,
-    pub parked: VecDeque<Parked>,
-    pub parked_until: Time,
+    holds_deliveries: bool,
+    consumers_to_cancel: Vec<Name>,
 }
 
 impl Lane {
+    /// For the moment at which channel.open is sent.
+    pub fn new(link: LinkId, number: u16) -> Self {
+        let mut pending = Pending::default();
+        pending.expect(MethodId::CHANNEL_OPEN_OK, Requester::Lane);
+        Self {
+            link,
+            number,
+            owner: None,
+            state: LaneState::Open,
+            mode: Mode::Plain,
+            qos: Qos::default(),
+            pending,
+            delayed: Delayed::default(),
+            assembly: None,
+            last_publish_number: 0,
+            settlement_burst: 0,
+            settled_at: Time::ZERO,
+            move_deadline: None,
+            reopen_at: Time::MAX,
+            ever_acked: false,
+            holds_deliveries: false,
+            consumers_to_cancel: Vec::new(),
+        }
+    }
+
     #[inline]
-    pub fn unfenced(&self) -> u64 {
-        self.published - self.fenced
+    pub fn link(&self) -> LinkId {
+        self.link
+    }
+
+    #[inline]
+    pub fn number(&self) -> u16 {
+        self.number
+    }
+
+    pub fn owner(&self) -> Option<Owner> {
+        self.owner
     }
 
     #[inline]
@@ -141,217 +143,198 @@ impl Lane {
         }
     }
 
-    #[inline]
-    pub fn note_confirm(&mut self, ack: bool, now: Time) {
-        self.ever_acked |= ack;
-        if !ack {
-            self.renew_at = self.renew_at.min(now + RENEW_AFTER_NACK);
-        }
+    pub(super) fn replace_owner(&mut self, owner: Option<Owner>) -> Option<Owner> {
+        std::mem::replace(&mut self.owner, owner)
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.state == LaneState::Open
     }
 
     /// Nothing is sent on a lane after its close.
+    #[inline]
     fn takes_frames(&self) -> bool {
         !matches!(self.state, LaneState::Closing | LaneState::Crossed(_) | LaneState::Ended)
     }
 
-    pub fn awaits(&self, awaited: Awaited) -> bool {
-        self.pending.iter().any(|pending| pending.awaited == awaited)
+    #[inline]
+    pub fn mode(&self) -> Mode {
+        self.mode
     }
 
-    /// Matched by kind, because consume-ok and cancel-ok can be overtaken.
-    pub(super) fn take_pending(&mut self, answer: MethodId, now: Time) -> Option<Awaited> {
-        let answer = if answer == MethodId::BASIC_GET_EMPTY { MethodId::BASIC_GET_OK } else { answer };
-        let at = self.pending.iter().position(|pending| pending.answer == answer)?;
-        let pending = self.pending.remove(at)?;
-        if pending.published > self.fenced {
-            (self.fenced, self.fenced_at) = (pending.published, now);
+    pub fn set_mode(&mut self, mode: Mode) {
+        self.mode = mode;
+    }
+
+    pub fn qos_mut(&mut self) -> &mut Qos {
+        &mut self.qos
+    }
+
+    #[inline]
+    pub fn pending(&self) -> &Pending {
+        &self.pending
+    }
+
+    #[inline]
+    pub fn pending_mut(&mut self) -> &mut Pending {
+        &mut self.pending
+    }
+
+    #[inline]
+    pub fn delayed(&self) -> &Delayed {
+        &self.delayed
+    }
+
+    pub fn delayed_mut(&mut self) -> &mut Delayed {
+        &mut self.delayed
+    }
+
+    #[inline]
+    pub fn is_assembling(&self) -> bool {
+        self.assembly.is_some()
+    }
+
+    pub fn start_message(&mut self, method: &[u8]) {
+        self.assembly = Some(Assembly::start(method));
+    }
+
+    /// Returns the message once it is whole.
+    pub fn assemble(&mut self, frame: Frame) -> Result<Option<Box<Assembly>>, &'static str> {
+        self.assembly.as_mut().map(|assembly| assembly.take(frame)).transpose()?;
+        Ok(self.assembly.take_if(|assembly| assembly.is_whole()))
+    }
+
+    /// False if the request must not be sent.
+    pub(super) fn note_request(&mut self, method: &Method, requester: Requester) -> bool {
+        let answer = method.id().answer().filter(|_| self.takes_frames());
+        answer.map(|answer| self.pending.expect(answer, requester)).is_some()
+    }
+
+    /// False if the settlement must not be sent.
+    #[inline]
+    pub(super) fn note_settlement(&mut self, now: Time) -> bool {
+        if self.takes_frames() {
+            let continues = now.saturating_sub(self.settled_at) < BURST_GAP;
+            self.settlement_burst = if continues { self.settlement_burst.saturating_add(1) } else { 1 };
+            self.settled_at = now;
         }
-        self.fenced_load = self.fenced_load.max(pending.load);
-        self.risky &= self.unfenced() > 0;
-        Some(pending.awaited)
+        self.takes_frames()
     }
 
-    fn expect(&mut self, answer: MethodId, awaited: Awaited) {
-        (self.asked_published, self.asked_load) = (self.published, self.load);
-        self.pending.push_back(Pending { answer, awaited, published: self.published, load: self.load });
-    }
-}
-
-impl<P: Policy> Core<P> {
-    /// The caller has checked for room. Frames may follow at once, without waiting for open-ok.
-    pub(crate) fn open_lane(&mut self, link_id: LinkId, owner: Owner) -> LaneId {
-        let id = self.links[link_id].spare.unwrap_or_else(|| self.open_spare(link_id));
-        let link = &mut self.links[link_id];
-        link.take_spare();
-        link.owned_lanes += 1;
-        self.lanes[id].owner = Some(owner);
-        id
+    /// The number by which the broker will confirm the next publish.
+    #[inline]
+    pub fn take_publish_number(&mut self) -> u64 {
+        self.last_publish_number += 1;
+        self.last_publish_number
     }
 
-    pub(super) fn open_spare(&mut self, link_id: LinkId) -> LaneId {
-        let link = &mut self.links[link_id];
-        let id = self.lanes.insert_with_key(|id| Lane {
-            link: link_id,
-            number: link.add_spare(id),
-            owner: None,
-            state: LaneState::Open,
-            pending: VecDeque::new(),
-            mode: Mode::Plain,
-            qos: Qos::default(),
-            confirm_number: 0,
-            published: 0,
-            fenced: 0,
-            published_at: Time::ZERO,
-            fenced_at: Time::ZERO,
-            load: 0,
-            fenced_load: 0,
-            asked_published: 0,
-            asked_load: 0,
-            fence_at: Time::MAX,
-            risky: false,
-            settlement_burst: 0,
-            settled_at: Time::ZERO,
-            leave_by: None,
-            renew_at: Time::MAX,
-            ever_acked: false,
-            holds_deliveries: false,
-            consumer_tags: Vec::new(),
-            assembly: None,
-            parked: VecDeque::new(),
-            parked_until: Time::ZERO,
-        });
-        let lane = &mut self.lanes[id];
-        lane.expect(MethodId::CHANNEL_OPEN_OK, Awaited::Routine);
-        link.send(&mut self.actions, lane.number, &Method::ChannelOpen { reserved: &[] });
-        id
-    }
-
-    pub(crate) fn send_request(&mut self, id: LaneId, method: &Method, awaited: Awaited) {
-        let lane = &mut self.lanes[id];
-        if let Some(answer) = method.id().answer().filter(|_| lane.takes_frames()) {
-            lane.expect(answer, awaited);
-            self.links[lane.link].send(&mut self.actions, lane.number, method);
+    #[inline]
+    pub fn note_confirm(&mut self, ack: bool, now: Time) {
+        self.ever_acked |= ack;
+        if !ack {
+            self.reopen_at = self.reopen_at.min(now + REOPEN_AFTER_NACK);
         }
     }
 
-    pub(crate) fn send_setting(&mut self, id: LaneId, method: &Method) {
-        match method {
-            Method::ConfirmSelect { .. } => self.lanes[id].mode = Mode::Confirm,
-            Method::TxSelect {} => self.lanes[id].mode = Mode::Transaction,
-            _ => {}
-        }
-        self.send_request(id, method, Awaited::Routine);
+    /// A new lane may fare better than this one, on which the broker has nacked.
+    #[inline]
+    pub fn is_due_for_reopening(&self, now: Time) -> bool {
+        now >= self.reopen_at
     }
 
-    pub(crate) fn sync_qos(&mut self, id: LaneId, wanted: Qos) {
-        for (global, prefetch) in [(false, wanted.per_consumer), (true, wanted.global)] {
-            let qos = &mut self.lanes[id].qos;
-            // A global limit is lifted by a per-consumer request: where global qos is denied, the
-            // broker would take a global 0 as a per-consumer 0.
-            let differs = if global {
-                qos.global != prefetch
-            } else {
-                qos.per_consumer != prefetch || (qos.global > 0 && wanted.global == 0)
-            };
-            if differs {
-                qos.apply(prefetch, global);
-                self.send_setting(id, &Method::BasicQos { prefetch_size: 0, prefetch, flags: global.into() });
+    pub fn has_ever_acked(&self) -> bool {
+        self.ever_acked
+    }
+
+    /// Its channel waits to leave it. Returns when that wait ends.
+    pub fn start_move(&mut self, now: Time) -> Time {
+        *self.move_deadline.get_or_insert(now + MOVE_TIMEOUT)
+    }
+
+    pub fn cancel_move(&mut self) {
+        self.move_deadline = None;
+    }
+
+    pub fn is_being_left(&self) -> bool {
+        self.move_deadline.is_some()
+    }
+
+    pub fn note_held_delivery(&mut self) {
+        self.holds_deliveries = true;
+    }
+
+    /// Its link could be closed without dropping anything of this lane's own.
+    pub fn is_quiet(&self, awaits_confirms: bool, now: Time) -> bool {
+        self.is_open() && self.pending.is_empty() && !self.may_buffer_publishes(awaits_confirms, now)
+    }
+
+    fn may_buffer_publishes(&self, awaits_confirms: bool, now: Time) -> bool {
+        let all_confirmed = self.mode == Mode::Confirm && !awaits_confirms;
+        self.mode != Mode::Transaction && !all_confirmed && self.pending.has_recent_burst(now)
+    }
+
+    fn may_buffer_settlements(&self, now: Time) -> bool {
+        self.mode != Mode::Transaction
+            && self.settlement_burst > UNBUFFERED_SETTLEMENTS
+            && now < self.settled_at + BURST_GAP
+    }
+
+    /// False if its one close has begun already.
+    pub(super) fn start_close(&mut self, consumers: Vec<Name>, holds_deliveries: bool, now: Time) -> bool {
+        let was_open = self.is_open();
+        if was_open {
+            (self.state, self.consumers_to_cancel) = (LaneState::Settling(now + ANSWER_TIMEOUT), consumers);
+            self.holds_deliveries |= holds_deliveries;
+        }
+        was_open
+    }
+
+    pub(super) fn advance_close(&mut self, facts: CloseFacts, now: Time) -> CloseStep {
+        let is_asking = self.pending.requesters().any(|requester| requester != Requester::Lane);
+        let had_burst = self.may_buffer_publishes(facts.awaits_confirms, now) || self.may_buffer_settlements(now);
+        match self.state {
+            LaneState::Open | LaneState::Closing | LaneState::Ended => CloseStep::WaitForBroker,
+            LaneState::Settling(until) if is_asking && now < until => CloseStep::WaitUntil(until),
+            LaneState::Settling(_) if had_burst && !is_asking => {
+                self.state = LaneState::Fencing(now + ANSWER_TIMEOUT);
+                CloseStep::Flush(std::mem::take(&mut self.consumers_to_cancel), now + ANSWER_TIMEOUT)
             }
-        }
-    }
-
-    pub(crate) fn send_settlement(&mut self, id: LaneId, method: &Method) {
-        let lane = &mut self.lanes[id];
-        if lane.takes_frames() {
-            let continues = self.now.saturating_sub(lane.settled_at) < BURST_GAP;
-            lane.settlement_burst = if continues { lane.settlement_burst.saturating_add(1) } else { 1 };
-            lane.settled_at = self.now;
-            self.links[lane.link].send(&mut self.actions, lane.number, method);
-        }
-    }
-
-    #[inline(always)]
-    pub(crate) fn send_publish(&mut self, id: LaneId, content: Content) {
-        let lane = &mut self.lanes[id];
-        let link = &mut self.links[lane.link];
-        let behind = lane.load - lane.fenced_load;
-        lane.published += 1;
-        lane.published_at = self.now;
-        lane.load += content.size + MESSAGE_COST;
-        if link.state == LinkState::Open {
-            let frame_max = link.socket.frame_max;
-            link.socket.write(&mut self.actions, |outbox| content.write_to(outbox, lane.number, frame_max));
-        }
-        if lane.mode == Mode::Plain && lane.fence_at == Time::MAX {
-            lane.fence_at = self.now + FENCE_AFTER;
-            self.timers.arm(Timer::Lane(id), lane.fence_at);
-        }
-        if lane.load - lane.asked_load >= FENCE_EVERY && matches!(link.role, Role::Shared(_)) {
-            if behind >= SATURATED || link.is_congested() {
-                (link.saturated_until, link.flooder) = (self.now + SATURATED_FOR, Some(id));
+            LaneState::Fencing(_) if self.pending.is_empty() => {
+                let owner_waits = self.holds_deliveries || facts.is_urgent;
+                let until = now + if owner_waits { SHORT_FLUSH_TIME } else { FLUSH_TIME };
+                self.state = LaneState::Lingering(until);
+                if owner_waits { CloseStep::WaitUntil(until) } else { CloseStep::LingerAlone(until) }
             }
-            self.fence(id);
-        }
-    }
-
-    /// Makes sure that some answer is coming which covers every publish so far.
-    pub(crate) fn fence(&mut self, id: LaneId) {
-        let lane = &self.lanes[id];
-        // In a transaction the commit is the fence, and nothing may be sent while that waits.
-        if lane.published > lane.asked_published && lane.mode != Mode::Transaction {
-            self.send_fence(id);
-        }
-    }
-
-    pub(super) fn send_fence(&mut self, id: LaneId) {
-        self.send_request(id, &FENCE, Awaited::Routine);
-    }
-
-    pub(crate) fn lane_timer(&mut self, id: LaneId) {
-        let Some(lane) = self.lanes.get_mut(id) else { return };
-        if lane.fence_at <= self.now {
-            lane.fence_at = Time::MAX;
-            self.fence(id);
-        }
-        self.timers.arm(Timer::Lane(id), self.lanes[id].fence_at);
-        self.expire_spare(id);
-        self.work.push_back(Work::Lane(id));
-    }
-
-    /// Parts a lane from its owner, who hears nothing more of it.
-    pub(crate) fn disown_lane(&mut self, id: LaneId) {
-        let lane = &mut self.lanes[id];
-        let Some(owner) = lane.owner.take() else { return };
-        self.links[lane.link].owned_lanes -= 1;
-        let client = match owner {
-            Owner::Channel(channel_id) => {
-                let channel = &mut self.census.channels[channel_id];
-                channel.lane.take_if(|lane| *lane == id);
-                channel.side_lane.take_if(|lane| *lane == id);
-                self.work.push_back(Work::Channel(channel_id));
-                channel.client
+            // A slow broker gets as long as it needs for publishes; heartbeats bound that wait.
+            LaneState::Fencing(_) if self.pending.unfenced() > 0 => CloseStep::WaitForBroker,
+            LaneState::Fencing(until) | LaneState::Lingering(until) | LaneState::Crossed(until) if now < until => {
+                CloseStep::WaitUntil(until)
             }
-            Owner::Errand(client) => client,
-        };
-        let state = &mut self.census.clients[client];
-        state.parked_bytes -= lane.parked.drain(..).map(|parked| parked.weight()).sum::<usize>();
-        if let Some(errand) = state.errand.as_mut().filter(|errand| errand.lane == Some(id)) {
-            errand.lose_lane();
+            LaneState::Settling(_) | LaneState::Fencing(_) | LaneState::Lingering(_) => {
+                self.state = LaneState::Closing;
+                CloseStep::SendClose
+            }
+            LaneState::Crossed(_) if facts.link_is_blocked => CloseStep::WaitUntil(now + FLUSH_TIME),
+            LaneState::Crossed(_) => CloseStep::Finish,
         }
-        self.work.push_back(Work::Client(client));
     }
 
-    /// Forgets a lane whose close handshake is complete, or whose link is gone.
-    pub(crate) fn free_lane(&mut self, id: LaneId) {
-        self.disown_lane(id);
-        self.timers.cancel(Timer::Lane(id));
-        if let Some(lane) = self.lanes.remove(id) {
-            let link = &mut self.links[lane.link];
-            let was_full = !link.has_room(self.settings.pool.max_channels);
-            link.remove_lane(lane.number);
-            if link.state == LinkState::Open {
-                self.lane_freed(lane.link, was_full);
-            }
-        }
+    pub fn awaits_close_ok(&self) -> bool {
+        self.state == LaneState::Closing || self.is_crossed()
+    }
+
+    pub fn is_crossed(&self) -> bool {
+        matches!(self.state, LaneState::Crossed(_))
+    }
+
+    /// Returns until when the broker's close-ok is awaited.
+    pub(super) fn cross(&mut self, now: Time) -> Time {
+        self.state = LaneState::Crossed(now + ANSWER_TIMEOUT);
+        now + ANSWER_TIMEOUT
+    }
+
+    /// Stops all sending on it.
+    pub fn end(&mut self) {
+        self.state = LaneState::Ended;
     }
 }

@@ -10,6 +10,8 @@ const BATCH: u64 = 500;
 
 struct NoPlugins;
 
+impl Hooks for NoPlugins {}
+
 impl Policy for NoPlugins {}
 
 /// One client whose channel 1 has a lane with the same number.

@@ -30,8 +30,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{env, panic, thread};
 
-use super::{ChannelId, Core};
-use crate::frame::{Method, code};
+use crate::testing::CLOSES_TWICE;
 use oracle::Sightings;
 
 const SEEDS: Range<u64> = 0..3000;
@@ -40,18 +39,6 @@ const STUCK_AFTER: Duration = Duration::from_secs(30);
 
 thread_local! {
     static TRACING: Cell<bool> = const { Cell::new(false) };
-    static CLOSES_TWICE: Cell<bool> = const { Cell::new(false) };
-}
-
-impl<P> Core<P> {
-    /// The bug that the simulator must be able to find: closing a channel that is already closing.
-    pub(super) fn close_again_if_sabotaged(&mut self, id: ChannelId) {
-        let channel = &self.census.channels[id];
-        for lane in channel.lanes().filter(|_| CLOSES_TWICE.get() && channel.ending.releasing) {
-            let close = Method::ChannelClose { code: code::SUCCESS, text: b"OK", class: 0, method: 0 };
-            self.links[self.lanes[lane].link].send(&mut self.actions, self.lanes[lane].number, &close);
-        }
-    }
 }
 
 /// Each seed with what it saw or why it failed. `prepare` runs first on the simulator's thread.

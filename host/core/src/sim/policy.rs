@@ -11,14 +11,14 @@ use fastrand::Rng;
 use super::scenario::{Holding, Scenario, millis, one_in, pick};
 use crate::frame::{Method, MethodId, Properties, Table, Value};
 use crate::policy::*;
-use crate::{Clients, Time};
+use crate::{Clients, Policy, Time};
 
 const TICK: Duration = Duration::from_millis(400);
 const HOLDS: [u64; 4] = [0, 1, 50, 1500];
 
 struct NoPlugins;
 
-impl Policy for NoPlugins {}
+impl Hooks for NoPlugins {}
 
 pub struct TestPolicy {
     rng: Rng,
@@ -103,7 +103,7 @@ impl TestPolicy {
     }
 }
 
-impl Policy for TestPolicy {
+impl Hooks for TestPolicy {
     fn interests(&self) -> Interests {
         self.interests.clone()
     }
@@ -203,6 +203,12 @@ impl Policy for TestPolicy {
         self.maybe_order(restoration.client.id, 1);
     }
 
+    fn next_action(&mut self) -> Option<PluginAction> {
+        self.orders.pop_front()
+    }
+}
+
+impl Policy for TestPolicy {
     fn next_tick(&self) -> Option<Time> {
         self.next_tick.filter(|_| !self.present.is_empty())
     }
@@ -224,9 +230,5 @@ impl Policy for TestPolicy {
                 _ => {}
             }
         }
-    }
-
-    fn next_action(&mut self) -> Option<PluginAction> {
-        self.orders.pop_front()
     }
 }

@@ -24,7 +24,6 @@ const PATIENCE: Duration = Duration::from_secs(200);
 pub struct World {
     pub core: Core<TestPolicy>,
     pub settings: Arc<Settings>,
-    pub shared: Arc<Shared>,
     pub oracle: Oracle,
     pub broker: Broker,
     pub apps: Vec<App>,
@@ -48,12 +47,11 @@ impl World {
         let policy = TestPolicy::new(rng.fork(), scenario.clone(), oracle.let_go.clone());
         let mut arrivals: Vec<_> = (0..scenario.apps).map(|_| millis(&mut rng, &[0, 0, 0, 3, 700, 2000])).collect();
         arrivals.sort_by(|a, b| b.cmp(a));
-        let mut core = Core::new(settings.clone(), shared.clone(), policy, seed);
+        let mut core = Core::new(settings.clone(), shared, policy, seed);
         core.set_tapping(one_in(&mut rng, 10));
         Self {
             core,
             settings,
-            shared,
             broker: Broker::new(&mut oracle),
             oracle,
             apps: Vec::new(),

@@ -1,0 +1,257 @@
+//! A channel's consumers, and the requests that bring the broker's view of them in line with the client's.
+
+use std::collections::BTreeMap;
+
+use super::consumer::{Consumer, ConsumerState, Stream};
+use super::env::Env;
+use crate::close_reason::Checked;
+use crate::frame::Method;
+use crate::id::{ConsumerId, LaneId, Name};
+use crate::ledger::Run;
+use crate::link::Requester;
+use crate::loss_log::Lost;
+use crate::policy::CancelEvent;
+use crate::rabbitmq::qos::Qos;
+use crate::rabbitmq::{errors, hazards};
+
+const MOST_CONSUMERS: usize = 65_536;
+
+/// What the broker has to be asked for next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    Attach(ConsumerId),
+    Cancel(ConsumerId),
+}
+
+#[derive(Default)]
+pub struct Consumers {
+    by_id: BTreeMap<ConsumerId, Box<Consumer>>,
+    by_tag: BTreeMap<Name, ConsumerId>,
+    /// For the consumers that start from now on.
+    qos: Qos,
+    /// Some consumer may have to be attached or cancelled.
+    has_changes: bool,
+    /// A consume or cancel of our own awaits its answer.
+    awaits_answer: bool,
+}
+
+impl Consumers {
+    pub fn len(&self) -> usize {
+        self.by_id.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_id.is_empty()
+    }
+
+    #[inline]
+    pub fn qos(&self) -> Qos {
+        self.qos
+    }
+
+    pub fn qos_mut(&mut self) -> &mut Qos {
+        &mut self.qos
+    }
+
+    /// Deliveries and answers outlive their consumer, so any id may find none.
+    #[inline]
+    pub fn get(&self, id: ConsumerId) -> Option<&Consumer> {
+        self.by_id.get(&id).map(|consumer| &**consumer)
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, id: ConsumerId) -> Option<&mut Consumer> {
+        self.by_id.get_mut(&id).map(|consumer| &mut **consumer)
+    }
+
+    pub fn state(&self, id: ConsumerId) -> Option<ConsumerState> {
+        self.get(id).map(Consumer::state)
+    }
+
+    #[inline]
+    pub fn find(&self, tag: &[u8]) -> Option<ConsumerId> {
+        self.by_tag.get(tag).copied()
+    }
+
+    /// In order of tag.
+    pub fn iter(&self) -> impl Iterator<Item = (ConsumerId, &Consumer)> {
+        self.by_tag.values().filter_map(|&id| Some((id, self.get(id)?)))
+    }
+
+    pub fn ids(&self) -> Vec<ConsumerId> {
+        self.by_tag.values().copied().collect()
+    }
+
+    /// Of those that the broker has.
+    pub fn attached_tags(&self) -> Vec<Name> {
+        let is_attached = |it: &Consumer| !matches!(it.state(), ConsumerState::Detached | ConsumerState::Held(_));
+        self.iter().filter(|(_, it)| is_attached(it)).map(|(_, consumer)| consumer.tag().into()).collect()
+    }
+
+    pub fn any_reads_stream(&self) -> bool {
+        self.by_id.values().any(|consumer| consumer.stream() != Stream::No)
+    }
+
+    /// The broker would close the connection over these.
+    pub fn check(&self, request: Method) -> Checked {
+        match request {
+            Method::BasicConsume { tag, .. } if self.by_tag.contains_key(tag) => Err(errors::consumer_tag_in_use(tag)),
+            Method::BasicConsume { .. } if self.len() >= MOST_CONSUMERS => {
+                Err(errors::too_many_consumers(MOST_CONSUMERS))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The broker has granted a basic.consume.
+    pub fn add(&mut self, request: Method, tag: &[u8], env: &mut Env) {
+        self.find(tag).and_then(|same_tag| self.remove(same_tag, env));
+        let traits = env.session.queue_traits(request.queue().unwrap_or_default(), env.cx);
+        let Some(mut consumer) = Consumer::new(request, tag, self.qos, traits, env.cx.now) else { return };
+        env.session.journal_mut().into_iter().for_each(|journal| journal.consumer_started(consumer.queue()));
+        let client_takes_messages = env.session.is_open() && env.session.socket().is_writable();
+        if !client_takes_messages && !consumer.is_for_direct_reply_to() {
+            consumer.set_state(ConsumerState::Stopping);
+            self.has_changes = true;
+        }
+        let id = env.consumer_index.insert(env.id);
+        self.by_tag.insert(tag.into(), id);
+        self.by_id.insert(id, Box::new(consumer));
+        env.cx.metrics().consumers.inc();
+    }
+
+    pub fn remove(&mut self, id: ConsumerId, env: &mut Env) -> Option<Box<Consumer>> {
+        let consumer = self.by_id.remove(&id)?;
+        self.by_tag.remove(consumer.tag());
+        env.consumer_index.remove(id);
+        env.session.journal_mut().into_iter().for_each(|journal| journal.consumer_ended(consumer.queue()));
+        env.cx.metrics().consumers.dec();
+        Some(consumer)
+    }
+
+    pub fn clear(&mut self, env: &mut Env) {
+        self.ids().into_iter().for_each(|id| drop(self.remove(id, env)));
+    }
+
+    /// The broker is told when the channel next runs.
+    pub fn change(&mut self, id: ConsumerId, state: ConsumerState, env: &mut Env) {
+        self.get_mut(id).into_iter().for_each(|consumer| consumer.set_state(state));
+        self.has_changes = true;
+        env.wake();
+    }
+
+    #[inline]
+    pub fn has_changes(&self) -> bool {
+        self.has_changes
+    }
+
+    #[inline]
+    pub fn awaits_answer(&self) -> bool {
+        self.awaits_answer
+    }
+
+    #[inline]
+    pub fn is_in_sync(&self) -> bool {
+        !self.has_changes && !self.awaits_answer
+    }
+
+    /// A failed attach closes the lane, so those that have failed go first, before others hold deliveries.
+    pub fn next_change(&self) -> Option<Change> {
+        let ranked = self.by_id.iter().filter_map(|(&id, consumer)| match consumer.state() {
+            ConsumerState::Reaping | ConsumerState::Stopping => Some((0, Change::Cancel(id))),
+            ConsumerState::Detached => Some((1 + u8::from(consumer.failing_since().is_none()), Change::Attach(id))),
+            ConsumerState::Live | ConsumerState::Held(_) => None,
+        });
+        ranked.min_by_key(|&(rank, _)| rank).map(|(_, change)| change)
+    }
+
+    /// After the last change. Attaching may have left the lane with another consumer's prefetch.
+    pub fn finish_changes(&mut self, lane: Option<LaneId>, env: &mut Env) {
+        if let Some(lane) = lane.filter(|_| !self.is_empty()) {
+            env.links.sync_qos(lane, self.qos, env.cx);
+        }
+        self.has_changes = false;
+    }
+
+    pub fn send_attach(&mut self, id: ConsumerId, lane: LaneId, env: &mut Env) {
+        let Some(consumer) = self.by_id.get_mut(&id) else { return };
+        env.links.sync_qos(lane, consumer.qos().for_reattaching(self.qos), env.cx);
+        let renamed = env.session.broker_name(consumer.queue());
+        let queue = renamed.as_deref().unwrap_or(consumer.queue());
+        consumer.resume(queue, env.cx.now, |it| env.links.send_request(lane, it, Requester::Attach(id), env.cx));
+        consumer.set_state(ConsumerState::Live);
+        self.awaits_answer = true;
+    }
+
+    pub fn send_cancel(&mut self, id: ConsumerId, lane: LaneId, env: &mut Env) {
+        let Some(consumer) = self.get(id) else { return };
+        env.links.send_cancel(lane, consumer.tag(), Requester::Cancel(id), env.cx);
+        self.awaits_answer = true;
+    }
+
+    /// Our consume or cancel has been answered, or never will be.
+    pub fn note_answer(&mut self) {
+        self.awaits_answer = false;
+    }
+
+    /// Before a planned close, since the broker would go on sending what it never sends again. True
+    /// while such deliveries may be on their way.
+    pub fn suspend_no_ack(&self, lane: LaneId, env: &mut Env) -> bool {
+        let exposed = || self.iter().filter(|(_, consumer)| consumer.is_worth_suspending());
+        if !env.links[lane].pending().answers().any(hazards::races_with_cancel) {
+            exposed().for_each(|(id, it)| env.links.send_cancel(lane, it.tag(), Requester::Suspend(id), env.cx));
+        }
+        exposed().next().is_some()
+    }
+
+    /// Keeps further messages from a client that will not take them.
+    pub fn stop(&mut self, env: &mut Env) {
+        for id in self.ids() {
+            match self.get(id).map(|consumer| (consumer.state(), consumer.is_for_direct_reply_to())) {
+                Some((ConsumerState::Live, false)) => self.change(id, ConsumerState::Stopping, env),
+                Some((ConsumerState::Detached | ConsumerState::Held(_), _)) => drop(self.remove(id, env)),
+                _ => {}
+            }
+        }
+    }
+
+    /// The consumer's lane has ended. False if it was being cancelled anyway.
+    pub fn detach(&mut self, id: ConsumerId, env: &mut Env) -> bool {
+        let Some(consumer) = self.get(id) else { return true };
+        match consumer.state() {
+            ConsumerState::Reaping | ConsumerState::Stopping => return false,
+            ConsumerState::Detached | ConsumerState::Held(_) => {}
+            ConsumerState::Live => {
+                if consumer.no_ack() && consumer.failing_since().is_none() {
+                    env.cx.metrics().no_ack_gaps.inc();
+                    env.cx.losses.add(Lost::NoAckDeliveries, 1, env.session.info().id, "its broker-side channel ended");
+                }
+                self.change(id, ConsumerState::Detached, env);
+            }
+        }
+        true
+    }
+
+    /// The broker's basic.cancel. Returns the consumer if it is over, which a plugin can put off.
+    pub fn cancelled_by_broker(&mut self, tag: &[u8], env: &mut Env) -> Option<Box<Consumer>> {
+        let id = self.find(tag)?;
+        let consumer = self.get_mut(id).filter(|consumer| consumer.state() == ConsumerState::Live)?;
+        env.session.journal_mut().into_iter().for_each(|journal| journal.forget_queue(consumer.queue()));
+        let event = CancelEvent { client: env.session.info(), channel: env.number, tag, queue: consumer.queue() };
+        let Some(hold) = env.cx.policy.cancel(&event) else { return self.remove(id, env) };
+        let until = env.cx.after_hold(hold);
+        consumer.set_state(ConsumerState::Held(until));
+        env.wake_at(until);
+        None
+    }
+
+    /// The consumer to which some deliveries went.
+    #[inline]
+    pub fn of(&mut self, run: Run) -> Option<&mut Consumer> {
+        self.get_mut(run.consumer?)
+    }
+
+    pub fn note_all_requeued(&mut self) {
+        self.by_id.values_mut().for_each(|consumer| consumer.note_requeued());
+    }
+}

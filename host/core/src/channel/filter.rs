@@ -1,0 +1,145 @@
+//! Shows frames, messages and closes to the plugins, and checks what they return.
+
+use std::time::Duration;
+
+use super::request::Request;
+use crate::close_reason::{Checked, CloseReason};
+use crate::context::Context;
+use crate::frame::{ContentHeader, Method, MethodId, Properties, code};
+use crate::message::{Content, Edit};
+use crate::policy::{
+    ChannelState, CloseEvent, CloseOrigin, CloseVerdict, Delivery, Direction, MessageEvent, MessageVerdict,
+    MethodEvent, MethodVerdict, Reply, Rewrite,
+};
+use crate::rabbitmq::errors;
+use crate::session::Session;
+use crate::settings::Limits;
+
+/// The plugins' verdict on a message, once it has been checked.
+pub enum Verdict {
+    /// Possibly with other contents, and possibly later.
+    Pass(Option<Box<Edit>>, Duration),
+    Reject {
+        reply: Reply,
+        requeue: bool,
+    },
+}
+
+impl Verdict {
+    pub const PASS: Self = Self::Pass(None, Duration::ZERO);
+}
+
+/// The channel that an event is about. It need not be open.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub session: &'a Session,
+    pub channel: u16,
+    pub prefetch: u16,
+}
+
+impl Subject<'_> {
+    #[inline]
+    fn ask(self, direction: Direction, payload: &[u8], cx: &mut Context) -> MethodVerdict {
+        if !cx.interests.wants(direction, MethodId::of(payload)) {
+            return MethodVerdict::Forward;
+        }
+        let Self { session, channel, prefetch } = self;
+        cx.policy.method(&MethodEvent { client: session.info(), channel, direction, prefetch, payload })
+    }
+
+    /// For the methods that can be refused and not replaced.
+    #[inline]
+    pub fn filter_method(self, direction: Direction, payload: &[u8], cx: &mut Context) -> Checked {
+        match self.ask(direction, payload, cx) {
+            MethodVerdict::Refuse(reply) => Err(CloseReason::new(reply, MethodId::of(payload))),
+            MethodVerdict::Forward | MethodVerdict::Replace(_) => Ok(()),
+        }
+    }
+
+    /// For the methods of a channel's close, which nothing can stop.
+    pub fn show_method(self, direction: Direction, payload: &[u8], cx: &mut Context) {
+        self.ask(direction, payload, cx);
+    }
+
+    pub fn filter_request(self, request: &mut Request, cx: &mut Context) -> Checked {
+        let about = request.id();
+        match self.ask(Direction::ToBroker, request.payload(), cx) {
+            MethodVerdict::Forward => request.mark_filtered(None),
+            MethodVerdict::Refuse(reply) => return Err(CloseReason::new(reply, about)),
+            MethodVerdict::Replace(payload) => {
+                let invalid = "a plugin's replacement is not valid";
+                let method = check_replacement(about, &payload, cx.limits())
+                    .ok_or_else(|| CloseReason::error(code::PRECONDITION_FAILED, about, invalid))?;
+                request.mark_filtered(Some(method));
+            }
+        }
+        Ok(())
+    }
+
+    /// `delivery` is None for a publish.
+    #[inline]
+    pub fn filter_message(
+        self,
+        content: &Content,
+        (exchange, routing_key): (&[u8], &[u8]),
+        delivery: Option<Delivery>,
+        cx: &mut Context,
+    ) -> Verdict {
+        if !(if delivery.is_some() { cx.interests.deliveries } else { cx.interests.publishes }) {
+            return Verdict::PASS;
+        }
+        let (client, channel, properties, size) = (self.session.info(), self.channel, content.properties, content.size);
+        let event =
+            MessageEvent { client, channel, exchange, routing_key, properties, size, body: content.body(), delivery };
+        let (rewrite, hold) = match cx.policy.message(&event) {
+            MessageVerdict::Forward => return Verdict::PASS,
+            MessageVerdict::Reject { reply, requeue } => return Verdict::Reject { reply, requeue },
+            MessageVerdict::Amend { rewrite, hold } => (rewrite, hold.min(cx.limits().max_hold)),
+        };
+        match rewrite.map(|rewrite| check_rewrite(content.method, *rewrite, cx.limits())).transpose() {
+            Ok(edit) => Verdict::Pass(edit, hold),
+            Err(why) => {
+                let detail = format_args!("a plugin's change to the message is not valid: {why}");
+                Verdict::Reject { reply: CloseReason::general(code::PRECONDITION_FAILED, detail).reply, requeue: true }
+            }
+        }
+    }
+
+    pub fn show_close(self, origin: CloseOrigin, state: ChannelState, reply: &Reply, cx: &mut Context) -> CloseVerdict {
+        cx.policy.close(&CloseEvent { client: self.session.info(), channel: self.channel, origin, state, reply })
+    }
+}
+
+fn check_replacement<'a>(original: MethodId, payload: &'a [u8], limits: &Limits) -> Option<Method<'a>> {
+    let is_replaceable = matches!(
+        original,
+        MethodId::EXCHANGE_DECLARE
+            | MethodId::EXCHANGE_BIND
+            | MethodId::EXCHANGE_UNBIND
+            | MethodId::QUEUE_DECLARE
+            | MethodId::QUEUE_BIND
+            | MethodId::QUEUE_UNBIND
+            | MethodId::BASIC_QOS
+            | MethodId::BASIC_CONSUME
+    );
+    let method = Method::parse_checked(payload, limits.table_depth).ok()?;
+    (is_replaceable && method.id() == original && errors::check_request(method).is_ok()).then_some(method)
+}
+
+fn check_rewrite(method: &[u8], rewrite: Rewrite, limits: &Limits) -> Result<Box<Edit>, String> {
+    Properties::check(&rewrite.properties, limits.table_depth).map_err(|why| why.to_string())?;
+    if rewrite.exchange.len() > 255 || rewrite.routing_key.len() > 255 {
+        return Err("the exchange or routing key is longer than 255 bytes".into());
+    }
+    if ContentHeader::FIXED_LEN + rewrite.properties.len() > limits.frame_size as usize {
+        return Err("the properties do not fit in a frame".into());
+    }
+    if rewrite.body.as_ref().is_some_and(|body| body.len() as u64 > limits.message_size) {
+        return Err("the body is larger than limits.message_size".into());
+    }
+    let mut method = Method::parse(method).map_err(|why| why.to_string())?;
+    if let Some((exchange, routing_key)) = method.route_mut() {
+        (*exchange, *routing_key) = (&rewrite.exchange, &rewrite.routing_key);
+    }
+    Ok(Box::new(Edit { method: method.to_vec(), properties: rewrite.properties, body: rewrite.body }))
+}

@@ -1,0 +1,116 @@
+//! Attaching consumers again, and the ways in which they end.
+
+use crate::channel::Channel;
+use crate::channel::consumer::{Consumer, ConsumerState, Stream};
+use crate::channel::consumers::Change;
+use crate::channel::env::Env;
+use crate::channel::placement::Placement;
+use crate::close_reason::CloseReason;
+use crate::frame::{Method, code, flag};
+use crate::id::{ConsumerId, LaneId};
+use crate::loss_log::Lost;
+use crate::policy::{CloseOrigin, Reply};
+use crate::rabbitmq::hazards::REPLY_TO;
+use crate::rabbitmq::streams;
+use crate::session::Session;
+
+pub fn make_change(channel: &mut Channel, change: Change, env: &mut Env) {
+    match (change, channel.placement.delivery_lane()) {
+        (Change::Attach(id), _)
+            if channel.consumers.get(id).is_some_and(|it| is_unwanted(channel, it, env.session)) =>
+        {
+            channel.consumers.remove(id, env);
+            env.wake();
+        }
+        (Change::Attach(id), _) => {
+            if let Ok(lane) = channel.place(Placement::acquire_delivery_lane, env) {
+                channel.consumers.send_attach(id, lane, env);
+            }
+        }
+        (Change::Cancel(id), Some(lane)) => channel.consumers.send_cancel(id, lane, env),
+        (Change::Cancel(id), None) => {
+            cancelled(channel, id, true, env);
+            env.wake();
+        }
+    }
+}
+
+/// Its client has ended it meanwhile, and would drop what it took from the queue. Some are still
+/// needed: waiting publishes use direct reply-to, and only a consumer's end deletes an auto-delete queue.
+fn is_unwanted(channel: &Channel, consumer: &Consumer, session: &Session) -> bool {
+    let is_needed = consumer.queue().starts_with(REPLY_TO) || session.own_queue_traits(consumer.queue()).auto_delete;
+    !is_needed && (!channel.closing.is_open() || channel.backlog.cancels(consumer.tag()))
+}
+
+/// The broker no longer has the consumer. `by_us` is false if the client asked for that.
+pub fn cancelled(channel: &mut Channel, id: ConsumerId, by_us: bool, env: &mut Env) {
+    let Some(consumer) = channel.consumers.remove(id, env) else { return };
+    if consumer.state() != ConsumerState::Reaping || channel.closing.is_released() {
+        return;
+    }
+    // An ack would destroy a queue's message, and a stream takes nothing else.
+    if channel.is_transactional() || consumer.stream() == Stream::Probably {
+        let detail = "a consumer was cancelled, and only a close returns what it held";
+        return channel.close(CloseReason::general(code::PRECONDITION_FAILED, detail), CloseOrigin::Plugin, env);
+    }
+    let tags = channel.deliveries.take_back(id);
+    if let Some(lane) = channel.placement.delivery_lane() {
+        let from_stream = consumer.stream() == Stream::Yes;
+        tags.for_each(|tag| env.links.send_settlement(lane, &streams::requeue(tag, from_stream), env.cx));
+    }
+    if by_us {
+        send_cancel(channel, &consumer, env);
+    }
+}
+
+fn send_cancel(channel: &mut Channel, consumer: &Consumer, env: &mut Env) {
+    if env.session.understands_cancel() && channel.closing.is_open() {
+        channel.send(&Method::BasicCancel { tag: consumer.tag(), flags: flag::CANCEL_NO_WAIT }, env);
+    }
+}
+
+/// The broker's basic.cancel.
+pub fn cancelled_by_broker(channel: &mut Channel, tag: &[u8], env: &mut Env) {
+    if let Some(consumer) = channel.consumers.cancelled_by_broker(tag, env) {
+        send_cancel(channel, &consumer, env);
+    }
+}
+
+/// Tells the client that a consumer which the broker does not have is gone for good.
+pub fn lose(channel: &mut Channel, id: ConsumerId, reason: &Reply, env: &mut Env) {
+    let Some(consumer) = channel.consumers.remove(id, env) else { return };
+    env.cx.losses.add(Lost::Consumers, 1, env.session.info().id, &reason.text);
+    env.session.recovery_mut().into_iter().for_each(|recovery| recovery.note_lost_consumer());
+    if env.session.understands_cancel() {
+        send_cancel(channel, &consumer, env);
+    } else {
+        channel.close(CloseReason::of(reason.clone()), CloseOrigin::Broker, env);
+    }
+    env.wake();
+}
+
+/// Takes a consumer and its deliveries from the client, at a plugin's request.
+pub fn reap(channel: &mut Channel, id: ConsumerId, reason: Reply, env: &mut Env) {
+    match channel.consumers.state(id) {
+        None | Some(ConsumerState::Reaping | ConsumerState::Stopping) => {}
+        _ if channel.is_transactional() || !env.session.understands_cancel() => {
+            channel.close(CloseReason::of(reason), CloseOrigin::Plugin, env);
+        }
+        Some(ConsumerState::Live) => channel.consumers.change(id, ConsumerState::Reaping, env),
+        Some(ConsumerState::Detached | ConsumerState::Held(_)) => lose(channel, id, &reason, env),
+    }
+}
+
+/// The queue of a held consumer is there again.
+pub fn resubscribe(channel: &mut Channel, id: ConsumerId, env: &mut Env) {
+    if let Some(ConsumerState::Held(_)) = channel.consumers.state(id) {
+        channel.consumers.change(id, ConsumerState::Detached, env);
+    }
+}
+
+/// Before a planned close of the lane's link. True while no-ack deliveries may be on their way.
+pub fn suspend(channel: &mut Channel, lane: LaneId, env: &mut Env) -> bool {
+    channel.placement.delivery_lane() == Some(lane)
+        && !channel.outstanding().transaction
+        && channel.consumers.suspend_no_ack(lane, env)
+}

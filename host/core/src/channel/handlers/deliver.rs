@@ -1,0 +1,209 @@
+//! Messages on their way to a consumer or in answer to basic.get, and their settlements on the way back.
+
+use super::lane_loss;
+use crate::channel::Channel;
+use crate::channel::consumer::{Consumer, ConsumerState, Stream};
+use crate::channel::deliveries::{self, Arrival, Settlement};
+use crate::channel::env::{Env, Escalation};
+use crate::channel::filter::Verdict;
+use crate::channel::pin::Pin;
+use crate::channel::request::Request;
+use crate::close_reason::CloseReason;
+use crate::frame::{Method, MethodId, code, flag};
+use crate::id::{LaneId, Task, Time};
+use crate::link::{DelayedFrame, Role};
+use crate::message::{Content, Message};
+use crate::policy::{CloseOrigin, Delivery, Direction, Reply};
+use crate::session::LinkClass;
+
+/// None if the client can no longer use it. A no-ack delivery is sent while there is any chance.
+#[inline(always)]
+pub fn accept(channel: &mut Channel, lane: LaneId, method: Method, env: &mut Env) -> Option<Arrival> {
+    let (arrival, is_wanted) = match method {
+        Method::BasicDeliver { tag, delivery_tag: broker_tag, .. } => {
+            let consumer = channel.consumers.find(tag);
+            let no_ack = consumer.and_then(|id| channel.consumers.get(id)).is_some_and(Consumer::no_ack);
+            let is_wanted = if no_ack { !channel.closing.is_closed_by_client() } else { channel.closing.is_open() };
+            (Arrival { broker_tag, consumer, is_get: false, no_ack }, is_wanted && env.session.is_open())
+        }
+        Method::BasicGetOk { delivery_tag: broker_tag, .. } => {
+            let Method::BasicGet { flags, .. } = channel.backlog.in_flight()?.method()? else { return None };
+            let no_ack = flags & flag::GET_NO_ACK != 0;
+            let is_wanted = env.session.phase().takes_answers() && (no_ack || !channel.closing.is_released());
+            (Arrival { broker_tag, consumer: None, is_get: true, no_ack }, is_wanted)
+        }
+        _ => return None,
+    };
+    if !is_wanted {
+        withhold(channel, lane, arrival, env);
+    }
+    is_wanted.then_some(arrival)
+}
+
+/// The broker requeues it when the lane closes.
+fn withhold(channel: &mut Channel, lane: LaneId, arrival: Arrival, env: &mut Env) {
+    if !arrival.no_ack {
+        env.links[lane].note_held_delivery();
+    }
+    if arrival.is_get && channel.end_request(env).is_some() && channel.closing.has_error() {
+        channel.mute(env);
+    }
+}
+
+/// None if a plugin has closed the channel over it.
+pub fn filter(channel: &mut Channel, arrival: Arrival, content: &Content, env: &mut Env) -> Option<Verdict> {
+    let delivery_tag = channel.deliveries.next_tag();
+    if env.cx.interests.wants(Direction::ToClient, MethodId::of(content.method)) {
+        let mut shown = Vec::new();
+        deliveries::retag(content.method, delivery_tag, &mut shown);
+        // One without acks reaches the client even so, and must pass every filter.
+        channel.filter_or_close(Direction::ToClient, &shown, env).or(arrival.no_ack.then_some(()))?;
+    }
+    let (consumer_tag, flags, route) = match Method::parse(content.method).ok()? {
+        Method::BasicDeliver { tag, flags, exchange, routing_key, .. } => (Some(tag), flags, (exchange, routing_key)),
+        Method::BasicGetOk { flags, exchange, routing_key, .. } => (None, flags, (exchange, routing_key)),
+        _ => return None,
+    };
+    let queue = match arrival.consumer.and_then(|id| channel.consumers.get(id)) {
+        Some(consumer) => Some(consumer.queue()),
+        None => channel.backlog.in_flight().filter(|_| arrival.is_get).and_then(|request| request.method()?.queue()),
+    };
+    let (queue, redelivered, no_ack) = (queue.unwrap_or_default(), flags & flag::REDELIVERED != 0, arrival.no_ack);
+    let delivery = Delivery { queue, consumer_tag, delivery_tag, redelivered, no_ack };
+    Some(channel.subject(env.session).filter_message(content, route, Some(delivery), env.cx))
+}
+
+/// Returns the message, and until when, if a plugin delays it.
+pub fn apply_verdict(
+    channel: &mut Channel,
+    verdict: Option<Verdict>,
+    lane: LaneId,
+    arrival: Arrival,
+    content: Content,
+    env: &mut Env,
+) -> Option<(Box<Message>, Time)> {
+    match verdict.filter(|_| arrival.no_ack || !channel.closing.is_released()) {
+        Some(Verdict::Pass(edit, delay)) if !delay.is_zero() => {
+            return Some((content.edited(edit.as_deref()).into_owned(), env.cx.now + delay));
+        }
+        Some(Verdict::Pass(edit, _)) => forward(channel, lane, arrival, content.edited(edit.as_deref()), env),
+        // The queue no longer has it, so holding it back would destroy it.
+        _ if arrival.no_ack => forward(channel, lane, arrival, content, env),
+        Some(Verdict::Reject { reply, requeue }) => {
+            let consumer = arrival.consumer.and_then(|id| channel.consumers.get_mut(id));
+            let stream = consumer.map_or(Stream::No, |consumer| {
+                consumer.note_offset(content.properties);
+                consumer.stream()
+            });
+            reject(channel, lane, arrival, stream, reply, requeue, env);
+        }
+        None => withhold(channel, lane, arrival, env),
+    }
+    None
+}
+
+fn reject(
+    channel: &mut Channel,
+    lane: LaneId,
+    arrival: Arrival,
+    stream: Stream,
+    reply: Reply,
+    requeue: bool,
+    env: &mut Env,
+) {
+    let asked = channel.backlog.in_flight().map(Request::id);
+    let is_transactional = channel.is_transactional() || asked == Some(MethodId::TX_SELECT);
+    // Any publisher can make a queue look like a stream, and its message must still be got rid of.
+    if is_transactional || stream == Stream::Yes || !channel.closing.is_open() {
+        channel.close(CloseReason::of(reply), CloseOrigin::Plugin, env);
+        withhold(channel, lane, arrival, env);
+    } else if stream == Stream::Probably && channel.placement.consumer_lane() == Some(lane) {
+        withhold(channel, lane, arrival, env);
+        lane_loss::pin_with_consumers(channel, Pin::Consume, env);
+    } else if asked != Some(MethodId::BASIC_RECOVER) {
+        // A recover requeues it, after which a reject would name an unknown tag.
+        let reject = Method::BasicReject { delivery_tag: arrival.broker_tag, flags: requeue.into() };
+        env.links.send_settlement(lane, &reject, env.cx);
+        if arrival.is_get && channel.end_request(env).is_some() {
+            channel.send(&Method::BasicGetEmpty { reserved: &[] }, env);
+        }
+    }
+}
+
+#[inline]
+pub fn forward(channel: &mut Channel, lane: LaneId, arrival: Arrival, content: Content, env: &mut Env) {
+    let tag = channel.deliveries.add(arrival);
+    if let Some(consumer) = arrival.consumer.and_then(|id| channel.consumers.get_mut(id)) {
+        debug_assert!(consumer.state() != ConsumerState::Detached);
+        consumer.note_delivery(content.properties, env.cx.now);
+    }
+    if arrival.is_get {
+        channel.end_request(env);
+    }
+    env.session.count_message(Direction::ToClient, content.size, env.cx);
+    limit_unread(env.session.unread_bytes(), lane, env);
+    if tag == arrival.broker_tag {
+        env.session.send_content(channel.number, content, env.cx);
+    } else {
+        let (mut method, properties) = (std::mem::take(&mut env.cx.scratch), content.properties);
+        deliveries::retag(content.method, tag, &mut method);
+        env.session.send_content(channel.number, content.with(&method, properties, None), env.cx);
+        env.cx.scratch = method;
+    }
+    channel.deliveries.check_size().unwrap_or_else(|reason| channel.close(reason, CloseOrigin::Broker, env));
+}
+
+/// Returns the settlement if it has to wait.
+#[inline]
+pub fn settle(channel: &mut Channel, settlement: Settlement, env: &mut Env) -> Option<Settlement> {
+    let has_consumer_lane = channel.placement.consumer_lane().is_some();
+    if has_consumer_lane && channel.placement.fence_publishes(env).is_err() {
+        return Some(settlement);
+    }
+    if env.cx.interests.wants(Direction::ToBroker, settlement.id()) {
+        channel.filter_or_close(Direction::ToBroker, &settlement.method().to_vec(), env)?;
+    }
+    // A stream takes only acks. The move requeues the delivery, and leaves its tag stale.
+    if has_consumer_lane && settlement.id() != MethodId::BASIC_ACK && channel.consumers.any_reads_stream() {
+        lane_loss::pin_with_consumers(channel, Pin::Consume, env);
+    }
+    let (in_transaction, now) = (channel.is_transactional(), env.cx.now);
+    let settled = channel.deliveries.settle(settlement, in_transaction, |run| {
+        channel.consumers.of(run).into_iter().for_each(|it| it.note_settled(run.len, in_transaction, now));
+    });
+    match settled {
+        Ok(method) => env.links.send_settlement(channel.placement.delivery_lane()?, &method?, env.cx),
+        Err(reason) => channel.fail(reason, CloseOrigin::Broker, env),
+    }
+    None
+}
+
+/// Keeps a frame from the broker behind a delivery that a plugin delays.
+pub fn delay(lane: LaneId, frame: DelayedFrame, env: &mut Env) {
+    limit_unread(env.session.usage().delayed(), lane, env);
+    if env.links[lane].delayed().is_empty() {
+        env.cx.schedule(Task::Lane(lane));
+    }
+    env.links[lane].delayed_mut().push(frame, env.session.usage_mut());
+}
+
+/// The next frame that has waited long enough. On a lane that is closing, nothing waits.
+pub fn take_delayed(id: LaneId, env: &mut Env) -> Option<DelayedFrame> {
+    let lane = &mut env.links[id];
+    let until = lane.delayed().until().max(env.session.flow().throttled_until());
+    if lane.is_open() && until > env.cx.now && !lane.delayed().is_empty() {
+        env.cx.timers.arm(Task::Lane(id), until);
+        return None;
+    }
+    lane.delayed_mut().pop(env.session.usage_mut())
+}
+
+/// A link that consumers share cannot be paused for one of them, so a client that falls behind is closed.
+#[inline]
+fn limit_unread(bytes: usize, lane: LaneId, env: &mut Env) {
+    if bytes > env.cx.limits().buffer_per_client && env.links.link_of(lane).role() == Role::Shared(LinkClass::Consumers)
+    {
+        let detail = "unread deliveries exceed limits.buffer_per_client";
+        env.escalate(Escalation::Close(CloseReason::general(code::RESOURCE_ERROR, detail)));
+    }
+}

@@ -1,0 +1,9 @@
+//! One file for each kind of event on a channel. A handler has no state: it asks the channel's parts
+//! what to do, and sends what they return.
+
+pub mod consume;
+pub mod deliver;
+pub mod lane_loss;
+pub mod publish;
+pub mod request;
+pub mod run;

@@ -1,0 +1,130 @@
+//! Publishes on their way to the broker, and their confirms and returns on the way back.
+
+use crate::buffer;
+use crate::channel::Channel;
+use crate::channel::env::Env;
+use crate::channel::filter::Verdict;
+use crate::channel::pin::Pin;
+use crate::channel::placement::{NoLane, Placement, require_fit};
+use crate::channel::publishes::{check_body_size, check_properties};
+use crate::close_reason::{Checked, CloseReason};
+use crate::frame::{Frame, Kind, MethodId, Publish, code};
+use crate::id::LaneId;
+use crate::message::{Assembly, Content, Edit, Message};
+use crate::policy::{CloseOrigin, Direction};
+
+/// Takes the next frame of the publish that is arriving, and returns that once it is whole.
+pub fn assemble(channel: &mut Channel, frame: Frame, env: &mut Env) -> Checked<Option<Box<Assembly>>> {
+    let Some(mut assembly) = channel.publishes.take_arriving(env.session.usage_mut()) else { return Ok(None) };
+    assembly.take(frame).map_err(|why| CloseReason::error(code::UNEXPECTED_FRAME, MethodId::BASIC_PUBLISH, why))?;
+    if frame.kind == Kind::Header {
+        let content = assembly.content();
+        check_properties(&content, env.cx.limits())?;
+        check_body_size(content.size, env.cx.limits()).unwrap_or_else(|reason| refuse(channel, reason, env));
+        if !channel.closing.is_open() {
+            assembly.discard();
+        }
+    }
+    if assembly.is_whole() {
+        return Ok((!assembly.is_discarded()).then_some(assembly));
+    }
+    channel.publishes.keep_arriving(assembly, env.session.usage_mut(), env.cx.limits()).map(|()| None)
+}
+
+pub fn refuse(channel: &mut Channel, reason: Box<CloseReason>, env: &mut Env) {
+    if channel.closing.is_open() {
+        channel.close(reason, CloseOrigin::Broker, env);
+    }
+}
+
+/// None if a plugin has closed the channel over it.
+#[inline]
+pub fn filter(channel: &mut Channel, content: &Content, env: &mut Env) -> Option<Verdict> {
+    let publish = Publish::parse(content.method).ok()?;
+    channel.filter_or_close(Direction::ToBroker, content.method, env)?;
+    Some(channel.subject(env.session).filter_message(content, (publish.exchange, publish.routing_key), None, env.cx))
+}
+
+/// Returns the message if it has to wait.
+#[inline]
+pub fn apply_verdict(channel: &mut Channel, verdict: Verdict, content: Content, env: &mut Env) -> Option<Box<Message>> {
+    match verdict {
+        _ if channel.closing.is_released() => {}
+        Verdict::Pass(edit, delay) => {
+            let content = content.edited(edit.as_deref());
+            if delay.is_zero() || env.cx.stopping {
+                return forward(channel, content, env);
+            }
+            channel.pause_until(env.cx.now + delay, env);
+            return Some(content.into_owned());
+        }
+        Verdict::Reject { reply, .. } => match channel.publishes.reject() {
+            Some(nack) => channel.send(&nack, env),
+            None => channel.fail(CloseReason::new(reply, MethodId::BASIC_PUBLISH), CloseOrigin::Plugin, env),
+        },
+    }
+    None
+}
+
+/// The usual publish goes from the bytes just read to its link's output with one copy. Returns the
+/// message if it has to wait.
+#[inline]
+pub fn forward(channel: &mut Channel, content: Content, env: &mut Env) -> Option<Box<Message>> {
+    let pin = Pin::for_publish(env.session.info(), Publish::parse(content.method).ok()?, content.properties);
+    if let Some(pin) = pin {
+        channel.placement.add_pin(pin, env);
+    }
+    let Some(lane) = acquire_lane(channel, content.size, env) else { return Some(content.into_owned()) };
+    let renamed = env.session.renames().and_then(|journal| Edit::renaming(&content, |it| journal.broker_name(it)));
+    let content = content.edited(renamed.as_ref());
+    require_fit(content.header_len(), MethodId::BASIC_PUBLISH, lane, env)?;
+    channel.publishes.note_sent(|| env.links[lane].take_publish_number());
+    env.session.count_message(Direction::ToBroker, content.size, env.cx);
+    env.links.send_publish(lane, content, pin.is_some(), env.cx);
+    // Only those who add to a congestion wait for it, not those who published there earlier.
+    env.links.stall_if_congested(lane, env.session);
+    None
+}
+
+#[inline(always)]
+fn acquire_lane(channel: &mut Channel, size: u64, env: &mut Env) -> Option<LaneId> {
+    if env.pool.alarm().is_on() && channel.placement.pin().is_none() {
+        env.pool.alarm_mut().wait(env.session, env.cx);
+        return None;
+    }
+    let usable = channel.placement.usable_lane(channel.outstanding(), env);
+    match usable.map_or_else(|| channel.place(Placement::acquire_lane, env), Ok) {
+        // Small messages are bounded by not reading their client.
+        Ok(lane) if size > buffer::LARGE as u64 && env.links.stall_if_congested(lane, env.session) => {}
+        Ok(lane) => return Some(lane),
+        Err(NoLane::Refused) => {}
+        Err(_) => env.session.block_if_held(env.cx),
+    }
+    None
+}
+
+/// The broker's basic.ack or basic.nack.
+#[inline]
+pub fn confirm(channel: &mut Channel, lane: LaneId, tag: u64, flags: u8, ack: bool, env: &mut Env) {
+    let Some(confirm) = channel.publishes.confirm(tag, flags, ack) else { return };
+    let lane = &mut env.links[lane];
+    lane.note_confirm(ack, env.cx.now);
+    if !channel.publishes.awaits_confirms() {
+        lane.pending_mut().note_all_confirmed();
+        if lane.is_being_left() {
+            env.wake();
+        }
+    }
+    channel.send(&confirm, env);
+    channel.publishes.check_size().unwrap_or_else(|reason| channel.fail(reason, CloseOrigin::Broker, env));
+}
+
+/// The broker's basic.return.
+pub fn pass_return(channel: &mut Channel, content: Content, env: &mut Env) {
+    if env.session.phase().takes_answers()
+        && channel.filter_or_close(Direction::ToClient, content.method, env).is_some()
+    {
+        env.session.usage_mut().add_reply(content.size as usize + content.header_len() + content.method.len());
+        env.session.send_content(channel.number, content, env.cx);
+    }
+}

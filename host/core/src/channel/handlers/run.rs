@@ -1,0 +1,66 @@
+//! What a channel does when it is woken.
+
+use super::consume;
+use crate::channel::backlog::Command;
+use crate::channel::consumer::ConsumerState;
+use crate::channel::env::Env;
+use crate::channel::placement::Placement;
+use crate::channel::{Channel, Next};
+use crate::close_reason::CloseReason;
+use crate::frame::code;
+
+pub fn next(channel: &mut Channel, env: &mut Env) -> Next {
+    if channel.closing.is_released() {
+        return channel.finish_close(env);
+    }
+    if channel.backlog.in_flight().is_some() || channel.consumers.awaits_answer() {
+        return Next::Wait;
+    }
+    if !matches!(channel.backlog.front(), Some(Command::Release)) {
+        if channel.consumers.has_changes() {
+            match channel.consumers.next_change() {
+                None => channel.consumers.finish_changes(channel.placement.delivery_lane(), env),
+                Some(change) => {
+                    consume::make_change(channel, change, env);
+                    return Next::Wait;
+                }
+            }
+        }
+        if channel.is_paused(env.session, env.cx.now) {
+            return Next::Wait;
+        }
+    }
+    if channel.backlog.is_empty() {
+        channel.place(Placement::leave_misplaced_lane, env).ok();
+    }
+    channel.backlog.pop(env.session.usage_mut()).map_or(Next::Wait, Next::Run)
+}
+
+pub fn timer(channel: &mut Channel, env: &mut Env) {
+    if channel.backlog.expire_pause(env.cx.now) {
+        env.session.flow_mut().note_resumed(env.cx.now);
+    } else if channel.backlog.paused_until() > env.cx.now {
+        env.wake_at(channel.backlog.paused_until());
+    }
+    let awaits_link = channel.placement.lane().is_none() && !channel.backlog.is_empty();
+    channel.placement.expire_pin(awaits_link || channel.backlog.in_flight().is_some(), env);
+    for id in channel.consumers.ids() {
+        match channel.consumers.state(id) {
+            Some(ConsumerState::Held(until)) if until > env.cx.now => env.wake_at(until),
+            Some(ConsumerState::Held(_)) => {
+                let reason = CloseReason::general(code::NOT_FOUND, "the consumer's queue did not come back");
+                consume::lose(channel, id, &reason.reply, env);
+            }
+            _ => {}
+        }
+    }
+    env.wake();
+}
+
+/// For a shutdown, in which a publish that a plugin went on delaying would be lost.
+pub fn end_pause(channel: &mut Channel, env: &mut Env) {
+    if channel.backlog.paused_until() > env.cx.now {
+        channel.backlog.pause_until(env.cx.now);
+        env.wake();
+    }
+}

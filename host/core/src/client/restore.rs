@@ -1,0 +1,246 @@
+//! Carries out what a client's `Recovery` and `Replay` ask for.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use super::Client;
+use super::channels::{Channels, Env};
+use crate::channel::handlers::{consume, lane_loss};
+use crate::channel::{Channel, Consumer, ConsumerState};
+use crate::close_reason::CloseReason;
+use crate::frame::{Method, Table, code, flag};
+use crate::id::{ChannelId, ConsumerId, LaneId, Task, Time};
+use crate::journal::Entry;
+use crate::link::{Owner, Requester};
+use crate::loss_log::Lost;
+use crate::policy::Reply;
+use crate::rabbitmq::FAILOVER_TIME;
+use crate::rabbitmq::hazards::REPLY_TO;
+use crate::recovery::{Next, Recovery, Refusal, Replay, Situation, Step, retry};
+use crate::session::{Secret, Session};
+use crate::shared::Status;
+
+/// Holds a client through the loss of a link, as the policy has asked.
+pub fn hold(client: &mut Client, reason: &Reply, timeout: Duration, env: &mut Env) {
+    let session = &client.session;
+    // A private link that is still open shows that the broker has forgotten nothing.
+    let needs_replay = (session.is_open() || env.channels.have_waiting_publishes(session))
+        && session.membership().private_link().is_none_or(|link| env.pools.links()[link].is_dialling());
+    start(client, reason, timeout, true, needs_replay, env);
+}
+
+/// Starts a recovery, or starts one again with its first deadline.
+fn start(client: &mut Client, reason: &Reply, timeout: Duration, by_policy: bool, needs_replay: bool, env: &mut Env) {
+    let was_replaying = client.end_replay(env);
+    let (session, cx) = (&mut client.session, &mut *env.cx);
+    let has_journal = session.journal().is_some();
+    let recovery =
+        session.start_recovery(|| Recovery::new(reason.clone(), cx.now, cx.after_hold(timeout), cx.shared.clone()));
+    recovery.restart(needs_replay || was_replaying, has_journal, by_policy);
+    session.review_at(deadline(session), cx);
+    session.wake(cx);
+}
+
+fn deadline(session: &Session) -> Time {
+    session.recovery().map_or(Time::MAX, Recovery::deadline)
+}
+
+/// Takes the steps of the client's replay and recovery that can be taken now.
+pub fn advance(client: &mut Client, env: &mut Env) {
+    advance_replay(client, env);
+    let session = &mut client.session;
+    let (Some(recovery), Some(pool)) = (session.recovery(), env.pools.of(session)) else { return };
+    let is_replaying = client.replay.is_some();
+    let situation = Situation {
+        can_dial: pool.open_links() > 0 || session.secret().is_some(),
+        is_replaying,
+        has_publishes: !is_replaying && recovery.may_wait_for_others() && env.channels.have_waiting_publishes(session),
+    };
+    let Some(next) = session.recovery_mut().map(|recovery| recovery.advance(situation, env.cx.now)) else { return };
+    if !matches!(next, Next::GiveUp(_)) {
+        session.review_at(deadline(session), env.cx);
+    }
+    match next {
+        Next::GiveUp(reason) => client.give_up(&CloseReason::of(reason), env),
+        Next::WaitForBroker => env.pools.wait_for_broker(session, env.cx),
+        Next::StartReplay => {
+            start_replay(client, env);
+            env.cx.schedule(Task::Client(client.session.id()));
+        }
+        Next::Continue => env.cx.schedule(Task::Client(session.id())),
+        Next::WaitForReplay => {}
+        Next::WaitUntil(at) => session.review_at(at, env.cx),
+        Next::WakeChannels => session.wake(env.cx),
+        Next::Finish if is_restored(session, env) => finish(client, env),
+        Next::Finish => {}
+    }
+}
+
+fn is_restored(session: &Session, env: &Env) -> bool {
+    let is_ready = |channel: &Channel| {
+        let has_tried = channel.backlog().is_empty()
+            || channel.placement().lanes().next().is_some()
+            || session.flow().awaits_alarm_end()
+            || channel.is_paused(session, env.cx.now);
+        channel.closing().is_released() || (channel.consumers().is_in_sync() && has_tried)
+    };
+    !session.membership().is_waiting()
+        && session.membership().private_link().is_none_or(|link| env.pools.links()[link].is_open())
+        && (session.secret().is_none_or(Secret::is_settled) || !session.is_open())
+        && env.channels.of(session).all(is_ready)
+}
+
+fn finish(client: &mut Client, env: &mut Env) {
+    let (is_open, now) = (client.session.is_open(), env.cx.now);
+    let Some(recovery) = client.end_recovery(if is_open { "restored" } else { "left" }, env) else { return };
+    let session = &mut client.session;
+    session.flow_mut().note_resumed(now);
+    env.cx.metrics().observe_wait("recovery", recovery.duration(now));
+    let consumers = env.channels.count_consumers(session) as u32;
+    if let Some(report) = recovery.report(session.info(), consumers, now).filter(|_| is_open) {
+        env.cx.policy.restored(&report);
+    }
+    env.pools.links().unblock(session, env.cx);
+}
+
+fn start_replay(client: &mut Client, env: &mut Env) {
+    prune_journal(&mut client.session, env);
+    let failing = env.channels.consumers_of(&client.session).filter_map(|(_, _, consumer)| consumer.failing_since());
+    let not_before = failing.min().map_or(Time::ZERO, |since| retry::next_try(since, env.cx.now));
+    client.replay = Some(Box::new(Replay::for_recovery(steps(&client.session, env.channels), not_before)));
+}
+
+/// What another client has removed is not to come back, nor a binding of another's queue that this
+/// one does not consume.
+fn prune_journal(session: &mut Session, env: &Env) {
+    let (Some(pool), info) = (env.pools.of(session), session.info().clone()) else { return };
+    let channels: Vec<_> = session.channels().iter().map(|id| &env.channels[id]).collect();
+    let Some(journal) = session.journal_mut() else { return };
+    let consumed = channels.iter().flat_map(|channel| channel.consumers().iter()).map(|(_, it)| it.queue());
+    let used: BTreeSet<_> = consumed.chain(channels.iter().flat_map(|it| it.backlog().wanted_queues())).collect();
+    journal.prune_foreign(|queue| used.contains(queue));
+    let place = (&*pool.login().group, &*info.vhost);
+    journal.prune_removed(|entry| env.cx.shared.topology.status(place, entry) == Status::Removed);
+}
+
+/// The journal, then a look for the queue of each consumer that has failed to attach.
+fn steps(session: &Session, channels: &Channels) -> VecDeque<Step> {
+    let has_failed = |consumer: &Consumer| {
+        consumer.state() == ConsumerState::Detached
+            && consumer.failing_since().is_some()
+            && !consumer.queue().starts_with(REPLY_TO)
+    };
+    let failed = channels.consumers_of(session).filter(|(_, _, consumer)| has_failed(consumer));
+    let declares = session.journal().into_iter().flat_map(|journal| journal.entries()).map(Step::Declare);
+    declares.chain(failed.map(|(channel, id, _)| Step::FindQueue(channel, id))).collect()
+}
+
+fn request_for(step: &Step, session: &Session, channels: &Channels) -> Option<Vec<u8>> {
+    match *step {
+        Step::Declare(ref entry) => session.journal()?.request_for(entry).map(Method::to_vec),
+        Step::FindQueue(channel, id) => {
+            let queue = channels.find_consumer(channel, id)?.queue();
+            let renamed = session.broker_name(queue);
+            let (queue, arguments) = (renamed.as_deref().unwrap_or(queue), Table::default());
+            Some(Method::QueueDeclare { ticket: 0, queue, flags: flag::PASSIVE, arguments }.to_vec())
+        }
+    }
+}
+
+fn advance_replay(client: &mut Client, env: &mut Env) {
+    let session = &mut client.session;
+    let (Some(replay), Some(pool)) = (&mut client.replay, session.membership().pool()) else { return };
+    match replay.ready_at() {
+        None => return,
+        Some(at) if env.cx.now < at => return session.review_at(at, env.cx),
+        Some(_) => {}
+    }
+    let Some(request) = replay.next_request(|step| request_for(step, session, env.channels)) else {
+        client.end_replay(env);
+        return;
+    };
+    let (pool, links) = env.pools.with_links(pool);
+    let lane = match replay.lane() {
+        Some(lane) => lane,
+        None => match pool.acquire_private(session, links, env.cx) {
+            Ok(Some(link)) => links.open_lane(link, Owner::Replay(session.id()), env.cx),
+            Ok(None) => return,
+            Err(reason) => return client.give_up(&reason, env),
+        },
+    };
+    replay.sent_on(lane);
+    Method::parse(&request).iter().for_each(|request| links.send_request(lane, request, Requester::Replay, env.cx));
+}
+
+/// The broker has granted a step of the replay.
+pub fn answered(client: &mut Client, answer: Method, env: &mut Env) {
+    env.cx.schedule(Task::Client(client.session.id()));
+    match (client.replay.as_mut().and_then(|replay| replay.answered()), answer) {
+        (Some(Step::Declare(Entry::Queue(name))), Method::QueueDeclareOk { queue, .. }) => {
+            client.session.journal_mut().into_iter().for_each(|journal| journal.redeclared(&name, queue));
+        }
+        (Some(Step::FindQueue(channel, id)), _) if env.channels.find_consumer(channel, id).is_some() => {
+            client.with_channel(channel, env, |channel, env| consume::resubscribe(channel, id, env));
+        }
+        _ => {}
+    }
+}
+
+/// The broker has closed the replay's lane.
+pub fn refused(client: &mut Client, reply: &Reply, env: &mut Env) {
+    let (Some(replay), deadline) = (&mut client.replay, deadline(&client.session)) else { return };
+    match replay.refused(reply, client.session.journal_mut(), env.cx.now, deadline) {
+        Refusal::GoOn => {}
+        Refusal::StartOver => replay.start_over(steps(&client.session, env.channels)),
+        Refusal::GiveUp(Step::Declare(entry)) => give_up_entry(client, &entry, reply, env),
+        Refusal::GiveUp(Step::FindQueue(channel, id)) => lose_consumer(client, channel, id, reply, env),
+    }
+}
+
+fn give_up_entry(client: &mut Client, entry: &Entry, reply: &Reply, env: &mut Env) {
+    env.cx.losses.add(Lost::Declarations, 1, client.session.info().id, &reply.text);
+    client.session.journal_mut().into_iter().for_each(|journal| journal.forget(entry));
+    // A consumer whose queue has lost a binding would wait in silence for messages that never come.
+    let queue = match entry {
+        Entry::Binding(binding) => binding.queue(),
+        Entry::Queue(name) if reply.code == code::RESOURCE_LOCKED => Some(&**name),
+        _ => None,
+    };
+    let is_cut_off = |it: &Consumer| Some(it.queue()) == queue && it.state() == ConsumerState::Detached;
+    let consumers = env.channels.consumers_of(&client.session).filter(|(_, _, consumer)| is_cut_off(consumer));
+    for (channel, id) in consumers.map(|(channel, id, _)| (channel, id)).collect::<Vec<_>>() {
+        lose_consumer(client, channel, id, reply, env);
+    }
+}
+
+fn lose_consumer(client: &mut Client, channel: ChannelId, id: ConsumerId, reply: &Reply, env: &mut Env) {
+    if env.channels.find_consumer(channel, id).is_some() {
+        client.with_channel(channel, env, |channel, env| consume::lose(channel, id, reply, env));
+    }
+}
+
+/// The broker has closed a lane because it would not take one of the channel's consumers back.
+pub fn attach_refused(
+    client: &mut Client,
+    (channel, id): (ChannelId, ConsumerId),
+    lane: LaneId,
+    reply: &Reply,
+    env: &mut Env,
+) {
+    let since = client.with_channel(channel, env, |it, env| lane_loss::attach_refused(it, id, lane, reply, env));
+    if client.session.is_open() {
+        start(client, reply, 2 * FAILOVER_TIME, false, true, env);
+        if since.is_some_and(|since| !retry::is_worthwhile(reply, since, env.cx.now, deadline(&client.session))) {
+            lose_consumer(client, channel, id, reply, env);
+        }
+    }
+}
+
+/// Attaches a held consumer again if its queue is back, at a plugin's request.
+pub fn resubscribe(client: &mut Client, channel: ChannelId, id: ConsumerId, env: &mut Env) {
+    let is_held = matches!(env.channels[channel].consumers().state(id), Some(ConsumerState::Held(_)));
+    if is_held && client.session.is_open() && !client.session.is_held() {
+        client.replay.get_or_insert_default().add(Step::FindQueue(channel, id));
+        env.cx.schedule(Task::Client(client.session.id()));
+    }
+}

@@ -1,0 +1,92 @@
+//! What every part of a worker's core may use: the time, the settings, the scheduler and the plugins.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::budget::Budget;
+use crate::id::{Task, Time};
+use crate::loss_log::LossLog;
+use crate::metrics::{MessageCounts, Metrics};
+use crate::policy::{Hooks, Interests};
+use crate::settings::{Limits, Settings};
+use crate::shared::Shared;
+use crate::socket::Actions;
+use crate::tap::Tap;
+use crate::timers::Timers;
+
+/// It holds nothing of any client, channel or link. Only `Core` knows the policy's type.
+pub struct Context<P: ?Sized = dyn Hooks> {
+    pub now: Time,
+    pub stopping: bool,
+    pub settings: Arc<Settings>,
+    pub shared: Arc<Shared>,
+    pub actions: Actions,
+    pub timers: Timers,
+    pub budget: Budget,
+    pub counts: MessageCounts,
+    pub losses: LossLog,
+    pub tap: Tap,
+    pub interests: Interests,
+    /// For rewriting a method without allocating.
+    pub scratch: Vec<u8>,
+    ready: VecDeque<Task>,
+    pub policy: P,
+}
+
+impl<P: Hooks> Context<P> {
+    pub fn new(settings: Arc<Settings>, shared: Arc<Shared>, policy: P) -> Self {
+        Self {
+            now: Time::ZERO,
+            stopping: false,
+            settings,
+            budget: Budget::new(shared.clone()),
+            shared,
+            actions: Actions::new(),
+            timers: Timers::default(),
+            counts: MessageCounts::default(),
+            losses: LossLog::default(),
+            tap: Tap::default(),
+            interests: policy.interests(),
+            scratch: Vec::new(),
+            ready: VecDeque::new(),
+            policy,
+        }
+    }
+}
+
+impl<P: ?Sized> Context<P> {
+    /// Has the task run before the present call into the core returns.
+    #[inline]
+    pub fn schedule(&mut self, task: Task) {
+        self.ready.push_back(task);
+    }
+
+    #[inline]
+    pub fn next_task(&mut self) -> Option<Task> {
+        self.ready.pop_front()
+    }
+
+    #[inline]
+    pub fn has_tasks(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
+    pub fn after(&self, wait: Duration) -> Time {
+        self.now.saturating_add(wait)
+    }
+
+    /// The end of a wait that a plugin has asked for.
+    pub fn after_hold(&self, wait: Duration) -> Time {
+        self.after(wait.min(self.limits().max_hold))
+    }
+
+    #[inline]
+    pub fn limits(&self) -> &Limits {
+        &self.settings.limits
+    }
+
+    pub fn metrics(&self) -> &Metrics {
+        &self.shared.metrics
+    }
+}

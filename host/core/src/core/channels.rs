@@ -1,0 +1,131 @@
+//! Runs a channel's commands in order: at once where it can, else from its backlog.
+//!
+//! A plugin that is shown a command may ask for actions on any client, so those are applied here,
+//! between the verdict and its effect.
+
+use super::{Core, Policy};
+use crate::channel::handlers::{deliver, publish, request, run};
+use crate::channel::{Channel, Command, Next};
+use crate::client::input::{self, Input};
+use crate::close_reason::CloseReason;
+use crate::frame::code;
+use crate::id::{ChannelId, ClientId, Task};
+use crate::message::{Content, Message};
+use crate::policy::Direction;
+use crate::session::Phase;
+
+impl<P: Policy> Core<P> {
+    /// Handles the first frame or message of `bytes` and takes it off. False if it is not whole.
+    #[inline]
+    pub(super) fn client_input(&mut self, client: ClientId, bytes: &mut &[u8]) -> bool {
+        match self.with_client(client, |client, env| input::receive(client, bytes, env)) {
+            None => return false,
+            Some(Input::Nothing) => {}
+            Some(Input::Publish(id, content)) => self.offer_publish(client, id, content),
+            Some(Input::Assembled(id, mut assembly)) => self.offer_publish(client, id, assembly.content()),
+            Some(Input::Command(id, command)) => self.offer(client, id, command),
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn offer_publish(&mut self, client: ClientId, id: ChannelId, content: Content) {
+        let (session, channel) = (self.clients[client].session(), &self.clients.channels()[id]);
+        if !channel.takes_publishes(session) {
+            return;
+        }
+        session.tap(channel.number(), Direction::ToBroker, content.method, Some(content.size), &mut self.cx);
+        if !channel.is_ready(session, self.cx.now) {
+            self.clients[client].session_mut().block_if_held(&mut self.cx);
+            self.queue_publish(client, id, content.into_owned(), false);
+        } else if let Some(message) = self.publish(id, content, false) {
+            self.queue_publish(client, id, message, true);
+        }
+    }
+
+    /// Not reading bounds what one client has waiting, but in an alarm or an outage ever more clients
+    /// bring a first publish. Those are closed while there is still room for consumers to work.
+    fn queue_publish(&mut self, client: ClientId, id: ChannelId, message: Box<Message>, is_filtered: bool) {
+        let (session, most) = (self.clients[client].session(), self.cx.limits().buffer_total / 4 * 3);
+        if session.flow().is_blocked()
+            && session.usage().backlog() == 0
+            && self.cx.budget.used() > most + message.weight()
+        {
+            let detail = "the publishes that wait for the broker fill limits.buffer_total";
+            return self.close(client, &CloseReason::general(code::RESOURCE_ERROR, detail));
+        }
+        // One that has been run, and has to wait, is ahead of whatever that has queued.
+        let queue = if is_filtered { Channel::put_back } else { Channel::enqueue };
+        self.with_channel(id, |it, env| queue(it, Command::Publish { message, is_filtered }, env.session.usage_mut()));
+    }
+
+    #[inline]
+    fn offer(&mut self, client: ClientId, id: ChannelId, command: Command) {
+        let channel = &self.clients.channels()[id];
+        if !channel.closing().is_open() {
+        } else if channel.is_ready(self.clients[client].session(), self.cx.now) {
+            self.execute(id, command);
+        } else {
+            self.with_channel(id, |channel, env| channel.enqueue(command, env.session.usage_mut()));
+        }
+    }
+
+    pub(super) fn run_channel(&mut self, id: ChannelId) {
+        let client = self.clients.channels()[id].client();
+        loop {
+            match self.with_channel(id, run::next) {
+                Next::Run(command) => {
+                    if self.execute(id, command) {
+                        continue;
+                    }
+                }
+                Next::Wait => {}
+                Next::Remove => self.with_client(client, |client, env| client.remove_channel(id, env)),
+            }
+            break;
+        }
+        let session = self.clients[client].session_mut();
+        self.pools.links_mut().resume_reading(session, &mut self.cx);
+        if session.is_held() || session.phase() != Phase::Open {
+            self.cx.schedule(Task::Client(client));
+        }
+    }
+
+    /// False if the command has to wait, as the channel's next. Whatever it waits for wakes the channel.
+    #[inline]
+    fn execute(&mut self, id: ChannelId, command: Command) -> bool {
+        let waiting = match command {
+            Command::Publish { mut message, is_filtered } => self
+                .publish(id, message.content(), is_filtered)
+                .map(|message| Command::Publish { message, is_filtered: true }),
+            Command::Request(mut request) => {
+                if !request.is_filtered() {
+                    self.with_channel(id, |channel, env| request::filter(channel, &mut request, env));
+                    self.apply_plugin_actions();
+                }
+                self.with_channel(id, |channel, env| request::forward(channel, request, env)).map(Command::Request)
+            }
+            Command::Settle(settlement) => {
+                self.with_channel(id, |channel, env| deliver::settle(channel, settlement, env)).map(Command::Settle)
+            }
+            Command::Release => {
+                self.with_channel(id, Channel::release);
+                None
+            }
+        };
+        let Some(command) = waiting else { return true };
+        self.with_channel(id, |channel, env| channel.put_back(command, env.session.usage_mut()));
+        false
+    }
+
+    /// Returns the message if it has to wait.
+    #[inline(always)]
+    fn publish(&mut self, id: ChannelId, content: Content, is_filtered: bool) -> Option<Box<Message>> {
+        if is_filtered || (!self.cx.interests.publishes && self.cx.interests.methods.is_empty()) {
+            return self.with_channel(id, |channel, env| publish::forward(channel, content, env));
+        }
+        let verdict = self.with_channel(id, |channel, env| publish::filter(channel, &content, env))?;
+        self.apply_plugin_actions();
+        self.with_channel(id, |channel, env| publish::apply_verdict(channel, verdict, content, env))
+    }
+}

@@ -1,0 +1,180 @@
+//! The calls by which bytes come in and go out.
+
+use std::io::IoSlice;
+use std::net::SocketAddr;
+
+use super::{Core, Policy};
+use crate::buffer;
+use crate::channel::Channel;
+use crate::client::Client;
+use crate::frame::{Frame, PREFIX_LEN, Parsed};
+use crate::id::{ClientId, Endpoint, LinkId, Task};
+use crate::link::LinkState;
+use crate::policy::{Cause, Peer};
+use crate::session::Phase;
+use crate::socket::{Action, Socket};
+
+/// Sockets past `limits.clients` that are kept for long enough to be told why they are refused.
+const REFUSAL_ROOM: usize = 1024;
+
+impl<P: Policy> Core<P> {
+    pub fn accept(&mut self, peer: Peer) -> ClientId {
+        let id = self.clients.accept(peer, &mut self.cx);
+        if self.cx.stopping || self.clients.len() > self.cx.limits().clients.saturating_add(REFUSAL_ROOM) {
+            self.with_client(id, Client::hang_up);
+            self.run();
+        }
+        id
+    }
+
+    /// A dial has led to a socket.
+    pub fn connected(&mut self, id: LinkId, local_address: Option<SocketAddr>) {
+        if self.is_connected(Endpoint::Link(id)) {
+            self.pools.links_mut()[id].connected(local_address, &mut self.cx);
+        }
+    }
+
+    #[inline]
+    pub fn next_action(&mut self) -> Option<Action> {
+        self.cx.actions.pop_front()
+    }
+
+    #[inline]
+    fn socket(&self, endpoint: Endpoint) -> Option<&Socket> {
+        self.is_connected(endpoint).then(|| match endpoint {
+            Endpoint::Client(id) => self.clients[id].session().socket(),
+            Endpoint::Link(id) => self.pools.links()[id].socket(),
+        })
+    }
+
+    #[inline]
+    fn socket_mut(&mut self, endpoint: Endpoint) -> Option<&mut Socket> {
+        self.is_connected(endpoint).then(|| match endpoint {
+            Endpoint::Client(id) => self.clients[id].session_mut().socket_mut(),
+            Endpoint::Link(id) => self.pools.links_mut()[id].socket_mut(),
+        })
+    }
+
+    /// Ask before each read. After a no, an `Action::Read` follows when it is worth asking again.
+    pub fn may_read(&mut self, from: Endpoint) -> bool {
+        let links = self.pools.links();
+        let may = self.is_connected(from)
+            && match from {
+                Endpoint::Client(id) => self.clients[id].may_read(links, &self.cx),
+                Endpoint::Link(id) => links[id]
+                    .owner()
+                    .is_none_or(|owner| links.may_read_private(id, self.clients[owner].session(), &self.cx)),
+            };
+        self.socket_mut(from).into_iter().for_each(|socket| socket.set_paused(!may));
+        may
+    }
+
+    /// Takes all of `bytes`.
+    pub fn receive(&mut self, from: Endpoint, bytes: &[u8]) {
+        let Some(socket) = self.socket_mut(from) else { return };
+        socket.heard();
+        match from {
+            Endpoint::Client(id) if self.clients[id].is_in_handshake() => {
+                self.with_client(id, |client, env| client.receive_handshake(bytes, env));
+            }
+            Endpoint::Client(_) => self.feed(from, bytes),
+            Endpoint::Link(id) => {
+                self.pools.links_mut()[id].heard(self.cx.now);
+                self.feed(from, bytes);
+            }
+        }
+        self.run();
+    }
+
+    /// Whole frames are handled where they lie. Only one that straddles two reads is copied.
+    pub(super) fn feed(&mut self, from: Endpoint, mut bytes: &[u8]) {
+        let Some(mut partial) = self.socket_mut(from).map(Socket::take_partial) else { return };
+        while !partial.is_empty() && !bytes.is_empty() {
+            let piece;
+            (piece, bytes) = bytes.split_at(missing(&partial).unwrap_or(usize::MAX).min(bytes.len()));
+            partial.extend_from_slice(piece);
+            if self.handle_frames(from, &partial).is_empty() {
+                partial.clear();
+            }
+        }
+        let rest = self.handle_frames(from, bytes);
+        if partial.is_empty() {
+            buffer::recycle(std::mem::take(&mut partial));
+        }
+        if !rest.is_empty() {
+            partial = buffer::take_snug((rest.len() + missing(rest).unwrap_or(0)).clamp(PREFIX_LEN, buffer::LARGE));
+            partial.extend_from_slice(rest);
+        }
+        if let Some(socket) = self.socket_mut(from) {
+            socket.keep_partial(partial);
+        }
+    }
+
+    /// Returns the start of a frame that is not whole.
+    fn handle_frames<'a>(&mut self, from: Endpoint, mut bytes: &'a [u8]) -> &'a [u8] {
+        match from {
+            Endpoint::Client(id) => while !bytes.is_empty() && self.client_input(id, &mut bytes) {},
+            Endpoint::Link(id) => while !bytes.is_empty() && self.link_input(id, &mut bytes) {},
+        }
+        bytes
+    }
+
+    /// Fills `slices` with the start of the output, and returns how many it used.
+    pub fn output<'a>(&'a self, to: Endpoint, slices: &mut [IoSlice<'a>]) -> usize {
+        self.socket(to).map_or(0, |socket| socket.output(slices))
+    }
+
+    pub fn output_len(&self, to: Endpoint) -> usize {
+        self.socket(to).map_or(0, Socket::unsent)
+    }
+
+    pub fn sent(&mut self, to: Endpoint, count: usize) {
+        match to {
+            _ if !self.is_connected(to) => return,
+            Endpoint::Client(id) => {
+                let session = self.clients[id].session_mut();
+                session.sent(count, self.cx.now);
+                if session.socket().unsent() == 0 && session.phase() == Phase::Done {
+                    self.cx.schedule(Task::Client(id));
+                }
+                self.pools.links_mut().resume_reading(session, &mut self.cx);
+            }
+            Endpoint::Link(id) => {
+                let link = &mut self.pools.links_mut()[id];
+                link.socket_mut().sent(count);
+                if link.socket().unsent() == 0 && link.state() == LinkState::Ended {
+                    self.drop_link(id, &Cause::Drained);
+                } else if !link.is_congested() {
+                    self.pools.links_mut().release_stalled(id, &mut self.clients, &mut self.cx);
+                }
+            }
+        }
+        self.run();
+    }
+
+    /// A write failed. Output is dropped from now on; keep reading until the input ends.
+    pub fn write_failed(&mut self, to: Endpoint) {
+        let Some(socket) = self.socket_mut(to) else { return };
+        socket.stop_writing();
+        match to {
+            Endpoint::Client(id) => self.with_client(id, |it, env| it.with_each_channel(env, Channel::stop_consumers)),
+            Endpoint::Link(id) => self.pools.links_mut()[id].socket_mut().resume(&mut self.cx.actions),
+        }
+        self.sent(to, 0);
+    }
+
+    /// The input ended or the dial failed. No `Close` follows.
+    pub fn ended(&mut self, endpoint: Endpoint, reason: &str) {
+        match endpoint {
+            _ if !self.is_connected(endpoint) => {}
+            Endpoint::Client(id) => self.with_client(id, Client::disconnected),
+            Endpoint::Link(id) => self.link_disconnected(id, &Cause::Dropped(reason.into())),
+        }
+        self.run();
+    }
+}
+
+/// How many more bytes the frame needs at least. None if it is whole or malformed.
+fn missing(start: &[u8]) -> Option<usize> {
+    if let Ok(Parsed::Missing(missing)) = Frame::parse(start, u32::MAX) { Some(missing) } else { None }
+}

@@ -1,0 +1,235 @@
+//! `Core` finds the client, channel, link or pool that an event is for, and carries out what that returns.
+//!
+//! A handler changes state and schedules a `Task`, and `run` works the tasks off before a call returns.
+//! Things are removed only by their own task or frame, so a handler may hold ids throughout. An id that
+//! has waited, in the task queue, a timer or the caller's hands, is checked once, in `exists`.
+
+mod channels;
+#[cfg(test)]
+mod invariants;
+mod io;
+mod links;
+mod operate;
+mod outages;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::budget::HARMLESS_BYTES;
+use crate::buffer;
+use crate::channel::handlers::{consume, run};
+use crate::channel::{self, Channel};
+use crate::client::{self, Client, restore};
+use crate::clients::Clients;
+use crate::close_reason::CloseReason;
+use crate::context::Context;
+use crate::id::{ChannelId, ClientId, Endpoint, Task, Time};
+use crate::policy::{ActionKind, CloseOrigin, Hooks, PluginAction};
+use crate::pool::Pools;
+use crate::settings::Settings;
+use crate::shared::Shared;
+
+const HOUSEKEEPING_EVERY: Duration = Duration::from_secs(1);
+
+/// The whole chain of plugins: its hooks, and its ticks, in which it may look at the clients.
+pub trait Policy: Hooks + 'static {
+    fn next_tick(&self) -> Option<Time> {
+        None
+    }
+
+    /// Runs the ticks that are due. The policy may swap `clients` away, but must put it back.
+    fn tick(&mut self, _now: Time, _clients: &mut Clients) {}
+}
+
+pub struct Core<P> {
+    clients: Clients,
+    pools: Pools,
+    cx: Context<P>,
+}
+
+impl<P: Policy> Core<P> {
+    /// `seed` salts the digests of logins, and should be random.
+    pub fn new(settings: Arc<Settings>, shared: Arc<Shared>, policy: P, seed: u64) -> Self {
+        Self { clients: Clients::default(), pools: Pools::new(seed), cx: Context::new(settings, shared, policy) }
+    }
+
+    /// Sets the time for the calls that follow, and runs what is due.
+    pub fn advance(&mut self, now: Time) {
+        self.cx.now = self.cx.now.max(now);
+        while let Some(task) = self.cx.timers.pop_due(self.cx.now) {
+            match task {
+                _ if !self.exists(task) => {}
+                Task::Client(id) => self.client_timer(id),
+                Task::Channel(id) => self.with_channel(id, run::timer),
+                Task::Lane(id) => self.pools.links_mut().run_lane_timer(id, &mut self.cx),
+                Task::Link(id) => self.link_timer(id),
+                Task::Pool(_) | Task::Housekeeping => self.cx.schedule(task),
+            }
+            self.run();
+        }
+        if self.cx.policy.next_tick().is_some_and(|due| due <= self.cx.now) {
+            self.cx.policy.tick(self.cx.now, &mut self.clients);
+            self.run();
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.cx.timers.next().into_iter().chain(self.cx.policy.next_tick()).min()
+    }
+
+    /// Publishes counters and enforces the total buffer limit. Call it before the turn's last actions.
+    pub fn end_turn(&mut self) {
+        let cx = &mut self.cx;
+        cx.shared.metrics.absorb(std::mem::take(&mut cx.counts));
+        cx.budget.report_large_change();
+        if (cx.budget.needs_housekeeping() || !cx.losses.is_empty()) && !cx.timers.is_armed(Task::Housekeeping) {
+            cx.timers.arm(Task::Housekeeping, cx.now + HOUSEKEEPING_EVERY);
+        }
+        if cx.budget.must_shed(cx.limits().buffer_total, cx.now) {
+            cx.budget.note_shed(cx.now);
+            self.shed_largest_client();
+        }
+    }
+
+    /// Memory is taken back from whoever holds the most, so that the others need not notice.
+    fn shed_largest_client(&mut self) {
+        // A whole message is on its way out and its sender is not being read, so it grows no further.
+        let growing = |client: &Client| client.buffered_bytes() - client.session().usage().backlog();
+        let largest = self.clients.iter().map(|(id, client)| (growing(client), id)).max();
+        if let Some((_, id)) = largest.filter(|&(bytes, _)| bytes > HARMLESS_BYTES) {
+            self.with_client(id, Client::shed);
+            self.run();
+            self.cx.budget.report();
+        }
+    }
+
+    #[inline]
+    fn exists(&self, task: Task) -> bool {
+        match task {
+            Task::Client(id) => self.clients.find(id).is_some(),
+            Task::Channel(id) => self.clients.channels().contains(id),
+            Task::Lane(id) => self.pools.links().has_lane(id),
+            Task::Link(id) => self.pools.links().find(id).is_some(),
+            Task::Pool(id) => self.pools.contains(id),
+            Task::Housekeeping => true,
+        }
+    }
+
+    #[inline]
+    fn is_connected(&self, endpoint: Endpoint) -> bool {
+        match endpoint {
+            Endpoint::Client(id) => self.exists(Task::Client(id)) && self.clients[id].is_connected(),
+            Endpoint::Link(id) => self.exists(Task::Link(id)),
+        }
+    }
+
+    #[inline(always)]
+    fn with_client<T>(&mut self, id: ClientId, act: impl FnOnce(&mut Client, &mut client::Env) -> T) -> T {
+        let (client, channels) = self.clients.with_channels(id);
+        act(client, &mut client::Env { channels, pools: &mut self.pools, cx: &mut self.cx })
+    }
+
+    #[inline(always)]
+    fn with_channel<T>(&mut self, id: ChannelId, act: impl FnOnce(&mut Channel, &mut channel::Env) -> T) -> T {
+        self.with_client(self.clients.channels()[id].client(), |client, env| client.with_channel(id, env, act))
+    }
+
+    #[inline]
+    fn run(&mut self) {
+        while self.cx.has_tasks() || self.apply_plugin_actions() {
+            if let Some(task) = self.cx.next_task().filter(|&task| self.exists(task)) {
+                self.run_task(task);
+            }
+        }
+    }
+
+    fn run_task(&mut self, task: Task) {
+        match task {
+            Task::Client(id) => self.review_client(id),
+            Task::Channel(id) => self.run_channel(id),
+            Task::Lane(id) => self.review_lane(id),
+            Task::Link(id) => self.link_timer(id),
+            Task::Pool(id) => self.review_pool(id),
+            Task::Housekeeping => {
+                buffer::trim();
+                self.cx.budget.report();
+                self.cx.losses.flush();
+            }
+        }
+    }
+
+    /// Takes every step that the client's state allows.
+    fn review_client(&mut self, id: ClientId) {
+        if self.clients[id].is_in_handshake() {
+            if let Some(input) = self.with_client(id, Client::advance_handshake) {
+                self.feed(Endpoint::Client(id), &input);
+            }
+            return;
+        }
+        self.with_client(id, Client::send_secret);
+        self.with_client(id, restore::advance);
+        self.pools.review_private_link(id, self.clients[id].is_replaying(), &mut self.clients, &mut self.cx);
+        if self.with_client(id, Client::advance_close) {
+            self.with_client(id, |client, env| client.end_recovery("left", env));
+            self.clients.remove(id).into_iter().for_each(|client| client.forget(&mut self.pools, &mut self.cx));
+        }
+    }
+
+    fn client_timer(&mut self, id: ClientId) {
+        if self.with_client(id, Client::run_heartbeat) {
+            self.with_client(id, Client::run_deadline);
+            self.limit_wait_for_link(id);
+            self.clients[id].session_mut().run_throttle(&mut self.cx);
+            self.cx.schedule(Task::Client(id));
+        }
+    }
+
+    /// Says whether there were any.
+    #[inline]
+    fn apply_plugin_actions(&mut self) -> bool {
+        let mut any = false;
+        while let Some(action) = self.cx.policy.next_action() {
+            self.apply_plugin_action(action);
+            any = true;
+        }
+        any
+    }
+
+    /// Plugins name things by number, and what they name may have gone.
+    fn apply_plugin_action(&mut self, action: PluginAction) -> Option<()> {
+        let client = self.clients.find_by_number(action.client)?;
+        let (session, channels) = (self.clients[client].session(), self.clients.channels());
+        let running = |number| session.channels().get(number).filter(|&id| !channels[id].closing().is_released());
+        let consumer = |number, tag: &str| {
+            running(number).and_then(|id| Some((id, channels[id].consumers().find(tag.as_bytes())?)))
+        };
+        match action.kind {
+            ActionKind::CancelConsumer { channel, tag, reason } => {
+                let (channel, id) = consumer(channel, &tag)?;
+                self.with_channel(channel, |channel, env| consume::reap(channel, id, reason, env));
+            }
+            ActionKind::Resubscribe { channel, tag } => {
+                let (channel, id) = consumer(channel, &tag)?;
+                self.with_client(client, |client, env| restore::resubscribe(client, channel, id, env));
+            }
+            ActionKind::SetPrefetch { channel, prefetch } => {
+                self.with_channel(running(channel)?, |channel, _| channel.set_prefetch(prefetch));
+            }
+            ActionKind::CloseChannel { channel, reason } => {
+                let id = session.channels().get(channel).filter(|_| session.is_open())?;
+                self.with_channel(id, |channel, env| channel.close(CloseReason::of(reason), CloseOrigin::Plugin, env));
+            }
+            ActionKind::CloseClient { reason } => self.close(client, &CloseReason::of(reason)),
+            ActionKind::Slow(wait) => self.clients[client].session_mut().throttle(wait, &mut self.cx),
+        }
+        Some(())
+    }
+
+    fn close(&mut self, id: ClientId, reason: &CloseReason) {
+        self.with_client(id, |client, env| client.close(reason, env));
+    }
+
+    fn give_up(&mut self, id: ClientId, reason: &CloseReason) {
+        self.with_client(id, |client, env| client.give_up(reason, env));
+    }
+}

@@ -1,0 +1,314 @@
+//! What becomes of the clients of a link that is lost, and of those that wait for a dial which fails.
+
+use std::time::Duration;
+
+use super::{Core, Policy};
+use crate::channel::Pin;
+use crate::channel::handlers::lane_loss;
+use crate::client::restore;
+use crate::close_reason::CloseReason;
+use crate::frame::{MethodId, code};
+use crate::id::{ClientId, LaneId, LinkId, PoolId, Task};
+use crate::link::Role;
+use crate::policy::{Cause, DialFailure, DialPlan, DialVerdict, Exposure, Loss};
+use crate::pool::Dial;
+use crate::recovery::Impact;
+use crate::session::{Phase, Secret, Wait};
+
+/// No plugin can make the proxy dial in a tight loop.
+const LEAST_RETRY: Duration = Duration::from_millis(10);
+/// A wait that is overdue ends when every upstream is down, which other workers may be the ones to find.
+const OVERDUE_POLL: Duration = Duration::from_secs(1);
+
+impl<P: Policy> Core<P> {
+    /// Gets links for the clients that wait.
+    pub(super) fn review_pool(&mut self, id: PoolId) {
+        if self.pools[id].first_waiter(Wait::Shared, &mut self.clients).is_some() {
+            if !self.pools[id].is_dialling() {
+                self.dial(id, None);
+            }
+            self.pools.probe_other_upstreams(id, &mut self.clients, &mut self.cx);
+        }
+        while let Some(client) = self.pools[id].first_waiter(Wait::Private, &mut self.clients) {
+            let ((pool, links), session) = (self.pools.with_links(id), self.clients[client].session_mut());
+            let waited = self.cx.now - session.membership().waiting_since();
+            if pool.claim_idle(session, links, &mut self.cx) {
+                self.cx.metrics().observe_wait("private_link", waited);
+            } else if !self.dial(id, Some(client)) {
+                break;
+            }
+            self.pools[id].dequeue(Wait::Private, client);
+        }
+        self.pools.tidy(id, &mut self.clients, &mut self.cx);
+    }
+
+    /// For `owner`, or for all who wait for a shared link. False if they wait on without a dial.
+    fn dial(&mut self, pool: PoolId, owner: Option<ClientId>) -> bool {
+        let cause = match self.pools.dial(pool, owner, &mut self.clients, &mut self.cx) {
+            Dial::Started => return true,
+            Dial::Later => return false,
+            Dial::Impossible(cause) => cause,
+        };
+        self.refuse_waiters(pool, owner, "", &cause, true);
+        let waits = owner.is_none_or(|client| self.clients[client].session().membership().waits_for(Wait::Private));
+        if waits {
+            self.pools.retry_later(pool, &mut self.cx);
+        }
+        !waits
+    }
+
+    pub(super) fn link_lost(&mut self, id: LinkId, cause: &Cause, about: MethodId) {
+        let link = &self.pools.links()[id];
+        let (Some(pool), lanes, upstream) = (link.pool(), link.lanes().ids(), link.upstream().clone()) else { return };
+        lanes.iter().for_each(|&lane| self.pools.links_mut()[lane].end());
+        lanes.iter().for_each(|&lane| self.run_delayed(lane));
+        let owner = self.pools.links_mut().take_owner(id, &mut self.clients, &mut self.cx);
+        let mut impact = Impact::new(&upstream.name, cause);
+        self.assess(id, owner, &mut impact);
+        self.pools.note_loss(id, cause, owner.is_some(), &self.cx);
+        if let Some(client) = owner {
+            // One that is leaving may have waited for nothing but this link.
+            self.cx.schedule(Task::Client(client));
+            // 541 also comes from a node that fails under an innocent channel.
+            let was_provoked = lanes.iter().any(|&lane| self.pools.links()[lane].pending().may_have_provoked_error());
+            if let Some(reply) = cause.protocol_error().filter(|it| it.code != code::INTERNAL_ERROR || was_provoked) {
+                let reason = CloseReason::new(reply.clone(), about);
+                self.close(client, &reason);
+                self.lose_lanes(&lanes, false);
+                return self.give_up(client, &reason);
+            }
+            self.clients[client].session_mut().note_private_link_lost();
+        }
+        if let Some(plan) = self.hold_or_close(&impact, &lanes) {
+            if cause.protocol_error().is_none() {
+                self.pools.dialer_mut().plan_first_dial(&upstream, self.cx.after_hold(plan.after));
+            }
+            self.pools[pool].backoff_mut().prefer(plan.prefer);
+        }
+    }
+
+    fn assess(&self, id: LinkId, owner: Option<ClientId>, impact: &mut Impact) {
+        let links = self.pools.links();
+        for lane in links[id].lanes().ids() {
+            if let Some(channel) = links[lane].channel().map(|channel| &self.clients.channels()[channel]) {
+                lane_loss::expose(channel, lane, links, impact.add(channel.client()));
+            }
+        }
+        owner.map(|client| impact.add(client));
+        if !impact.cause().may_be_restart() {
+            return;
+        }
+        let pool = links[id].pool();
+        let sessions = self.clients.iter().map(|(_, client)| client.session());
+        let members = sessions.filter(|session| session.membership().pool() == pool && session.is_open());
+        if self.pools.of_link(id).is_some_and(|pool| pool.open_links() == 0) {
+            // Clients without a lane have lost their broker too, and perhaps what they declared.
+            members.for_each(|session| _ = impact.add(session.id()));
+        } else if let Some(restart) = self.pools.possible_restart_before(id) {
+            members
+                .filter(|session| session.may_have_lost_topology(restart))
+                .for_each(|it| impact.add_in_doubt(it.id()));
+        }
+    }
+
+    /// Holds the clients that the policy wants held and closes the rest. Returns its plan for the next dial.
+    fn hold_or_close(&mut self, impact: &Impact, lanes: &[LaneId]) -> Option<DialPlan> {
+        let reason = CloseReason::of(impact.reason());
+        let (mut ids, mut offered) = (Vec::new(), Vec::new());
+        for (id, exposure) in impact.exposures() {
+            let has_publishes = exposure.unconfirmed + exposure.awaiting_confirm > 0;
+            if has_publishes && self.clients[id].session().phase() == Phase::ClosedByClient {
+                // Its close-ok would say that the broker has everything.
+                self.close(id, &reason);
+            }
+            let session = self.clients[id].session();
+            if session.is_open() || session.membership().is_waiting() || self.clients.channels().have_work_left(session)
+            {
+                let exposure = if session.is_open() { exposure } else { Exposure::default() };
+                ids.push(id);
+                offered.push(Exposure { client: session.info().id, held: session.is_held(), ..exposure });
+            }
+        }
+        let mut plan = ids.first().filter(|_| !self.cx.stopping).and_then(|&first| {
+            let (login, upstream, cause) = (self.clients[first].session().info(), impact.upstream(), impact.cause());
+            self.cx.policy.link_lost(&Loss {
+                upstream,
+                user: &login.user,
+                vhost: &login.vhost,
+                cause,
+                clients: &offered,
+            })
+        });
+        plan.iter_mut().for_each(|plan| plan.hold.sort_unstable());
+        let (held, mut closed): (Vec<_>, Vec<_>) = ids.into_iter().partition(|&id| {
+            let session = self.clients[id].session();
+            session.is_recoverable()
+                && plan.as_ref().is_some_and(|it| it.hold.binary_search(&session.info().id).is_ok())
+        });
+        closed.retain(|&id| impact.is_certain(id));
+        // They are closed before their lanes go, so that they hear of nothing else first.
+        closed.iter().for_each(|&id| self.close(id, &reason));
+        self.lose_lanes(lanes, impact.cause().protocol_error().is_some());
+        closed.iter().for_each(|&id| self.give_up(id, &reason));
+        let plan = plan?;
+        for id in held {
+            self.with_client(id, |client, env| restore::hold(client, &reason.reply, plan.give_up_after, env));
+        }
+        Some(plan.dial)
+    }
+
+    /// With `find_suspects`, the channels that may have caused the loss try again on their own.
+    fn lose_lanes(&mut self, lanes: &[LaneId], find_suspects: bool) {
+        for &id in lanes {
+            let lane = &self.pools.links()[id];
+            let is_suspect = find_suspects && (lane.pending().has_client_request() || self.has_publishes_in_flight(id));
+            match lane.channel() {
+                Some(channel) => self.with_channel(channel, |channel, env| {
+                    if is_suspect {
+                        channel.add_pin(Pin::Suspect, env);
+                    }
+                    lane_loss::lose(channel, id, true, env);
+                }),
+                None => self.detach_lane(id),
+            }
+        }
+    }
+
+    /// For clients that need a link when no broker answers.
+    fn strand(&mut self, clients: &[ClientId], upstream: &str, cause: &Cause) {
+        let mut impact = Impact::new(upstream, cause);
+        for &id in clients {
+            if self.clients[id].is_in_handshake() {
+                self.with_client(id, |client, env| client.refuse_login(&impact.login_refusal(), env));
+            } else {
+                impact.add(id);
+            }
+        }
+        self.hold_or_close(&impact, &[]);
+    }
+
+    /// Counts a failed dial against a waiting client, and returns how many it has met. None if an
+    /// existing link can serve it after all.
+    fn fail_waiter(&mut self, pool: PoolId, id: ClientId, may_fall_back: bool) -> Option<usize> {
+        let session = self.clients[id].session_mut();
+        let is_served = may_fall_back && self.pools[pool].fall_back(session, self.pools.links(), &mut self.cx);
+        (!is_served).then(|| session.membership_mut().note_failed_dial())
+    }
+
+    pub(super) fn upstream_unreachable(&mut self, id: LinkId, cause: &Cause) {
+        self.pools.requeue_owner(id, &mut self.clients, &mut self.cx);
+        let (upstream, now) = (self.pools.links()[id].upstream().clone(), self.cx.now);
+        let attempt = self.pools.dialer_mut().note_failure(&upstream, now);
+        if attempt == 1 && !self.cx.stopping {
+            tracing::warn!(upstream = upstream.name, reason = %cause, "cannot reach the broker");
+        }
+        let mut held = Vec::new();
+        for pool in self.pools.ids() {
+            let waiters = self.pools[pool].waiters(true, &mut self.clients);
+            let upstreams = self.pools[pool].upstreams(&self.cx);
+            if waiters.is_empty() || !upstreams.iter().any(|known| known.name == upstream.name) {
+                continue;
+            }
+            self.cx.schedule(Task::Pool(pool));
+            let (is_all_down, mut stranded) = (self.pools[pool].is_all_down(&self.cx), Vec::new());
+            if is_all_down {
+                self.pools[pool].backoff_mut().note_failure(now);
+            }
+            for id in waiters {
+                match self.fail_waiter(pool, id, is_all_down) {
+                    Some(_) if self.clients[id].session().is_held() => held.push((pool, id)),
+                    Some(failed) if is_all_down && failed >= upstreams.len() => stranded.push(id),
+                    _ => {}
+                }
+            }
+            self.strand(&stranded, &upstream.name, cause);
+        }
+        if let Some(after) = self.ask_about_dial(&held, &upstream.name, cause, attempt, false) {
+            self.pools.dialer_mut().set_retry_at(&upstream, now + after);
+        }
+    }
+
+    pub(super) fn login_refused(&mut self, id: LinkId, cause: &Cause) {
+        let link = &self.pools.links()[id];
+        let (Some(pool), role, upstream) = (link.pool(), link.role(), link.upstream().clone()) else { return };
+        self.pools.note_refusal(id, cause, &self.cx);
+        let owner = self.pools.requeue_owner(id, &mut self.clients, &mut self.cx);
+        let code = if let Cause::Closed(reply) = cause { Some(reply.code) } else { None };
+        let secret = owner.and_then(|client| self.clients[client].session_mut().secret_mut());
+        let tries_again = code == Some(code::ACCESS_REFUSED) && secret.is_some_and(Secret::try_other_password);
+        if !tries_again && role != Role::Spare {
+            let is_final = matches!(code, Some(code::ACCESS_REFUSED | code::NOT_ALLOWED));
+            self.refuse_waiters(pool, owner, &upstream.name, cause, is_final);
+        }
+    }
+
+    /// For `owner`, or for all who wait for a shared link. `is_final` if no other upstream would do better.
+    fn refuse_waiters(&mut self, pool: PoolId, owner: Option<ClientId>, upstream: &str, cause: &Cause, is_final: bool) {
+        let attempt = self.pools[pool].backoff_mut().note_refusal(self.cx.now);
+        let (tries, mut held, mut stranded) = (self.pools[pool].upstreams(&self.cx).len(), Vec::new(), Vec::new());
+        for id in owner.map_or_else(|| self.pools[pool].waiters(false, &mut self.clients), |owner| vec![owner]) {
+            let Some(failed) = self.fail_waiter(pool, id, true) else { continue };
+            match cause {
+                _ if self.clients[id].session().is_held() => held.push((pool, id)),
+                _ if !is_final && failed < tries => {}
+                Cause::Closed(reply) if is_final || self.clients[id].is_in_handshake() => {
+                    self.give_up(id, &CloseReason::of(reply.clone()));
+                }
+                _ => stranded.push(id),
+            }
+        }
+        self.strand(&stranded, upstream, cause);
+        if let Some(after) = self.ask_about_dial(&held, upstream, cause, attempt, true) {
+            self.pools[pool].backoff_mut().set_retry_at(self.cx.now + after);
+        }
+    }
+
+    /// Lets the policy decide about the held clients, and returns its wait before the next dial.
+    fn ask_about_dial(
+        &mut self,
+        held: &[(PoolId, ClientId)],
+        upstream: &str,
+        cause: &Cause,
+        attempt: u32,
+        of_one_login: bool,
+    ) -> Option<Duration> {
+        let &(pool, first) = held.first()?;
+        let upstreams = self.pools[pool].upstreams(&self.cx);
+        let candidates = upstreams.iter().map(|upstream| upstream.name.as_str()).collect();
+        let login = of_one_login.then(|| self.clients[first].session().info());
+        let (user, vhost) = login.map(|info| (&*info.user, &*info.vhost)).unzip();
+        let failure = DialFailure { upstream, candidates, user, vhost, cause, attempt, held: held.len() as u32 };
+        match self.cx.policy.dial_failed(&failure) {
+            DialVerdict::Pass => {}
+            DialVerdict::Retry(plan) => {
+                held.iter().for_each(|&(pool, _)| self.pools[pool].backoff_mut().prefer(plan.prefer.clone()));
+                return Some(plan.after.max(LEAST_RETRY).min(self.cx.limits().max_hold));
+            }
+            DialVerdict::GiveUp => {
+                for &(_, id) in held {
+                    let reply = match (cause, self.clients[id].session().recovery()) {
+                        (Cause::Closed(reply), _) => reply,
+                        (_, Some(recovery)) => recovery.reason(),
+                        (_, None) => continue,
+                    };
+                    self.give_up(id, &CloseReason::of(reply.clone()));
+                }
+            }
+        }
+        None
+    }
+
+    /// Bounds the wait of a client whose upstreams are all being probed by someone else.
+    pub(super) fn limit_wait_for_link(&mut self, id: ClientId) {
+        let (session, now) = (self.clients[id].session(), self.cx.now);
+        let pool = self.pools.of(session).filter(|_| session.membership().is_waiting() && !session.is_held());
+        let Some((pool, upstreams)) = pool.map(|pool| (pool, pool.upstreams(&self.cx))) else { return };
+        let timeout = self.cx.settings.pool.connect_timeout.saturating_mul(upstreams.len() as u32);
+        let deadline = session.membership().waiting_since().saturating_add(timeout);
+        if now >= deadline && pool.is_all_down(&self.cx) {
+            self.strand(&[id], upstreams.first().map_or("", |upstream| &upstream.name), &Cause::timed_out());
+        } else {
+            session.review_at(if now < deadline { deadline } else { now + OVERDUE_POLL }, &mut self.cx);
+        }
+    }
+}

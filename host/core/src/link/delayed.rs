@@ -1,0 +1,67 @@
+//! What the broker sent on a lane while a plugin delays a delivery, kept in order.
+
+use std::collections::VecDeque;
+
+use crate::id::Time;
+use crate::message::Message;
+use crate::session::Usage;
+
+pub enum DelayedFrame {
+    Method(Vec<u8>),
+    /// Plugins have not seen it yet.
+    Message(Box<Message>),
+    /// Plugins have seen it, and delayed it.
+    Filtered(Box<Message>),
+}
+
+impl DelayedFrame {
+    fn weight(&self) -> usize {
+        match self {
+            Self::Method(payload) => size_of::<Self>() + payload.len(),
+            Self::Message(message) | Self::Filtered(message) => message.weight(),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Delayed {
+    frames: VecDeque<DelayedFrame>,
+    until: Time,
+}
+
+impl Delayed {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.frames.is_empty()
+    }
+
+    pub fn until(&self) -> Time {
+        self.until
+    }
+
+    pub fn delay_until(&mut self, until: Time) {
+        self.until = until;
+    }
+
+    /// A message that plugins have seen was at the head, and so goes back there.
+    pub fn push(&mut self, frame: DelayedFrame, usage: &mut Usage) {
+        usage.add_delayed(frame.weight());
+        match frame {
+            DelayedFrame::Filtered(_) => self.frames.push_front(frame),
+            _ => self.frames.push_back(frame),
+        }
+    }
+
+    pub fn pop(&mut self, usage: &mut Usage) -> Option<DelayedFrame> {
+        self.frames.pop_front().inspect(|frame| usage.remove_delayed(frame.weight()))
+    }
+
+    pub fn clear(&mut self, usage: &mut Usage) {
+        usage.remove_delayed(self.weight());
+        self.frames.clear();
+    }
+
+    pub fn weight(&self) -> usize {
+        self.frames.iter().map(DelayedFrame::weight).sum()
+    }
+}

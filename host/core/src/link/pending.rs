@@ -1,0 +1,181 @@
+//! A lane's unanswered requests, and what their answers show of the publishes sent before them.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use crate::frame::MethodId;
+use crate::id::{ConsumerId, Time};
+use crate::rabbitmq::{FLUSH_TIME, MESSAGE_COST, SHORT_FLUSH_TIME};
+
+/// How long a publish without a confirm stays in doubt. Shorter costs slow publishers more frames.
+const FENCE_AFTER: Duration = Duration::from_millis(500);
+/// A busy lane is also fenced by volume, to see how far behind the broker is.
+const FENCE_EVERY: u64 = 512 * 1024;
+/// With this much unfenced, a neighbour's request would wait for some thousands of messages.
+const FAR_BEHIND: u64 = 3 * FENCE_EVERY;
+
+/// Whose request an answer belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Requester {
+    /// channel.open, a replayed setting or a fence.
+    Lane,
+    Client,
+    Attach(ConsumerId),
+    Cancel(ConsumerId),
+    /// A cancel, after which the consumer is to be attached again.
+    Suspend(ConsumerId),
+    Replay,
+}
+
+/// The publishes on a lane up to some moment.
+#[derive(Clone, Copy, Default)]
+struct Totals {
+    count: u64,
+    /// What they cost the broker.
+    load: u64,
+}
+
+struct Request {
+    answer: MethodId,
+    requester: Requester,
+    follows: Totals,
+}
+
+pub struct Pending {
+    requests: VecDeque<Request>,
+    sent: Totals,
+    /// Those that the last request will fence.
+    asked: Totals,
+    /// Those that the broker is known to have handled.
+    fenced: Totals,
+    sent_at: Time,
+    fenced_at: Time,
+    next_fence: Time,
+    /// A publish in flight could make the broker close the link.
+    has_hazard: bool,
+}
+
+impl Default for Pending {
+    fn default() -> Self {
+        Self {
+            requests: VecDeque::new(),
+            sent: Totals::default(),
+            asked: Totals::default(),
+            fenced: Totals::default(),
+            sent_at: Time::ZERO,
+            fenced_at: Time::ZERO,
+            next_fence: Time::MAX,
+            has_hazard: false,
+        }
+    }
+}
+
+impl Pending {
+    pub fn expect(&mut self, answer: MethodId, requester: Requester) {
+        self.asked = self.sent;
+        self.requests.push_back(Request { answer, requester, follows: self.sent });
+    }
+
+    /// Matched by kind, because consume-ok and cancel-ok can be overtaken.
+    pub fn take_answer(&mut self, answer: MethodId, now: Time) -> Option<Requester> {
+        let answer = if answer == MethodId::BASIC_GET_EMPTY { MethodId::BASIC_GET_OK } else { answer };
+        let at = self.requests.iter().position(|request| request.answer == answer)?;
+        let request = self.requests.remove(at)?;
+        if request.follows.count > self.fenced.count {
+            (self.fenced, self.fenced_at) = (request.follows, now);
+        }
+        self.has_hazard &= self.unfenced() > 0;
+        Some(request.requester)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.requests.is_empty()
+    }
+
+    pub fn requesters(&self) -> impl Iterator<Item = Requester> {
+        self.requests.iter().map(|request| request.requester)
+    }
+
+    pub fn answers(&self) -> impl Iterator<Item = MethodId> {
+        self.requests.iter().map(|request| request.answer)
+    }
+
+    pub fn has_client_request(&self) -> bool {
+        self.requesters().any(|requester| requester == Requester::Client)
+    }
+
+    /// The consumer whose basic.consume of our own awaits its answer.
+    pub fn attaching(&self) -> Option<ConsumerId> {
+        self.requesters().find_map(|requester| if let Requester::Attach(id) = requester { Some(id) } else { None })
+    }
+
+    #[inline]
+    pub fn note_publish(&mut self, size: u64, is_hazard: bool, now: Time) {
+        self.sent.count += 1;
+        self.sent.load += size + MESSAGE_COST;
+        self.sent_at = now;
+        self.has_hazard |= is_hazard;
+    }
+
+    pub fn note_all_confirmed(&mut self) {
+        self.has_hazard = false;
+    }
+
+    /// Something of the client's is in flight that could make the broker close the link.
+    pub fn may_have_provoked_error(&self) -> bool {
+        self.has_hazard || self.has_client_request()
+    }
+
+    pub fn published(&self) -> u64 {
+        self.sent.count
+    }
+
+    #[inline]
+    pub fn unfenced(&self) -> u64 {
+        self.sent.count - self.fenced.count
+    }
+
+    /// No answer is coming that covers the last publish.
+    pub fn needs_fence(&self) -> bool {
+        self.sent.count > self.asked.count
+    }
+
+    #[inline]
+    pub fn needs_fence_by_volume(&self) -> bool {
+        self.sent.load - self.asked.load >= FENCE_EVERY
+    }
+
+    #[inline]
+    pub fn is_far_behind(&self) -> bool {
+        self.sent.load - self.fenced.load >= FAR_BEHIND
+    }
+
+    /// Returns when the timer ends, unless it was running already.
+    #[inline]
+    pub fn start_fence_timer(&mut self, now: Time) -> Option<Time> {
+        (self.next_fence == Time::MAX).then(|| {
+            self.next_fence = now + FENCE_AFTER;
+            self.next_fence
+        })
+    }
+
+    /// True if it has just run out.
+    pub fn expire_fence_timer(&mut self, now: Time) -> bool {
+        let is_due = self.next_fence <= now;
+        if is_due {
+            self.next_fence = Time::MAX;
+        }
+        is_due
+    }
+
+    pub fn next_fence(&self) -> Time {
+        self.next_fence
+    }
+
+    /// Several publishes that the broker may not have passed on to their queue yet.
+    pub fn has_recent_burst(&self, now: Time) -> bool {
+        // A broker that was slow or blocked has only just handled what was sent long ago.
+        let flushed_at = (self.sent_at + FLUSH_TIME).max(self.fenced_at + SHORT_FLUSH_TIME);
+        self.sent.count > 1 && (self.unfenced() > 0 || now < flushed_at)
+    }
+}

@@ -1,0 +1,44 @@
+//! What tells one pool from another.
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+
+/// Deliberately not `Debug`.
+#[derive(Clone)]
+pub struct Login {
+    pub group: Arc<str>,
+    /// None for an auth pool, which only checks a password before its client has named a vhost.
+    pub vhost: Option<Vec<u8>>,
+    pub user: Vec<u8>,
+    pub password: Vec<u8>,
+}
+
+/// A salted digest of a login, compared in constant time.
+#[derive(Clone, Copy, Eq)]
+pub struct PoolKey([u8; 32]);
+
+impl PoolKey {
+    pub fn of(login: &Login, salt: u64) -> Self {
+        let mut digest = Sha256::new_with_prefix(salt.to_le_bytes());
+        for part in [login.group.as_bytes(), &login.user, &login.password].into_iter().chain(login.vhost.as_deref()) {
+            digest.update((part.len() as u64).to_le_bytes());
+            digest.update(part);
+        }
+        Self(digest.finalize().into())
+    }
+}
+
+impl PartialEq for PoolKey {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.ct_eq(&other.0).into()
+    }
+}
+
+impl Hash for PoolKey {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.hash(state);
+    }
+}

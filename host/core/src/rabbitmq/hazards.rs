@@ -1,0 +1,102 @@
+//! Well-formed publishes and requests that can crash a RabbitMQ channel, and with it the whole connection.
+
+use memchr::memmem;
+
+use crate::frame::{Method, MethodId, Properties, Publish, Value, flag};
+use crate::policy::ClientInfo;
+
+/// The pseudo-queue of direct reply-to, and the start of its addresses.
+pub const REPLY_TO: &[u8] = b"amq.rabbitmq.reply-to";
+/// The property flags of `headers`, `reply_to`, `expiration`, `type` and `user_id`.
+const WORTH_A_LOOK: u16 = 1 << 13 | 1 << 9 | 1 << 8 | 1 << 5 | 1 << 4;
+/// Leaves room in a reply text for the broker's own words.
+const SAFE_TO_QUOTE: usize = 150;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hazard {
+    /// It names a direct reply-to address, which may be made up.
+    ReplyTo,
+    /// The broker may fail to convert it, or to quote it in an error.
+    Unusual,
+}
+
+/// `properties` have been checked.
+#[inline(always)]
+pub fn of_publish(client: &ClientInfo, publish: Publish, properties: &[u8]) -> Option<Hazard> {
+    let to_queue = publish.exchange.is_empty() || publish.exchange == b"amq.default";
+    // A made-up reply-to address crashes 3.10.
+    if to_queue && publish.routing_key.starts_with(REPLY_TO) {
+        return Some(Hazard::ReplyTo);
+    }
+    if !is_text(publish.exchange) || is_unquotable(client, [publish.exchange, publish.routing_key]) {
+        return Some(Hazard::Unusual);
+    }
+    let flags = u16::from_be_bytes(*properties.first_chunk()?);
+    if flags & WORTH_A_LOOK == 0 { None } else { of_properties(client, publish.exchange, properties, to_queue) }
+}
+
+/// A message for a stream is converted to AMQP 1.0 by the publisher's channel, which cannot convert
+/// these. Only the broker knows whether a stream is bound, so each counts wherever it is sent.
+fn of_properties(client: &ClientInfo, exchange: &[u8], properties: &[u8], to_queue: bool) -> Option<Hazard> {
+    let properties = Properties::parse(properties).ok()?;
+    let mut unusual = properties.kind == Some(b"amqp-1.0") || !properties.reply_to.is_none_or(is_text);
+    unusual |= [properties.user_id, properties.expiration].into_iter().flatten().any(|it| is_unquotable(client, [it]));
+    for entry in properties.headers.unwrap_or_default().entries() {
+        unusual |= match entry.name {
+            b"CC" | b"BCC" if to_queue && memmem::find(entry.encoded, REPLY_TO).is_some() => {
+                return Some(Hazard::ReplyTo);
+            }
+            b"CC" | b"BCC" if is_unquotable(client, [exchange, entry.encoded]) => true,
+            b"x-stream-filter-value" => !matches!(entry.value, Value::Text(text) if is_text(text)),
+            name => name.starts_with(b"x-amqp-1.0-") || entry.value.holds_decimal(),
+        };
+    }
+    unusual.then_some(Hazard::Unusual)
+}
+
+/// The broker strips these from a queue's name, so the name could stand for any other.
+pub fn has_line_break(queue: &[u8]) -> bool {
+    queue.iter().any(|byte| matches!(byte, b'\r' | b'\n'))
+}
+
+/// While one of these answers is awaited, a basic.cancel crashes 3.10 or is a channel error.
+pub fn races_with_cancel(answer: MethodId) -> bool {
+    matches!(answer, MethodId::BASIC_CONSUME_OK | MethodId::BASIC_CANCEL_OK | MethodId::TX_COMMIT_OK)
+}
+
+/// For the requests that may go on a shared link.
+pub fn names_unquotable(client: &ClientInfo, method: Method) -> bool {
+    match method {
+        Method::QueueDeclare { queue: name, flags, arguments, .. }
+        | Method::ExchangeDeclare { exchange: name, flags, arguments, .. } => {
+            if flags & flag::PASSIVE != 0 {
+                return is_unquotable(client, [name]);
+            }
+            // A mismatch quotes the value that the broker has, which may be of any length.
+            let texts = arguments.entries().filter_map(|entry| match entry.value {
+                Value::Text(text) | Value::Bytes(text) => Some(text),
+                _ => None,
+            });
+            !texts.chain([name, client.vhost.as_bytes(), client.user.as_bytes()]).all(<[u8]>::is_ascii)
+        }
+        Method::QueueBind { queue: to, exchange: from, routing_key, arguments, .. }
+        | Method::ExchangeBind { destination: to, source: from, routing_key, arguments, .. } => {
+            let matching = arguments.entries().find(|entry| entry.name == b"x-match");
+            is_unquotable(client, [to, from, routing_key, matching.map_or(&[], |entry| entry.encoded)])
+        }
+        _ => false,
+    }
+}
+
+/// RabbitMQ 4.2 crashes on cutting an error's text to 255 bytes if that text is not ASCII. The text
+/// may quote these parts, the vhost and the user.
+#[inline(always)]
+pub fn is_unquotable<const N: usize>(client: &ClientInfo, parts: [&[u8]; N]) -> bool {
+    let quoted = || parts.into_iter().chain([client.vhost.as_bytes(), client.user.as_bytes()]);
+    quoted().map(<[u8]>::len).sum::<usize>() > SAFE_TO_QUOTE && !quoted().all(<[u8]>::is_ascii)
+}
+
+#[inline(always)]
+fn is_text(bytes: &[u8]) -> bool {
+    bytes.is_ascii() || str::from_utf8(bytes).is_ok()
+}

@@ -1,0 +1,66 @@
+//! All that the core knows of RabbitMQ beyond the AMQP specification: what crashes it, what it says,
+//! how long it takes, and where 3.10 and 4.2 differ.
+
+pub mod errors;
+pub mod hazards;
+pub mod qos;
+pub mod replies;
+pub mod streams;
+
+use std::time::Duration;
+
+use crate::frame::{Method, Table, TableBuilder, Value, flag};
+use crate::policy::QueueTraits;
+
+/// What libraries from before AMQP 0-9-1 send; RabbitMQ answers it all the same.
+pub const OLD_PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x01\x01\x00\x09";
+pub const DEFAULT_FRAME_MAX: u32 = 128 * 1024;
+/// A content header is sent whole, however small frame_max is.
+pub const LARGEST_PAYLOAD: u32 = 16 * 1024 * 1024;
+/// In half intervals. It gives a silent client up after two to three intervals.
+pub const HEARTBEAT_TIMEOUT: u8 = 6;
+/// This user is let in from the broker's own machine only.
+pub const LOOPBACK_USER: &str = "guest";
+
+/// A harmless request. A channel answers in order, so the answer shows that it has handled all before.
+pub const FENCE: Method = Method::ChannelFlow { flags: flag::FLOW_ACTIVE };
+/// Its work on a message, in bytes of body.
+pub const MESSAGE_COST: u64 = 512;
+
+/// A channel buffers a burst of acks (3.10 and 4.2) or publishes (3.10) for a quorum queue, and drops
+/// that buffer when it closes. No answer shows that the buffer is empty, so it is given this long.
+pub const FLUSH_TIME: Duration = Duration::from_secs(1);
+/// The same while a client waits. A pause of 100 ms was enough for acks on 3.10 and 4.2.
+pub const SHORT_FLUSH_TIME: Duration = Duration::from_millis(250);
+/// It begins to buffer at 32 unapplied commands.
+pub const UNBUFFERED_SETTLEMENTS: u32 = 16;
+/// Settlements closer together than this are one burst.
+pub const BURST_GAP: Duration = Duration::from_millis(200);
+
+/// On 3.10, a channel that first publishes to a quorum queue while its leader is down nacks for as long
+/// as that node stays down. This leaves time for the election before a new channel is tried.
+pub const REOPEN_AFTER_NACK: Duration = Duration::from_millis(200);
+/// For it to notice that a connection is dead (three heartbeats), or to elect a queue's leader.
+pub const FAILOVER_TIME: Duration = Duration::from_secs(45);
+
+/// The extensions that the proxy speaks on both sides.
+pub fn capabilities() -> TableBuilder {
+    let names = [
+        "publisher_confirms",
+        "exchange_exchange_bindings",
+        "basic.nack",
+        "consumer_cancel_notify",
+        "connection.blocked",
+        "authentication_failure_close",
+    ];
+    names.iter().fold(TableBuilder::default(), |all, name| all.with(name, Value::Bool(true)))
+}
+
+/// From the arguments of queue.declare.
+pub fn queue_traits(flags: u8, arguments: Table) -> QueueTraits {
+    QueueTraits {
+        stream: arguments.text("x-queue-type") == Some(b"stream"),
+        auto_delete: flags & flag::QUEUE_AUTO_DELETE != 0,
+        exclusive: flags & flag::QUEUE_EXCLUSIVE != 0,
+    }
+}

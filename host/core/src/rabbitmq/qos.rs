@@ -1,0 +1,37 @@
+//! Prefetch limits as RabbitMQ applies them, which is not as the specification has it.
+
+use crate::frame::Method;
+
+/// 0 is unlimited.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Qos {
+    pub per_consumer: u16,
+    pub global: u16,
+}
+
+impl Qos {
+    /// What a basic.qos does. A per-consumer limit clears the global one.
+    pub fn apply(&mut self, prefetch: u16, global: bool) {
+        *self = if global { Self { global: prefetch, ..*self } } else { Self { per_consumer: prefetch, global: 0 } };
+    }
+
+    /// Becomes `wanted`, and returns the requests that do the same to a broker's channel.
+    pub fn change_to(&mut self, wanted: Self) -> [Option<Method<'static>>; 2] {
+        let request = |prefetch, global: bool| Method::BasicQos { prefetch_size: 0, prefetch, flags: global.into() };
+        // A global limit is lifted by a per-consumer request: where global qos is denied, the broker
+        // would take a global 0 as a per-consumer 0.
+        let resets = self.per_consumer != wanted.per_consumer || (self.global > 0 && wanted.global == 0);
+        let global = if resets { 0 } else { self.global };
+        *self = wanted;
+        [
+            resets.then(|| request(wanted.per_consumer, false)),
+            (global != wanted.global).then(|| request(wanted.global, true)),
+        ]
+    }
+
+    /// For a consumer that began under `self`, on a channel that now has `current`. A quorum queue
+    /// refuses a consumer under a global limit, so only one that began under such a limit gets it.
+    pub fn for_reattaching(self, current: Self) -> Self {
+        Self { global: if self.global > 0 { current.global } else { 0 }, ..self }
+    }
+}

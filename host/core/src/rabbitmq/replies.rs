@@ -1,0 +1,23 @@
+//! What the broker's errors mean, where only the text tells. An unknown text gets the safe answer.
+
+use crate::frame::code;
+use crate::policy::Reply;
+
+/// Another connection has the queue, or its only consumer.
+pub fn is_lock(reply: &Reply) -> bool {
+    reply.code == code::RESOURCE_LOCKED || (reply.code == code::ACCESS_REFUSED && reply.text.contains("exclusive use"))
+}
+
+/// The queue exists, but its node is down or it has no leader.
+pub fn is_unavailable(reply: &Reply) -> bool {
+    reply.code == code::NOT_FOUND && !reply.text.contains("no queue") && !reply.text.contains("no exchange")
+}
+
+/// The broker counts connections only after it has accepted the password.
+pub fn is_connection_limit(reply: &Reply) -> bool {
+    reply.code == code::NOT_ALLOWED && reply.text.contains("connection limit")
+}
+
+pub fn is_channel_limit(reply: &Reply) -> bool {
+    reply.code == code::NOT_ALLOWED && reply.text.contains("channels opened")
+}

@@ -1,0 +1,69 @@
+//! Whom the loss of a link concerns, what each had at risk, and what they are told.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::close_reason::CloseReason;
+use crate::frame::code;
+use crate::id::ClientId;
+use crate::policy::{Cause, Exposure, Reply};
+
+pub struct Impact<'a> {
+    upstream: &'a str,
+    cause: &'a Cause,
+    exposures: BTreeMap<ClientId, Exposure>,
+    /// They may have lost nothing, so they are held or else left alone.
+    in_doubt: BTreeSet<ClientId>,
+}
+
+impl<'a> Impact<'a> {
+    pub fn new(upstream: &'a str, cause: &'a Cause) -> Self {
+        Self { upstream, cause, exposures: BTreeMap::new(), in_doubt: BTreeSet::new() }
+    }
+
+    pub fn upstream(&self) -> &'a str {
+        self.upstream
+    }
+
+    pub fn cause(&self) -> &'a Cause {
+        self.cause
+    }
+
+    /// Returns the client's exposure, to be added to.
+    pub fn add(&mut self, client: ClientId) -> &mut Exposure {
+        self.exposures.entry(client).or_default()
+    }
+
+    /// For a client whose broker may have restarted unseen.
+    pub fn add_in_doubt(&mut self, client: ClientId) {
+        if !self.exposures.contains_key(&client) {
+            self.add(client);
+            self.in_doubt.insert(client);
+        }
+    }
+
+    pub fn exposures(&self) -> impl Iterator<Item = (ClientId, Exposure)> {
+        self.exposures.iter().map(|(&client, &exposure)| (client, exposure))
+    }
+
+    /// Whether the client is to be closed if it is not held.
+    pub fn is_certain(&self, client: ClientId) -> bool {
+        !self.in_doubt.contains(&client)
+    }
+
+    /// Always a 320, which is what libraries recover from.
+    pub fn reason(&self) -> Reply {
+        let Self { upstream, cause, .. } = *self;
+        match cause {
+            Cause::Closed(reply) if reply.code == code::CONNECTION_FORCED => reply.clone(),
+            _ => {
+                CloseReason::general(code::CONNECTION_FORCED, format_args!("lost the broker {upstream}: {cause}")).reply
+            }
+        }
+    }
+
+    /// For a client that has yet to log in.
+    pub fn login_refusal(&self) -> Box<CloseReason> {
+        let place = if self.upstream.is_empty() { "a broker" } else { self.upstream };
+        CloseReason::general(code::CONNECTION_FORCED, format_args!("cannot reach {place}: {}", self.cause))
+    }
+}

@@ -1,0 +1,167 @@
+//! One client's way back: wait for a broker, replay the journal, attach the consumers.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use crate::id::Time;
+use crate::policy::{ClientInfo, Reply, Restoration};
+use crate::shared::Shared;
+
+/// How long held publishes wait for other clients' queues and bindings, without which they are unroutable.
+const TOPOLOGY_WAIT: Duration = Duration::from_millis(500);
+/// Those clients may be on other workers, which do not tell this one.
+const TOPOLOGY_POLL: Duration = Duration::from_millis(10);
+
+/// Counts as a journal that has yet to be declared again, for as long as it exists.
+struct PendingReplay(Arc<Shared>);
+
+impl PendingReplay {
+    fn new(shared: &Arc<Shared>) -> Self {
+        shared.pending_replays.fetch_add(1, Relaxed);
+        Self(shared.clone())
+    }
+}
+
+impl Drop for PendingReplay {
+    fn drop(&mut self) {
+        self.0.pending_replays.fetch_sub(1, Relaxed);
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    AwaitingBroker {
+        needs_replay: bool,
+    },
+    Replaying,
+    /// Its own journal is back. Its publishes wait for other clients' until this time.
+    AwaitingOthers(Time),
+    /// Its channels run again, and attach their consumers first.
+    Attaching,
+}
+
+/// What a recovery needs to know to take its next step.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Situation {
+    /// Its pool has an open link, or it dials with a secret of its own.
+    pub can_dial: bool,
+    pub is_replaying: bool,
+    /// Publishes wait in its channels.
+    pub has_publishes: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Next {
+    GiveUp(Reply),
+    WaitForBroker,
+    StartReplay,
+    /// There is nothing to replay: ask again.
+    Continue,
+    WaitForReplay,
+    WaitUntil(Time),
+    WakeChannels,
+    /// End it once the channels have all that they had.
+    Finish,
+}
+
+pub struct Recovery {
+    shared: Arc<Shared>,
+    stage: Stage,
+    since: Time,
+    deadline: Time,
+    /// What the client is told if the wait ends badly.
+    reason: Reply,
+    pending_replay: Option<PendingReplay>,
+    /// Otherwise the core began it by itself, for a consumer that would not attach.
+    by_policy: bool,
+    consumers_lost: u32,
+}
+
+impl Recovery {
+    pub fn new(reason: Reply, now: Time, deadline: Time, shared: Arc<Shared>) -> Self {
+        shared.metrics.held_clients.inc();
+        let stage = Stage::AwaitingBroker { needs_replay: false };
+        Self { shared, stage, since: now, deadline, reason, pending_replay: None, by_policy: false, consumers_lost: 0 }
+    }
+
+    /// Goes back to the first stage, and keeps the first deadline.
+    pub fn restart(&mut self, needs_replay: bool, has_journal: bool, by_policy: bool) {
+        let needs_replay = needs_replay || self.stage == Stage::AwaitingBroker { needs_replay: true };
+        self.stage = Stage::AwaitingBroker { needs_replay };
+        self.pending_replay = (needs_replay && has_journal).then(|| PendingReplay::new(&self.shared));
+        self.by_policy |= by_policy;
+    }
+
+    /// For a client that has left.
+    pub fn skip_replay(&mut self) {
+        if let Stage::AwaitingBroker { needs_replay } = &mut self.stage {
+            *needs_replay = false;
+        }
+    }
+
+    /// Its channels must wait, because what they use may not exist yet.
+    pub fn is_rebuilding(&self) -> bool {
+        self.stage != Stage::Attaching
+    }
+
+    /// Only then does `Situation::has_publishes` matter, which is costly to find.
+    pub fn may_wait_for_others(&self) -> bool {
+        matches!(self.stage, Stage::Replaying | Stage::AwaitingOthers(_))
+    }
+
+    pub fn deadline(&self) -> Time {
+        self.deadline
+    }
+
+    pub fn reason(&self) -> &Reply {
+        &self.reason
+    }
+
+    pub fn note_lost_consumer(&mut self) {
+        self.consumers_lost += 1;
+    }
+
+    pub fn advance(&mut self, situation: Situation, now: Time) -> Next {
+        if now >= self.deadline {
+            return Next::GiveUp(self.reason.clone());
+        }
+        if self.stage == Stage::Replaying && !situation.is_replaying {
+            (self.stage, self.pending_replay) = (Stage::AwaitingOthers(now + TOPOLOGY_WAIT), None);
+        }
+        match self.stage {
+            Stage::AwaitingBroker { .. } if !situation.can_dial => Next::WaitForBroker,
+            Stage::AwaitingBroker { needs_replay } => {
+                self.stage = Stage::Replaying;
+                if needs_replay { Next::StartReplay } else { Next::Continue }
+            }
+            Stage::Replaying => Next::WaitForReplay,
+            Stage::AwaitingOthers(until)
+                if now < until && self.shared.pending_replays.load(Relaxed) > 0 && situation.has_publishes =>
+            {
+                Next::WaitUntil(now + TOPOLOGY_POLL)
+            }
+            Stage::AwaitingOthers(_) => {
+                self.stage = Stage::Attaching;
+                Next::WakeChannels
+            }
+            Stage::Attaching => Next::Finish,
+        }
+    }
+
+    pub fn duration(&self, now: Time) -> Duration {
+        now - self.since
+    }
+
+    /// What the policy is told at the end, if it asked for this recovery.
+    pub fn report<'a>(&self, client: &'a Arc<ClientInfo>, consumers: u32, now: Time) -> Option<Restoration<'a>> {
+        let (pause, consumers_lost) = (self.duration(now), self.consumers_lost);
+        self.by_policy.then_some(Restoration { client, pause, consumers, consumers_lost })
+    }
+}
+
+impl Drop for Recovery {
+    fn drop(&mut self) {
+        self.shared.metrics.held_clients.dec();
+    }
+}

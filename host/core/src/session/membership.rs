@@ -1,0 +1,99 @@
+//! A client's place in its pool: the link that it has to itself, and the links that it waits for.
+
+use crate::id::{LinkId, PoolId, Time};
+
+/// Who shares a link. An alarm blocks whoever publishes, so consumers are kept apart.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LinkClass {
+    #[default]
+    Publishers,
+    Consumers,
+}
+
+/// One of a pool's two queues.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    /// For a shared link, a check of the login, or just a sign of the broker.
+    Shared,
+    Private,
+}
+
+#[derive(Default)]
+pub struct Membership {
+    pool: Option<PoolId>,
+    private_link: Option<LinkId>,
+    waits: [bool; 2],
+    wanted_class: LinkClass,
+    waiting_since: Time,
+    failed_dials: usize,
+}
+
+impl Membership {
+    #[inline]
+    pub fn pool(&self) -> Option<PoolId> {
+        self.pool
+    }
+
+    /// Returns the pool that it leaves.
+    pub fn join(&mut self, pool: PoolId) -> Option<PoolId> {
+        self.pool.replace(pool)
+    }
+
+    /// It may still be dialling.
+    #[inline]
+    pub fn private_link(&self) -> Option<LinkId> {
+        self.private_link
+    }
+
+    pub fn take_private_link(&mut self, link: LinkId) {
+        self.private_link = Some(link);
+        self.stop_waiting(Wait::Private);
+    }
+
+    pub fn lose_private_link(&mut self) {
+        self.private_link = None;
+    }
+
+    pub fn waits_for(&self, wait: Wait) -> bool {
+        self.waits[wait as usize]
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.waits.contains(&true)
+    }
+
+    /// A second wait counts from the start of the first.
+    pub fn start_waiting(&mut self, wait: Wait, now: Time) {
+        if !self.is_waiting() {
+            (self.waiting_since, self.failed_dials) = (now, 0);
+        }
+        self.waits[wait as usize] = true;
+    }
+
+    /// The dial of its private link has failed, and the wait that led to it goes on.
+    pub fn wait_again(&mut self) {
+        self.waits[Wait::Private as usize] = true;
+    }
+
+    pub fn stop_waiting(&mut self, wait: Wait) {
+        self.waits[wait as usize] = false;
+    }
+
+    pub fn waiting_since(&self) -> Time {
+        self.waiting_since
+    }
+
+    pub fn wanted_class(&self) -> LinkClass {
+        self.wanted_class
+    }
+
+    pub fn want(&mut self, class: LinkClass) {
+        self.wanted_class = class;
+    }
+
+    /// Returns how many dials have failed in this wait.
+    pub fn note_failed_dial(&mut self) -> usize {
+        self.failed_dials += 1;
+        self.failed_dials
+    }
+}

@@ -1,0 +1,412 @@
+//! The state of a client's connection that its channels and its pool share.
+
+mod channel_table;
+mod flow;
+mod membership;
+mod phase;
+mod secret;
+mod usage;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use channel_table::ChannelTable;
+pub use flow::Flow;
+pub use membership::{LinkClass, Membership, Wait};
+pub use phase::{Lifecycle, Phase};
+pub use secret::Secret;
+pub use usage::Usage;
+
+use crate::context::Context;
+use crate::frame::{Method, Table, Value};
+use crate::id::{ClientId, Name, Task, Time};
+use crate::journal::Journal;
+use crate::message::{Content, Edit};
+use crate::policy::{ClientInfo, Direction, QueueTraits};
+use crate::recovery::Recovery;
+use crate::socket::Socket;
+
+/// Output that has not moved for this long shows a client that does not read.
+const NOT_READING_AFTER: Duration = Duration::from_millis(500);
+const LONGEST_LINK_NAME: usize = 255;
+
+/// The sessions of a worker, for the pools, which know clients by their ids.
+pub trait Sessions {
+    /// For a client that owns a link, and so has not been forgotten.
+    fn session(&mut self, id: ClientId) -> &mut Session;
+
+    /// For an id from a list of waiters, whose client may have gone.
+    fn find_session(&mut self, id: ClientId) -> Option<&mut Session>;
+}
+
+pub struct Session {
+    id: ClientId,
+    info: Arc<ClientInfo>,
+    socket: Socket,
+    lifecycle: Lifecycle,
+    channels: ChannelTable,
+    membership: Membership,
+    flow: Flow,
+    usage: Usage,
+    journal: Option<Box<Journal>>,
+    secret: Option<Box<Secret>>,
+    recovery: Option<Box<Recovery>>,
+    understands_cancel: bool,
+    understands_blocked: bool,
+    /// When its socket last took data, or first had some to take.
+    wrote_at: Time,
+    /// By direction.
+    messages: [u64; 2],
+}
+
+impl Session {
+    pub fn new(id: ClientId, info: ClientInfo, socket: Socket, now: Time, handshake_deadline: Time) -> Self {
+        Self {
+            id,
+            info: Arc::new(info),
+            socket,
+            lifecycle: Lifecycle::new(handshake_deadline),
+            channels: ChannelTable::default(),
+            membership: Membership::default(),
+            flow: Flow::new(now),
+            usage: Usage::default(),
+            journal: None,
+            secret: None,
+            recovery: None,
+            understands_cancel: false,
+            understands_blocked: false,
+            wrote_at: now,
+            messages: [0; 2],
+        }
+    }
+
+    #[inline]
+    pub fn id(&self) -> ClientId {
+        self.id
+    }
+
+    #[inline]
+    pub fn info(&self) -> &Arc<ClientInfo> {
+        &self.info
+    }
+
+    /// From connection.start-ok.
+    pub fn identify(&mut self, user: &[u8], properties: Table) {
+        let capabilities = match properties.get("capabilities") {
+            Some(Value::Table(all)) => all,
+            _ => Table::default(),
+        };
+        let has = |name| capabilities.get(name) == Some(Value::Bool(true));
+        (self.understands_cancel, self.understands_blocked) =
+            (has("consumer_cancel_notify"), has("connection.blocked"));
+        let info = Arc::make_mut(&mut self.info);
+        (info.user, info.properties) = (String::from_utf8_lossy(user).into(), properties.0.into());
+    }
+
+    pub fn set_vhost(&mut self, vhost: &[u8]) {
+        Arc::make_mut(&mut self.info).vhost = String::from_utf8_lossy(vhost).into();
+    }
+
+    pub fn understands_cancel(&self) -> bool {
+        self.understands_cancel
+    }
+
+    pub fn property(&self, name: &str) -> Option<&[u8]> {
+        Table(&self.info.properties).text(name).filter(|text| !text.is_empty())
+    }
+
+    pub fn name(&self) -> Option<&[u8]> {
+        self.property("connection_name")
+    }
+
+    /// What its private link is called in the broker: its own name, if it will keep the link for long.
+    pub fn link_name(&self) -> Option<Name> {
+        self.name().filter(|name| name.len() <= LONGEST_LINK_NAME && self.channels.lasting_pins() > 0).map(Name::from)
+    }
+
+    #[inline]
+    pub fn phase(&self) -> Phase {
+        self.lifecycle.phase()
+    }
+
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.phase().is_open()
+    }
+
+    pub fn deadline(&self) -> Time {
+        self.lifecycle.deadline()
+    }
+
+    pub fn lifecycle_mut(&mut self) -> &mut Lifecycle {
+        &mut self.lifecycle
+    }
+
+    #[inline]
+    pub fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    #[inline]
+    pub fn socket_mut(&mut self) -> &mut Socket {
+        &mut self.socket
+    }
+
+    #[inline]
+    pub fn channels(&self) -> &ChannelTable {
+        &self.channels
+    }
+
+    pub fn channels_mut(&mut self) -> &mut ChannelTable {
+        &mut self.channels
+    }
+
+    #[inline]
+    pub fn membership(&self) -> &Membership {
+        &self.membership
+    }
+
+    pub fn membership_mut(&mut self) -> &mut Membership {
+        &mut self.membership
+    }
+
+    #[inline]
+    pub fn flow(&self) -> &Flow {
+        &self.flow
+    }
+
+    pub fn flow_mut(&mut self) -> &mut Flow {
+        &mut self.flow
+    }
+
+    #[inline]
+    pub fn usage(&self) -> &Usage {
+        &self.usage
+    }
+
+    #[inline]
+    pub fn usage_mut(&mut self) -> &mut Usage {
+        &mut self.usage
+    }
+
+    pub fn secret(&self) -> Option<&Secret> {
+        self.secret.as_deref()
+    }
+
+    pub fn secret_mut(&mut self) -> Option<&mut Secret> {
+        self.secret.as_deref_mut()
+    }
+
+    pub fn start_secret(&mut self) -> &mut Secret {
+        self.secret.get_or_insert_default()
+    }
+
+    pub fn journal(&self) -> Option<&Journal> {
+        self.journal.as_deref()
+    }
+
+    pub fn journal_mut(&mut self) -> Option<&mut Journal> {
+        self.journal.as_deref_mut()
+    }
+
+    pub fn start_journal(&mut self, now: Time) -> &mut Journal {
+        self.journal.get_or_insert_with(|| Journal::new(now))
+    }
+
+    /// Its journal, if a server-named queue has had to change its name.
+    #[inline]
+    pub fn renames(&self) -> Option<&Journal> {
+        self.journal.as_deref().filter(|journal| journal.has_renames())
+    }
+
+    /// The name that the broker now has for one of its queues, if that is another.
+    pub fn broker_name(&self, queue: &[u8]) -> Option<Name> {
+        self.renames()?.broker_name(queue).map(Name::from)
+    }
+
+    /// The name by which it knows the queue of a declare-ok, if that is another.
+    pub fn client_name_in(&self, answer: Method) -> Option<Name> {
+        let Method::QueueDeclareOk { queue, .. } = answer else { return None };
+        self.renames()?.client_name(queue).map(Name::from)
+    }
+
+    /// As far as this client declared the queue.
+    pub fn own_queue_traits(&self, queue: &[u8]) -> QueueTraits {
+        self.journal().map(|journal| journal.traits(queue)).unwrap_or_default()
+    }
+
+    /// As far as any client declared the queue.
+    pub fn queue_traits(&self, queue: &[u8], cx: &Context) -> QueueTraits {
+        let (known, own) = (cx.shared.known_queues.get(&self.info.vhost, queue), self.own_queue_traits(queue));
+        QueueTraits { auto_delete: known.auto_delete || own.auto_delete, exclusive: own.exclusive, ..known }
+    }
+
+    pub fn is_recoverable(&self) -> bool {
+        !self.journal().is_some_and(Journal::has_overflowed)
+    }
+
+    /// A private link speaks for its own client. Any other has lost what it declared before a restart.
+    pub fn may_have_lost_topology(&self, restart: Time) -> bool {
+        self.membership.private_link().is_none() && self.journal().is_some_and(|journal| journal.since() < restart)
+    }
+
+    /// Its exclusive queues and its updated secret went with the link.
+    pub fn note_private_link_lost(&mut self) {
+        self.journal_mut().into_iter().for_each(Journal::lose_exclusive_queues);
+        self.secret_mut().into_iter().for_each(Secret::link_lost);
+    }
+
+    /// All of its channels belong on its private link.
+    pub fn is_pinned(&self) -> bool {
+        self.secret.is_some() || !self.is_recoverable()
+    }
+
+    /// It is being kept through the loss of a link.
+    #[inline]
+    pub fn is_held(&self) -> bool {
+        self.recovery.is_some()
+    }
+
+    pub fn recovery(&self) -> Option<&Recovery> {
+        self.recovery.as_deref()
+    }
+
+    pub fn recovery_mut(&mut self) -> Option<&mut Recovery> {
+        self.recovery.as_deref_mut()
+    }
+
+    /// Returns the recovery under way, if there is one.
+    pub fn start_recovery(&mut self, start: impl FnOnce() -> Recovery) -> &mut Recovery {
+        self.recovery.get_or_insert_with(|| start().into())
+    }
+
+    pub fn take_recovery(&mut self) -> Option<Box<Recovery>> {
+        self.recovery.take()
+    }
+
+    /// Has all of its channels, and then the client, try again.
+    pub fn wake(&self, cx: &mut Context) {
+        self.channels.iter().for_each(|channel| cx.schedule(Task::Channel(channel)));
+        cx.schedule(Task::Client(self.id));
+    }
+
+    pub fn review_at(&self, at: Time, cx: &mut Context) {
+        cx.timers.arm(Task::Client(self.id), at);
+    }
+
+    #[inline]
+    pub fn tap(&self, channel: u16, direction: Direction, payload: &[u8], body_size: Option<u64>, cx: &mut Context) {
+        if cx.tap.is_on() {
+            cx.tap.record(&self.info, channel, direction, payload, body_size);
+        }
+    }
+
+    pub fn send(&mut self, channel: u16, method: &Method, cx: &mut Context) {
+        if cx.tap.is_on() {
+            self.tap(channel, Direction::ToClient, &method.to_vec(), None, cx);
+        }
+        let before = self.start_write(cx.now);
+        self.socket.send(&mut cx.actions, channel, method);
+        self.usage.add_reply(self.socket.unsent() - before);
+    }
+
+    /// Queues appear in it under the names that the client knows.
+    #[inline(always)]
+    pub fn send_content(&mut self, channel: u16, content: Content, cx: &mut Context) {
+        let renamed = self.renames().and_then(|journal| Edit::renaming(&content, |name| journal.client_name(name)));
+        let content = content.edited(renamed.as_ref());
+        self.tap(channel, Direction::ToClient, content.method, Some(content.size), cx);
+        self.start_write(cx.now);
+        self.socket.send_content(&mut cx.actions, channel, content);
+    }
+
+    /// Returns the length of the output so far.
+    #[inline]
+    fn start_write(&mut self, now: Time) -> usize {
+        if self.socket.unsent() == 0 {
+            self.wrote_at = now;
+        }
+        self.socket.unsent()
+    }
+
+    pub fn sent(&mut self, count: usize, now: Time) {
+        self.socket.sent(count);
+        self.usage.sent(count, self.socket.unsent());
+        self.wrote_at = now;
+    }
+
+    /// Its output, and what is held back before it.
+    #[inline]
+    pub fn unread_bytes(&self) -> usize {
+        self.socket.unsent() + self.usage.delayed()
+    }
+
+    pub fn is_not_reading(&self, now: Time) -> bool {
+        self.socket.unsent() > 0 && now.saturating_sub(self.wrote_at) >= NOT_READING_AFTER
+    }
+
+    /// Something that kept us from reading it may have ended.
+    #[inline]
+    pub fn resume_reading(&mut self, cx: &mut Context) {
+        if self.socket.is_paused() {
+            if !self.usage.has_too_many_replies(cx.limits()) {
+                self.flow.note_resumed(cx.now);
+            }
+            self.socket.resume(&mut cx.actions);
+        }
+    }
+
+    #[inline]
+    pub fn count_message(&mut self, direction: Direction, size: u64, cx: &mut Context) {
+        self.messages[direction as usize] += 1;
+        cx.counts.count(direction, size);
+    }
+
+    pub fn message_count(&self, direction: Direction) -> u64 {
+        self.messages[direction as usize]
+    }
+
+    /// Its next events, in both directions, wait this long.
+    pub fn throttle(&mut self, wait: Duration, cx: &mut Context) {
+        let until = cx.after_hold(wait);
+        self.flow.throttle(until);
+        self.review_at(until, cx);
+    }
+
+    pub fn run_throttle(&mut self, cx: &mut Context) {
+        if self.flow.expire_throttle(cx.now) {
+            self.wake(cx);
+        } else if self.flow.throttled_until() > cx.now {
+            self.review_at(self.flow.throttled_until(), cx);
+        }
+    }
+
+    pub fn block(&mut self, reason: &[u8], cx: &mut Context) {
+        if self.flow.block() && self.understands_blocked && self.is_open() {
+            self.send(0, &Method::ConnectionBlocked { reason }, cx);
+        }
+    }
+
+    /// A publish has to wait, which is worth telling the client if the reason is an outage.
+    pub fn block_if_held(&mut self, cx: &mut Context) {
+        if self.is_held() {
+            self.block(b"the proxy is reconnecting to the broker", cx);
+        }
+    }
+
+    /// Does nothing while an outage or its pool's alarm goes on.
+    pub fn unblock(&mut self, cx: &mut Context) {
+        if !self.is_held() && self.flow.unblock() && self.understands_blocked && self.is_open() {
+            self.send(0, &Method::ConnectionUnblocked {}, cx);
+        }
+    }
+
+    /// The broker's connection.update-secret-ok.
+    pub fn secret_accepted(&mut self, cx: &mut Context) {
+        let Some(answers) = self.secret_mut().map(Secret::accepted) else { return };
+        if self.phase().takes_answers() {
+            (0..answers).for_each(|_| self.send(0, &Method::UpdateSecretOk {}, cx));
+        }
+        self.wake(cx);
+    }
+}

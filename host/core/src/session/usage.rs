@@ -1,0 +1,84 @@
+//! The bytes that the proxy holds for one client, apart from its socket's.
+
+use crate::buffer::Charge;
+use crate::settings::Limits;
+
+#[derive(Default)]
+pub struct Usage {
+    backlog: usize,
+    /// The part of `backlog` that is not messages, which carry their own charge.
+    backlog_charge: Charge,
+    /// Publishes that are still arriving.
+    unfinished: usize,
+    /// What its lanes hold back for a plugin.
+    delayed: usize,
+    /// The output that its own requests and publishes caused, as opposed to deliveries.
+    unread_replies: usize,
+}
+
+impl Usage {
+    #[inline]
+    pub fn backlog(&self) -> usize {
+        self.backlog
+    }
+
+    pub fn unfinished(&self) -> usize {
+        self.unfinished
+    }
+
+    #[inline]
+    pub fn delayed(&self) -> usize {
+        self.delayed
+    }
+
+    pub fn total(&self) -> usize {
+        self.backlog + self.unfinished + self.delayed
+    }
+
+    pub fn add_backlog(&mut self, bytes: usize, is_charged: bool) {
+        self.backlog += bytes;
+        self.backlog_charge.add(if is_charged { 0 } else { bytes });
+    }
+
+    pub fn remove_backlog(&mut self, bytes: usize, is_charged: bool) {
+        self.backlog -= bytes;
+        self.backlog_charge.remove(if is_charged { 0 } else { bytes });
+    }
+
+    pub fn add_unfinished(&mut self, bytes: usize) {
+        self.unfinished += bytes;
+    }
+
+    pub fn remove_unfinished(&mut self, bytes: usize) {
+        self.unfinished -= bytes;
+    }
+
+    pub fn add_delayed(&mut self, bytes: usize) {
+        self.delayed += bytes;
+    }
+
+    pub fn remove_delayed(&mut self, bytes: usize) {
+        self.delayed -= bytes;
+    }
+
+    #[inline]
+    pub fn add_reply(&mut self, bytes: usize) {
+        self.unread_replies += bytes;
+    }
+
+    /// Its socket took `count` bytes, of any kind, and has `left` to go.
+    pub fn sent(&mut self, count: usize, left: usize) {
+        self.unread_replies = self.unread_replies.saturating_sub(count).min(left);
+    }
+
+    pub fn has_too_many_replies(&self, limits: &Limits) -> bool {
+        self.unread_replies > limits.buffer_per_client
+    }
+
+    /// Whether the client may be read. `used` gives what all clients hold.
+    pub fn has_room(&self, limits: &Limits, used: impl FnOnce() -> usize) -> bool {
+        self.backlog <= limits.buffer_per_client
+            && !self.has_too_many_replies(limits)
+            && (self.backlog == 0 || used() <= limits.buffer_total / 2)
+    }
+}

@@ -67,3 +67,17 @@ impl Tap {
         self.frames.push(Tapped { client: client.clone(), channel, direction, payload: payload.to_vec(), body_size });
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::frame::Method;
+
+    #[test]
+    fn it_keeps_no_secret_and_counts_what_it_has_no_room_for() {
+        let (mut tap, payload) = (Tap::default(), Method::UpdateSecret { secret: b"token", reason: b"" }.to_vec());
+        (0..MOST_FRAMES + 3).for_each(|_| tap.record(&Arc::default(), 0, Direction::ToBroker, &payload, None));
+        let (frames, dropped) = tap.take();
+        assert_eq!((frames.len(), dropped, &frames[0].payload[..]), (MOST_FRAMES, 3, &payload[..4]));
+    }
+}

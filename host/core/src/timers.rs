@@ -49,3 +49,16 @@ impl Timers {
         Some(task)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{id, ms};
+
+    #[test]
+    fn a_task_has_one_timer_and_that_is_the_earliest() {
+        let (mut timers, task) = (Timers::default(), Task::Client(id(1)));
+        [ms(9), ms(5), ms(7), Time::MAX].into_iter().for_each(|at| timers.arm(task, at));
+        assert_eq!([4, 5, 99].map(|now| timers.pop_due(ms(now))), [None, Some(task), None]);
+    }
+}

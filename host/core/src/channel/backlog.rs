@@ -153,3 +153,67 @@ impl Backlog {
         self.commands.iter().map(Command::weight).sum()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::buffer;
+    use crate::testing::{consume, declare, ms, with_publish};
+
+    fn publish() -> Command {
+        Command::Publish { message: with_publish(|content| content.into_owned()), is_filtered: false }
+    }
+
+    fn request(method: Method) -> Command {
+        Command::Request(Request::new(method))
+    }
+
+    #[test]
+    fn a_command_that_is_put_back_keeps_its_place() {
+        let (mut backlog, mut usage) = (Backlog::default(), Usage::default());
+        backlog.push_back(publish(), &mut usage);
+        backlog.push_back(Command::Release, &mut usage);
+        let first = backlog.pop(&mut usage).unwrap();
+        backlog.push_front(first, &mut usage);
+        assert!(backlog.pop(&mut usage).unwrap().is_publish());
+        assert!(matches!(backlog.pop(&mut usage), Some(Command::Release)));
+    }
+
+    #[test]
+    fn what_waits_is_charged_once_and_given_back() {
+        let (mut backlog, mut usage) = (Backlog::default(), Usage::default());
+        [publish(), request(declare("q", 0)), publish()].into_iter().for_each(|it| backlog.push_back(it, &mut usage));
+        assert!(usage.backlog() > 0);
+        assert_eq!((usage.backlog(), buffer::held()), (backlog.weight(), backlog.weight()));
+        assert_eq!(backlog.clear(&mut usage), 2);
+        assert_eq!((usage.backlog(), buffer::held()), (0, 0));
+    }
+
+    #[test]
+    fn a_client_that_has_left_takes_no_more_messages_but_may_still_need_direct_reply_to() {
+        let (mut backlog, mut usage) = (Backlog::default(), Usage::default());
+        for command in [request(consume("jobs", "a", 0)), request(consume("amq.rabbitmq.reply-to", "b", 2)), publish()]
+        {
+            backlog.push_back(command, &mut usage);
+        }
+        assert!(backlog.wanted_queues().eq([b"jobs"]));
+        backlog.drop_consumes_and_gets(&mut usage);
+        assert_eq!((backlog.commands.len(), backlog.wanted_queues().count()), (2, 0));
+        assert_eq!(usage.backlog(), backlog.weight());
+    }
+
+    #[test]
+    fn a_request_in_flight_keeps_it_busy() {
+        let mut backlog = Backlog::default();
+        backlog.start_request(Request::new(declare("q", 0)));
+        assert!(backlog.is_empty() && !backlog.is_idle() && backlog.has_work_before_release());
+        assert!(backlog.end_request().is_some() && backlog.is_idle());
+    }
+
+    #[test]
+    fn a_pause_runs_out_once() {
+        let mut backlog = Backlog::default();
+        backlog.pause_until(ms(5));
+        assert_eq!([4, 5, 6].map(|now| backlog.expire_pause(ms(now))), [false, true, false]);
+    }
+}

@@ -155,3 +155,68 @@ impl Closing {
         Replies { close, close_oks }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reason(text: &str) -> Option<Box<CloseReason>> {
+        Some(CloseReason::general(406, text))
+    }
+
+    #[test]
+    fn it_is_released_once_however_it_is_closed() {
+        let mut closing = Closing::Open;
+        assert_eq!([closing.close_by_client(), closing.close_by_proxy(reason("a"))], [Closed::First, Closed::Again]);
+        assert!(!closing.is_open() && !closing.is_released());
+        assert_eq!([closing.release(), closing.release()], [true, false]);
+        closing.mute();
+        assert!(!closing.release());
+        closing.finish(true);
+        assert!(!closing.release());
+    }
+
+    #[test]
+    fn each_close_of_the_client_gets_one_answer() {
+        let mut closing = Closing::Open;
+        while closing.has_room_for_close() {
+            closing.close_by_client();
+        }
+        closing.release();
+        assert_eq!(closing.finish(true), Replies { close: None, close_oks: MOST_CLOSE_OKS });
+        assert!(!closing.awaits_close_ok());
+        assert_eq!(closing.finish(true), Replies::default());
+    }
+
+    #[test]
+    fn the_client_is_told_the_first_reason_and_owes_an_answer() {
+        let mut closing = Closing::Open;
+        for reason in [None, reason("first"), reason("second")] {
+            closing.close_by_proxy(reason);
+        }
+        closing.release();
+        assert_eq!(closing.finish(true).close, reason("first"));
+        assert!(closing.awaits_close_ok() && !closing.takes_methods() && !closing.may_reopen());
+        assert_eq!(closing.close_by_client(), Closed::AnswerNow);
+        assert!(closing.may_reopen() && closing.is_closed_by_client());
+    }
+
+    #[test]
+    fn a_client_that_has_gone_is_told_nothing() {
+        let mut closing = Closing::Open;
+        closing.close_by_proxy(reason("a"));
+        closing.release();
+        assert!(closing.finish(false).close().is_none() && !closing.awaits_close_ok());
+    }
+
+    #[test]
+    fn a_muted_channel_still_gets_its_close() {
+        let mut closing = Closing::Open;
+        closing.close_by_proxy(reason("a"));
+        closing.release();
+        assert!(closing.takes_methods());
+        closing.mute();
+        assert!(!closing.takes_methods());
+        assert_eq!(closing.finish(true).close, reason("a"));
+    }
+}

@@ -207,3 +207,68 @@ impl Consumer {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::frame::{Properties, Value};
+    use crate::testing::{consume, ms};
+
+    fn started(stream: bool, flags: u8) -> Consumer {
+        let traits = QueueTraits { stream, ..QueueTraits::default() };
+        Consumer::new(consume("q", "", flags), b"t", Qos { per_consumer: 5, global: 0 }, traits, ms(0)).unwrap()
+    }
+
+    fn at_offset(offset: i64) -> Vec<u8> {
+        let headers = TableBuilder::default().with("x-stream-offset", Value::Int(offset));
+        Properties { headers: Some(headers.table()), ..Properties::default() }.to_vec()
+    }
+
+    fn resumes_at(consumer: &Consumer, now: Time) -> String {
+        consumer.resume(b"q", now, |request| match request {
+            Method::BasicConsume { tag: b"t", arguments, .. } => match arguments.get("x-stream-offset") {
+                Some(Value::Int(offset)) => offset.to_string(),
+                Some(Value::Text(age)) => String::from_utf8_lossy(age).into(),
+                _ => String::new(),
+            },
+            _ => panic!("not its consume"),
+        })
+    }
+
+    #[test]
+    fn a_stream_is_resumed_where_it_stopped_or_from_when_it_began() {
+        let mut consumer = started(true, 0);
+        assert_eq!(resumes_at(&consumer, ms(7500)), "8s");
+        consumer.note_delivery(&at_offset(41), ms(1));
+        assert_eq!(resumes_at(&consumer, ms(7500)), "42");
+        assert_eq!(resumes_at(&started(false, 0), ms(7500)), "");
+    }
+
+    #[test]
+    fn a_guess_that_the_queue_is_a_stream_is_given_up_at_the_first_doubt() {
+        let guessing = || {
+            let mut consumer = started(false, 0);
+            consumer.note_delivery(&at_offset(1), ms(1));
+            assert_eq!(consumer.stream(), Stream::Probably);
+            consumer
+        };
+        let (mut refused, mut plain) = (guessing(), guessing());
+        refused.note_attach_failed(true, ms(2));
+        plain.note_delivery(&[0, 0], ms(2));
+        plain.note_delivery(&at_offset(3), ms(3));
+        for consumer in [refused, plain] {
+            assert_eq!((consumer.stream(), resumes_at(&consumer, ms(9))), (Stream::No, String::new()));
+        }
+    }
+
+    #[test]
+    fn progress_counts_from_the_first_delivery_held_or_the_last_settled() {
+        let mut consumer = started(false, 0);
+        [10, 20].into_iter().for_each(|at| consumer.note_delivery(&[0, 0], ms(at)));
+        assert_eq!((consumer.unacked(), consumer.progress_at()), (2, ms(10)));
+        consumer.note_settled(1, true, ms(30));
+        assert_eq!((consumer.unacked(), consumer.settled(), consumer.progress_at()), (2, 1, ms(30)));
+        consumer.note_released(1, ms(40));
+        assert_eq!(consumer.unacked(), 1);
+    }
+}

@@ -255,3 +255,83 @@ impl Consumers {
         self.by_id.values_mut().for_each(|consumer| consumer.note_requeued());
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::frame::{MethodId, flag};
+    use crate::link::Owner;
+    use crate::testing::{Fixture, consume, ms, names, settings};
+
+    /// Live consumers with these tags and flags, on one lane.
+    fn started<const N: usize>(each: [(&str, u8); N]) -> (Consumers, Fixture, LaneId, [ConsumerId; N]) {
+        let (mut consumers, mut fixture) = (Consumers::default(), Fixture::with_links(0, settings()));
+        let link = fixture.open_link();
+        let env = &mut fixture.env();
+        let lane = env.links.open_lane(link, Owner::Channel(env.id), env.cx);
+        let ids = each.map(|(tag, flags)| {
+            consumers.qos_mut().per_consumer += 1;
+            consumers.add(consume("q", tag, flags), tag.as_bytes(), env);
+            consumers.find(tag.as_bytes()).unwrap()
+        });
+        fixture.sent_on(lane);
+        (consumers, fixture, lane, ids)
+    }
+
+    #[test]
+    fn a_tag_cannot_be_used_twice_at_once() {
+        let (mut consumers, mut fixture, _, [id]) = started([("a", 0)]);
+        assert_eq!(consumers.check(consume("other", "a", 0)).unwrap_err().reply.code, 530);
+        consumers.remove(id, &mut fixture.env());
+        assert_eq!(consumers.check(consume("other", "a", 0)), Ok(()));
+        assert_eq!((fixture.env().consumer_index.after(0).count(), fixture.cx.metrics().consumers.get()), (0, 0));
+    }
+
+    #[test]
+    fn cancels_come_first_then_those_that_failed_then_the_oldest() {
+        let (mut consumers, mut fixture, _, [old, new, failed, reaped]) =
+            started([("z", 0), ("y", 0), ("x", 0), ("w", 0)]);
+        let env = &mut fixture.env();
+        assert!(consumers.is_in_sync() && [old, new, failed].into_iter().all(|id| consumers.detach(id, env)));
+        consumers.get_mut(failed).unwrap().note_attach_failed(false, ms(0));
+        consumers.change(reaped, ConsumerState::Reaping, env);
+        for change in [Change::Cancel(reaped), Change::Attach(failed), Change::Attach(old), Change::Attach(new)] {
+            assert_eq!(consumers.next_change(), Some(change));
+            let (Change::Cancel(id) | Change::Attach(id)) = change;
+            consumers.remove(id, env);
+        }
+    }
+
+    #[test]
+    fn a_consumer_is_attached_under_the_prefetch_that_it_began_with() {
+        let (mut consumers, mut fixture, lane, [first, _]) = started([("a", 0), ("b", 0)]);
+        consumers.detach(first, &mut fixture.env());
+        consumers.send_attach(first, lane, &mut fixture.env());
+        assert!(consumers.awaits_answer() && consumers.next_change().is_none());
+        consumers.note_answer();
+        consumers.finish_changes(Some(lane), &mut fixture.env());
+        let qos = |prefetch| Method::BasicQos { prefetch_size: 0, prefetch, flags: 0 };
+        assert_eq!(fixture.sent_on(lane), [qos(1), consume("q", "a", 0), qos(2)].map(Method::to_vec));
+        assert!(consumers.is_in_sync());
+    }
+
+    #[test]
+    fn stopping_cancels_what_the_broker_has_and_forgets_the_rest() {
+        let (mut consumers, mut fixture, _, [live, detached]) = started([("a", 0), ("b", 0)]);
+        let env = &mut fixture.env();
+        consumers.add(consume("amq.rabbitmq.reply-to", "c", flag::CONSUME_NO_ACK), b"c", env);
+        consumers.detach(detached, env);
+        consumers.stop(env);
+        let states = [live, detached, consumers.find(b"c").unwrap()].map(|id| consumers.state(id));
+        assert_eq!(states, [Some(ConsumerState::Stopping), None, Some(ConsumerState::Live)]);
+    }
+
+    #[test]
+    fn only_no_ack_consumers_are_suspended_and_never_twice_at_once() {
+        let (consumers, mut fixture, lane, [_, no_ack]) = started([("a", 0), ("b", flag::CONSUME_NO_ACK)]);
+        assert!((0..2).all(|_| consumers.suspend_no_ack(lane, &mut fixture.env())));
+        assert_eq!(names(&fixture.sent_on(lane)), ["basic.cancel"]);
+        let pending = fixture.pools.links_mut()[lane].pending_mut();
+        assert_eq!(pending.take_answer(MethodId::BASIC_CANCEL_OK, ms(1)), Some(Requester::Suspend(no_ack)));
+    }
+}

@@ -178,3 +178,93 @@ pub fn retag(payload: &[u8], tag: u64, out: &mut Vec<u8>) {
         method.encode(out);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Holding client tags 1 to `count`, which are 101 and so on at the broker.
+    fn holding(count: u64) -> Deliveries {
+        let mut deliveries = Deliveries::default();
+        (1..=count).for_each(|tag| assert_eq!(deliveries.add(arrival(100 + tag, tag % 2)), tag));
+        deliveries
+    }
+
+    fn arrival(broker_tag: u64, consumer: u64) -> Arrival {
+        Arrival { broker_tag, consumer: Some(ConsumerId::after(consumer)), is_get: false, no_ack: false }
+    }
+
+    fn ack(delivery_tag: u64, flags: u8) -> Method<'static> {
+        Method::BasicAck { delivery_tag, flags }
+    }
+
+    fn settle(
+        deliveries: &mut Deliveries,
+        method: Method,
+        in_transaction: bool,
+    ) -> Result<Option<Method<'static>>, String> {
+        let settlement = deliveries.settlement(method).unwrap();
+        deliveries.settle(settlement, in_transaction, drop).map_err(|reason| reason.reply.text)
+    }
+
+    #[test]
+    fn a_settlement_gets_the_brokers_tag_and_counts_once() {
+        let mut deliveries = holding(3);
+        assert_eq!(settle(&mut deliveries, ack(2, flag::MULTIPLE), false), Ok(Some(ack(102, flag::MULTIPLE))));
+        assert_eq!(deliveries.unacked(), 1);
+        assert!(settle(&mut deliveries, ack(2, 0), false).unwrap_err().ends_with("unknown delivery tag 2"));
+    }
+
+    #[test]
+    fn the_requeue_bit_of_a_reject_does_not_mean_multiple() {
+        let mut deliveries = holding(3);
+        settle(&mut deliveries, Method::BasicReject { delivery_tag: 3, flags: flag::REQUEUE }, false).unwrap();
+        assert_eq!(deliveries.unacked(), 2);
+    }
+
+    #[test]
+    fn tag_zero_reaches_only_what_the_client_had_been_given() {
+        let mut deliveries = holding(2);
+        let everything = deliveries.settlement(ack(0, flag::MULTIPLE)).unwrap();
+        deliveries.add(arrival(103, 0));
+        assert_eq!(deliveries.settle(everything, false, drop), Ok(Some(ack(102, flag::MULTIPLE))));
+        assert_eq!(deliveries.unacked(), 1);
+    }
+
+    #[test]
+    fn a_late_ack_of_a_lost_delivery_is_dropped_and_tags_go_on() {
+        let mut deliveries = holding(2);
+        deliveries.lose_all();
+        assert_eq!(deliveries.add(arrival(1, 0)), 3);
+        assert_eq!(settle(&mut deliveries, ack(2, 0), false), Ok(None));
+        assert_eq!(settle(&mut deliveries, ack(3, 0), false), Ok(Some(ack(1, 0))));
+    }
+
+    #[test]
+    fn a_transaction_cannot_settle_a_lost_delivery() {
+        for method in [ack(2, 0), ack(3, flag::MULTIPLE)] {
+            let mut deliveries = holding(2);
+            deliveries.lose_all();
+            deliveries.add(arrival(1, 0));
+            assert!(settle(&mut deliveries, method, true).unwrap_err().contains("part of a transaction"));
+        }
+    }
+
+    #[test]
+    fn a_rollback_opens_tags_again_and_a_commit_does_not() {
+        let mut deliveries = holding(1);
+        settle(&mut deliveries, ack(1, 0), true).unwrap();
+        assert!(deliveries.holds_any() && deliveries.unacked() == 0);
+        deliveries.roll_back();
+        settle(&mut deliveries, ack(1, 0), true).unwrap();
+        assert_eq!((deliveries.commit().len(), deliveries.holds_any()), (1, false));
+    }
+
+    #[test]
+    fn taking_back_one_consumers_deliveries_leaves_the_others() {
+        let mut deliveries = holding(4);
+        assert!(deliveries.take_back(ConsumerId::after(1)).eq([101, 103]));
+        assert_eq!(settle(&mut deliveries, ack(3, 0), false), Ok(None));
+        assert_eq!(settle(&mut deliveries, ack(2, 0), false), Ok(Some(ack(102, 0))));
+    }
+}

@@ -127,3 +127,44 @@ fn may_share(queue: &[u8], channel: Situation, env: &Env) -> bool {
         && !hazards::is_unquotable(env.session.info(), [queue])
         && env.session.queue_traits(queue, env.cx) == QueueTraits::default()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{Fixture, consume, declare, settings};
+
+    #[test]
+    fn a_declare_is_pinned_until_the_broker_has_taken_one_like_it() {
+        let mut fixture = Fixture::with_links(0, settings());
+        let env = fixture.env();
+        assert_eq!(Pin::for_request(declare("a", 0), Situation::default(), &env), Some(Pin::UntriedDeclare));
+        env.pool.declares_mut().insert(Signature::of(declare("a", 0)).unwrap());
+        for (request, pin) in [
+            (declare("b", 0), None),
+            (declare("b", flag::DURABLE), Some(Pin::UntriedDeclare)),
+            (declare("b", flag::PASSIVE), None),
+            (declare("b", flag::QUEUE_EXCLUSIVE), Some(Pin::Exclusive)),
+            (declare("b\n", flag::PASSIVE), Some(Pin::Exclusive)),
+            (declare("amq.rabbitmq.reply-to.x", flag::PASSIVE), Some(Pin::ReplyTo)),
+        ] {
+            assert_eq!(Pin::for_request(request, Situation::default(), &env), pin, "{request:?}");
+        }
+    }
+
+    #[test]
+    fn a_consumer_shares_a_link_only_if_allowed_and_bounded() {
+        let bounded = Situation { qos: Qos { per_consumer: 1, global: 0 }, ..Situation::default() };
+        for (allowed, channel, flags, pin) in [
+            (true, bounded, 0, None),
+            (false, bounded, 0, Some(Pin::Consume)),
+            (true, Situation::default(), 0, Some(Pin::Consume)),
+            (true, bounded, flag::CONSUME_NO_ACK, Some(Pin::Consume)),
+            (true, Situation { pin: Some(Pin::Get), ..bounded }, 0, Some(Pin::Consume)),
+        ] {
+            let mut settings = settings();
+            settings.pool.share_consumers = allowed;
+            let mut fixture = Fixture::with_links(0, settings);
+            assert_eq!(Pin::for_request(consume("q", "t", flags), channel, &fixture.env()), pin, "{channel:?}");
+        }
+    }
+}

@@ -259,3 +259,93 @@ pub fn require_fit(payload_len: usize, about: MethodId, lane: LaneId, env: &mut 
     }
     Some(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::frame::MethodId;
+    use crate::session::Wait;
+    use crate::testing::{Fixture, ms, names, settings, with_publish};
+
+    const PLAIN: Outstanding = Outstanding { mode: Mode::Plain, confirms: false, transaction: false };
+    const UNCONFIRMED: Outstanding = Outstanding { mode: Mode::Confirm, confirms: true, transaction: false };
+
+    /// With a lane on a shared link, and a second link to move to.
+    fn placed() -> (Placement, Fixture, LaneId) {
+        let (mut placement, mut fixture) = (Placement::default(), Fixture::with_links(2, settings()));
+        let lane = placement.acquire_lane(PLAIN, &mut fixture.env()).unwrap();
+        assert!(matches!(fixture.links().link_of(lane).role(), Role::Shared(LinkClass::Publishers)));
+        assert_eq!(names(&fixture.sent_on(lane)), ["channel.open"]);
+        (placement, fixture, lane)
+    }
+
+    #[test]
+    fn with_no_link_the_client_joins_the_queue() {
+        let mut fixture = Fixture::with_links(0, settings());
+        assert_eq!(Placement::default().acquire_lane(PLAIN, &mut fixture.env()), Err(NoLane::Wait));
+        assert!(fixture.session.membership().waits_for(Wait::Shared));
+    }
+
+    #[test]
+    fn a_pin_moves_it_only_when_the_broker_has_its_publishes() {
+        let (mut placement, mut fixture, shared) = placed();
+        with_publish(|content| fixture.pools.links_mut().send_publish(shared, content, false, &mut fixture.cx));
+        placement.add_pin(Pin::Get, &mut fixture.env());
+        assert_eq!(placement.acquire_lane(PLAIN, &mut fixture.env()), Err(NoLane::Wait));
+        assert_eq!(names(&fixture.sent_on(shared)), ["basic.publish", "channel.flow"]);
+        fixture.pools.links_mut()[shared].pending_mut().take_answer(MethodId::CHANNEL_FLOW_OK, ms(1));
+        let private = placement.acquire_lane(PLAIN, &mut fixture.env()).unwrap();
+        assert_eq!(fixture.links().link_of(private).owner(), Some(fixture.session.id()));
+        assert!(!fixture.links()[shared].is_open() && fixture.links()[shared].owner().is_none());
+    }
+
+    #[test]
+    fn a_move_waits_for_confirms_but_not_for_ever_and_the_new_lane_gets_the_mode() {
+        let (mut placement, mut fixture, _) = placed();
+        placement.add_pin(Pin::Get, &mut fixture.env());
+        assert_eq!(placement.acquire_lane(UNCONFIRMED, &mut fixture.env()), Err(NoLane::Wait));
+        fixture.cx.now = ms(30_000);
+        assert_eq!(placement.acquire_lane(UNCONFIRMED, &mut fixture.env()), Err(NoLane::ConfirmsOverdue));
+        let lane = placement.acquire_lane(Outstanding { confirms: false, ..UNCONFIRMED }, &mut fixture.env()).unwrap();
+        assert_eq!(names(&fixture.sent_on(lane)), ["channel.open", "confirm.select"]);
+    }
+
+    #[test]
+    fn it_leaves_a_blocked_link_unless_its_own_publishes_are_there() {
+        let (mut placement, mut fixture, lane) = placed();
+        let link = fixture.links()[lane].link();
+        fixture.pools.links_mut()[link].block();
+        assert_eq!(placement.acquire_lane(UNCONFIRMED, &mut fixture.env()), Ok(lane));
+        let next = placement.acquire_lane(PLAIN, &mut fixture.env()).unwrap();
+        assert_ne!(fixture.links()[next].link(), link);
+    }
+
+    #[test]
+    fn pins_end_in_their_own_time() {
+        let pin_at = |pins: &[Pin], now, is_needed| {
+            let (mut placement, mut fixture) = (Placement::default(), Fixture::with_links(0, settings()));
+            pins.iter().for_each(|&pin| placement.add_pin(pin, &mut fixture.env()));
+            fixture.cx.now = ms(now);
+            placement.expire_pin(is_needed, &mut fixture.env());
+            placement.pin()
+        };
+        assert_eq!(pin_at(&[Pin::Delete], 999, false), Some(Pin::Delete));
+        assert_eq!(pin_at(&[Pin::Delete], 1000, false), None);
+        assert_eq!(pin_at(&[Pin::Delete], 1000, true), Some(Pin::Delete));
+        assert_eq!(pin_at(&[Pin::Suspect, Pin::Delete], 59_000, false), Some(Pin::Suspect));
+        assert_eq!(pin_at(&[Pin::Suspect, Pin::Get, Pin::Delete, Pin::Consume], 999_000, false), Some(Pin::Get));
+    }
+
+    #[test]
+    fn a_private_link_that_is_full_gives_the_client_up() {
+        let mut fixture = Fixture::with_links(1, settings());
+        let mut env = fixture.env();
+        let lanes = [(); 5].map(|()| {
+            let mut placement = Placement::default();
+            placement.add_pin(Pin::Get, &mut env);
+            placement.acquire_lane(PLAIN, &mut env).map(drop)
+        });
+        assert_eq!(lanes, [Ok(()), Ok(()), Ok(()), Ok(()), Err(NoLane::Refused)]);
+        assert!(matches!(env.escalation, Some(Escalation::GiveUp(reason)) if reason.reply.code == 530));
+    }
+}

@@ -131,3 +131,67 @@ pub fn check_body_size(size: u64, limits: &Limits) -> Checked {
     let setting = if most == limits.message_size { "limits.message_size" } else { "limits.buffer_total" };
     Err(errors::message_too_large(size, most, setting))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::PUBLISH;
+
+    fn confirming() -> Publishes {
+        Publishes { mode: Mode::Confirm, ..Publishes::default() }
+    }
+
+    fn nack(delivery_tag: u64) -> Method<'static> {
+        Method::BasicNack { delivery_tag, flags: 0 }
+    }
+
+    #[test]
+    fn the_clients_numbers_go_on_past_a_rejection_and_a_new_lane() {
+        let mut publishes = confirming();
+        publishes.note_sent(|| 1);
+        assert_eq!(publishes.reject(), Some(nack(2)));
+        publishes.note_sent(|| 2);
+        assert!(publishes.nack_all().eq([nack(1), nack(3)]));
+        publishes.note_sent(|| 1);
+        assert_eq!(publishes.confirm(1, 0, true), Some(Method::BasicAck { delivery_tag: 4, flags: 0 }));
+        assert_eq!(publishes.confirm(1, 0, true), None);
+    }
+
+    #[test]
+    fn a_multiple_confirm_of_tag_zero_settles_all() {
+        let mut publishes = confirming();
+        (1..=3).for_each(|number| publishes.note_sent(|| number));
+        let flags = flag::MULTIPLE;
+        assert_eq!(publishes.confirm(0, flags, false), Some(Method::BasicNack { delivery_tag: 3, flags }));
+        assert!(!publishes.awaits_confirms());
+    }
+
+    #[test]
+    fn without_confirms_nothing_is_numbered() {
+        for (mode, is_uncommitted) in [(Mode::Plain, false), (Mode::Transaction, true)] {
+            let mut publishes = Publishes { mode, ..Publishes::default() };
+            publishes.note_sent(|| panic!("a number was taken"));
+            assert_eq!((publishes.reject(), publishes.has_uncommitted()), (None, is_uncommitted));
+        }
+    }
+
+    #[test]
+    fn unfinished_messages_of_all_channels_share_one_bound() {
+        let (mut first, mut second, mut usage) = (Publishes::default(), Publishes::default(), Usage::default());
+        let limits = Limits { message_size: 10, buffer_per_client: 10, ..Limits::default() };
+        first.start_arriving(&PUBLISH.to_vec(), &mut usage);
+        let assembly = first.take_arriving(&mut usage).unwrap();
+        assert_eq!(first.keep_arriving(assembly, &mut usage, &limits), Ok(()));
+        let refused = second.keep_arriving(Assembly::start(&PUBLISH.to_vec()), &mut usage, &limits);
+        assert_eq!(refused.unwrap_err().reply.code, code::RESOURCE_ERROR);
+        first.take_arriving(&mut usage);
+        assert_eq!(usage.unfinished(), 0);
+    }
+
+    #[test]
+    fn a_message_that_is_too_large_names_the_lower_limit() {
+        let limits = Limits { message_size: 100, buffer_total: 50, ..Limits::default() };
+        assert_eq!(check_body_size(50, &limits), Ok(()));
+        assert!(check_body_size(51, &limits).unwrap_err().reply.text.ends_with("50 (limits.buffer_total)"));
+    }
+}

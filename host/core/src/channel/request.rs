@@ -113,3 +113,57 @@ impl Request {
         (now < since + FAILOVER_TIME).then(|| retry::next_try(since, now))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::frame::Table;
+    use crate::testing::{consume, declare, ms};
+
+    #[test]
+    fn a_request_without_an_answer_is_sent_as_one_with() {
+        let request = Request::new(declare("q", 16));
+        assert_eq!((request.method(), request.wants_answer()), (Some(declare("q", 0)), false));
+        let request = Request::new(Method::BasicRecoverAsync { flags: 1 });
+        assert_eq!((request.id(), request.wants_answer()), (MethodId::BASIC_RECOVER, false));
+    }
+
+    #[test]
+    fn the_empty_name_is_the_last_queue_except_in_a_declare() {
+        let bind = |queue, routing_key| {
+            let arguments = Table::default();
+            Method::QueueBind { ticket: 0, queue, exchange: b"x", routing_key, flags: 0, arguments }
+        };
+        for (sent, meant) in [
+            (bind(b"", b""), bind(b"last", b"last")),
+            (bind(b"", b"key"), bind(b"last", b"key")),
+            (bind(b"other", b""), bind(b"other", b"")),
+            (declare("", 0), declare("", 0)),
+        ] {
+            let mut request = Request::new(sent);
+            request.fill_in_queue(b"last");
+            assert_eq!(request.method(), Some(meant));
+        }
+    }
+
+    #[test]
+    fn only_what_can_be_done_twice_is_sent_again_and_not_for_ever() {
+        assert!(!Request::new(Method::QueuePurge { ticket: 0, queue: b"q", flags: 0 }).note_unanswered(true));
+        assert!(
+            !Request::new(Method::BasicGet { ticket: 0, queue: b"q", flags: flag::GET_NO_ACK }).note_unanswered(true)
+        );
+        let mut request = Request::new(declare("q", 0));
+        assert!((0..100).all(|_| request.note_unanswered(false)) && !request.is_suspect());
+        assert_eq!((0..100).take_while(|_| request.note_unanswered(true)).count(), usize::from(MOST_LOSSES));
+        assert!(request.is_suspect());
+    }
+
+    #[test]
+    fn a_lock_is_waited_out_only_after_a_loss() {
+        let mut request = Request::new(consume("q", "t", flag::CONSUME_EXCLUSIVE));
+        assert_eq!(request.note_locked_out(ms(0)), None);
+        request.note_unanswered(true);
+        assert_eq!(request.note_locked_out(ms(1000)), Some(ms(1025)));
+        assert_eq!(request.note_locked_out(ms(1000) + FAILOVER_TIME), None);
+    }
+}

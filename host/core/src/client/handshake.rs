@@ -316,3 +316,57 @@ fn credentials<'a>(mechanism: &[u8], response: &'a [u8]) -> Checked<(&'a [u8], &
     };
     found.ok_or_else(|| CloseReason::general(code::SYNTAX_ERROR, "the login response lacks a user or a password"))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{Fixture, frame, names, settings, take_output};
+
+    const START_OK: Method =
+        Method::ConnectionStartOk { properties: Table(&[]), mechanism: b"PLAIN", response: b"\0u\0p", locale: b"" };
+    const OPEN: Method = Method::ConnectionOpen { vhost: b"/", reserved: &[], flags: 0 };
+
+    fn tune_ok(frame_max: u32) -> Vec<u8> {
+        frame(0, Method::ConnectionTuneOk { channel_max: 0, frame_max, heartbeat: 0 })
+    }
+
+    /// The outcome, and the methods that the client is sent.
+    fn run(fixture: &mut Fixture, step: impl FnOnce(&mut Parties) -> Outcome) -> (Outcome, Vec<String>) {
+        let Fixture { session, pools, cx, .. } = fixture;
+        let outcome = step(&mut Parties { session, registration: &mut Registration::default(), pools, cx });
+        (outcome, names(&take_output(session.socket_mut())))
+    }
+
+    #[test]
+    fn a_login_that_no_broker_could_check_is_refused_only_at_connection_open() {
+        let (mut handshake, fixture) = (Handshake::default(), &mut Fixture::connected(settings()));
+        let all = [PROTOCOL_HEADER.to_vec(), frame(0, START_OK), tune_ok(0), frame(0, OPEN)].concat();
+        assert_eq!(run(fixture, |with| handshake.receive(&all, with)), (Outcome::Pending, vec![]));
+        fixture.cx.now += fixture.cx.settings.pool.connect_timeout / 2;
+        assert_eq!(run(fixture, |with| handshake.advance(with)), (Outcome::Pending, vec!["connection.start".into()]));
+        let reason = CloseReason::general(code::CONNECTION_FORCED, "no broker");
+        assert!(handshake.postpone_refusal(&reason));
+        let refused = (Outcome::Refused(reason), vec!["connection.tune".into()]);
+        assert_eq!(run(fixture, |with| handshake.advance(with)), refused);
+    }
+
+    #[test]
+    fn a_mistake_gets_its_own_code() {
+        for (step, bytes, code) in [
+            (Step::StartOk, frame(0, OPEN), code::COMMAND_INVALID),
+            (Step::StartOk, frame(1, START_OK), code::UNEXPECTED_FRAME),
+            (Step::StartOk, b"GET / HTTP/1.1".to_vec(), code::FRAME_ERROR),
+            (Step::TuneOk, tune_ok(MIN_FRAME_MAX - 1), code::NOT_ALLOWED),
+        ] {
+            let mut handshake = Handshake { step, ..Handshake::default() };
+            let (outcome, _) = run(&mut Fixture::connected(settings()), |with| handshake.receive(&bytes, with));
+            assert!(matches!(&outcome, Outcome::Refused(reason) if reason.reply.code == code), "{outcome:?}");
+        }
+    }
+
+    #[test]
+    fn a_password_may_hold_the_separator() {
+        assert_eq!(credentials(b"PLAIN", b"\0user\0pass\0word"), Ok((&b"user"[..], &b"pass\0word"[..])));
+        assert_eq!(credentials(b"PLAIN", b"\0user").unwrap_err().reply.code, code::SYNTAX_ERROR);
+    }
+}

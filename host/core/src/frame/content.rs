@@ -2,9 +2,9 @@
 
 use bytes::{BufMut, BytesMut};
 
+use super::framing::{Frame, PREFIX_LEN, Parsed};
 use super::table::Table;
 use super::wire::{Malformed, Reader, put_long, put_short};
-use super::{Frame, PREFIX_LEN, Parsed};
 
 const BASIC_CLASS_AND_NO_WEIGHT: [u8; 4] = [0, 60, 0, 0];
 

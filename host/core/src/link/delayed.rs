@@ -65,3 +65,20 @@ impl Delayed {
         self.frames.iter().map(DelayedFrame::weight).sum()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::with_publish;
+
+    #[test]
+    fn a_message_that_is_delayed_again_stays_ahead_of_what_came_after_it() {
+        let (mut delayed, mut usage) = (Delayed::default(), Usage::default());
+        delayed.push(DelayedFrame::Method(vec![0; 4]), &mut usage);
+        delayed.push(DelayedFrame::Filtered(with_publish(|content| content.into_owned())), &mut usage);
+        assert!(matches!(delayed.pop(&mut usage), Some(DelayedFrame::Filtered(_))));
+        assert!(usage.delayed() > 0);
+        delayed.clear(&mut usage);
+        assert_eq!((usage.delayed(), delayed.is_empty()), (0, true));
+    }
+}

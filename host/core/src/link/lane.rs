@@ -338,3 +338,60 @@ impl Lane {
         self.state = LaneState::Ended;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rabbitmq::FENCE;
+    use crate::testing::{declare, id, ms};
+
+    fn open() -> Lane {
+        let mut lane = Lane::new(id(1), 1);
+        lane.pending.take_answer(MethodId::CHANNEL_OPEN_OK, ms(0));
+        lane
+    }
+
+    fn step(lane: &mut Lane, now: u64) -> CloseStep {
+        lane.advance_close(CloseFacts::default(), ms(now))
+    }
+
+    #[test]
+    fn it_is_closed_once_and_takes_nothing_after_that() {
+        let mut lane = open();
+        assert!(lane.start_close(Vec::new(), false, ms(0)) && !lane.start_close(Vec::new(), false, ms(0)));
+        assert_eq!([step(&mut lane, 0), step(&mut lane, 0)], [CloseStep::SendClose, CloseStep::WaitForBroker]);
+        assert!(!lane.note_request(&FENCE, Requester::Lane) && !lane.note_settlement(ms(0)));
+    }
+
+    #[test]
+    fn a_close_waits_for_the_answer_to_a_request() {
+        let mut lane = open();
+        lane.note_request(&declare("q", 0), Requester::Client);
+        lane.start_close(Vec::new(), false, ms(0));
+        assert_eq!(
+            [1, 30_000].map(|now| step(&mut lane, now)),
+            [CloseStep::WaitUntil(ms(30_000)), CloseStep::SendClose]
+        );
+    }
+
+    #[test]
+    fn after_a_burst_it_lingers_and_its_owner_waits_only_for_a_requeue() {
+        for (holds_deliveries, lingers) in
+            [(true, CloseStep::WaitUntil(ms(250))), (false, CloseStep::LingerAlone(ms(1000)))]
+        {
+            let mut lane = open();
+            (0..=UNBUFFERED_SETTLEMENTS).for_each(|_| assert!(lane.note_settlement(ms(0))));
+            lane.start_close(vec![Name::default()], holds_deliveries, ms(0));
+            assert_eq!(step(&mut lane, 0), CloseStep::Flush(vec![Name::default()], ANSWER_TIMEOUT));
+            assert_eq!([0, 1000].map(|now| step(&mut lane, now)), [lingers, CloseStep::SendClose]);
+        }
+    }
+
+    #[test]
+    fn a_crossed_close_is_not_given_up_while_the_broker_does_not_read() {
+        let mut lane = open();
+        let (until, blocked) = (lane.cross(ms(0)), CloseFacts { link_is_blocked: true, ..CloseFacts::default() });
+        assert_eq!(lane.advance_close(blocked, until), CloseStep::WaitUntil(until + FLUSH_TIME));
+        assert_eq!(lane.advance_close(CloseFacts::default(), until), CloseStep::Finish);
+    }
+}

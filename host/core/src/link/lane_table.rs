@@ -89,3 +89,33 @@ impl LaneTable {
         self.used -= 1;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{id, ms};
+
+    #[test]
+    fn the_number_that_has_been_free_longest_is_used_first() {
+        let mut table = LaneTable::default();
+        let add = |table: &mut LaneTable| {
+            let number = table.add_spare(id(1));
+            table.take_spare(false);
+            number
+        };
+        assert_eq!([(); 3].map(|()| add(&mut table)), [1, 2, 3]);
+        [2, 1].into_iter().for_each(|number| table.remove(number));
+        assert_eq!((table.used(), table.get(0), table.get(2)), (1, None, None));
+        assert_eq!([(); 3].map(|()| add(&mut table)), [2, 1, 4]);
+    }
+
+    #[test]
+    fn two_closes_in_a_row_call_for_one_spare() {
+        let mut table = LaneTable::default();
+        assert_eq!([1000, 1250, 1499].map(|now| table.note_close(ms(now))), [false, false, true]);
+        let number = table.add_spare(id(1));
+        assert!(!table.note_close(ms(1500)) && table.used() == 0);
+        table.remove(number);
+        assert_eq!((table.spare(), table.used()), (None, 0));
+    }
+}

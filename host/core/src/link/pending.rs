@@ -179,3 +179,45 @@ impl Pending {
         self.sent.count > 1 && (self.unfenced() > 0 || now < flushed_at)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::ms;
+
+    #[test]
+    fn an_answer_fences_only_what_was_sent_before_its_request() {
+        let mut pending = Pending::default();
+        pending.note_publish(0, true, ms(0));
+        pending.expect(MethodId::CHANNEL_FLOW_OK, Requester::Lane);
+        assert!(!pending.needs_fence());
+        pending.note_publish(0, false, ms(0));
+        pending.expect(MethodId::BASIC_GET_OK, Requester::Replay);
+        pending.take_answer(MethodId::CHANNEL_FLOW_OK, ms(1));
+        assert!(pending.unfenced() == 1 && pending.may_have_provoked_error());
+        assert_eq!(pending.take_answer(MethodId::BASIC_GET_EMPTY, ms(2)), Some(Requester::Replay));
+        assert!(pending.unfenced() == 0 && !pending.may_have_provoked_error());
+    }
+
+    #[test]
+    fn an_answer_that_was_overtaken_takes_no_fence_back() {
+        let mut pending = Pending::default();
+        pending.expect(MethodId::BASIC_CONSUME_OK, Requester::Client);
+        pending.note_publish(0, false, ms(0));
+        pending.expect(MethodId::CHANNEL_FLOW_OK, Requester::Lane);
+        let answers = [MethodId::CHANNEL_FLOW_OK, MethodId::BASIC_CONSUME_OK, MethodId::BASIC_CONSUME_OK];
+        let requesters = answers.map(|answer| pending.take_answer(answer, ms(1)));
+        assert_eq!((requesters, pending.unfenced()), ([Some(Requester::Lane), Some(Requester::Client), None], 0));
+    }
+
+    #[test]
+    fn a_burst_that_the_broker_handled_late_is_still_recent() {
+        let mut pending = Pending::default();
+        pending.note_publish(0, false, ms(0));
+        assert!(!pending.has_recent_burst(ms(0)));
+        pending.note_publish(0, false, ms(0));
+        pending.expect(MethodId::CHANNEL_FLOW_OK, Requester::Lane);
+        pending.take_answer(MethodId::CHANNEL_FLOW_OK, ms(9000));
+        assert_eq!([9249, 9250].map(|now| pending.has_recent_burst(ms(now))), [true, false]);
+    }
+}

@@ -135,3 +135,38 @@ impl Dialer {
         upstream.is_down() && now >= health.retry_at.max(health.after_failure(gap))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::ms;
+
+    fn upstreams() -> [Arc<Upstream>; 2] {
+        ["a", "b"].map(|name| Arc::new(Upstream::new(name.into(), true)))
+    }
+
+    #[test]
+    fn dials_go_to_the_least_used_upstream_unless_a_plugin_prefers_one_that_is_up() {
+        let (mut dialer, mut backoff, all) = (Dialer::default(), Backoff::default(), upstreams());
+        let choice = |dialer: &Dialer, backoff: &Backoff| dialer.healthiest(&all, backoff, ms(0)).unwrap().name.clone();
+        dialer.note_dial(&all[0]);
+        assert_eq!(choice(&dialer, &backoff), "b");
+        backoff.prefer(Some("a".into()));
+        assert_eq!(choice(&dialer, &backoff), "a");
+        dialer.note_failure(&all[0], ms(0));
+        assert_eq!(choice(&dialer, &backoff), "b");
+    }
+
+    #[test]
+    fn a_failed_upstream_gets_one_probe_at_a_time_and_sooner_for_a_client_that_is_not_held() {
+        let (mut dialer, [upstream, _]) = (Dialer::default(), upstreams());
+        dialer.note_failure(&upstream, ms(0));
+        let claim = |is_urgent, now| {
+            dialer.claim_probe(std::slice::from_ref(&upstream), &Backoff::default(), is_urgent, ms(now)).map(drop)
+        };
+        assert_eq!([claim(true, 50), claim(false, 450)], [Err(ms(100)), Err(ms(500))]);
+        assert_eq!([claim(true, 100), claim(true, 100)], [Ok(()), Err(ms(100) + POLL)]);
+        upstream.end_probe();
+        assert_eq!(claim(false, 500), Ok(()));
+    }
+}

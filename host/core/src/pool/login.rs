@@ -42,3 +42,20 @@ impl Hash for PoolKey {
         self.0.hash(state);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn logins_whose_parts_join_to_the_same_bytes_have_different_keys() {
+        let key = |user: &str, password: &str, vhost: Option<&str>| {
+            let (user, password, vhost) = (user.into(), password.into(), vhost.map(Vec::from));
+            PoolKey::of(&Login { group: "g".into(), vhost, user, password }, 0)
+        };
+        assert!(key("ab", "c", None) == key("ab", "c", None));
+        for other in [key("a", "bc", None), key("ab", "c", Some("")), key("ab", "", Some("c"))] {
+            assert!(other != key("ab", "c", None));
+        }
+    }
+}

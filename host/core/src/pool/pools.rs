@@ -675,3 +675,56 @@ fn dial_later(pool: PoolId, at: Time, cx: &mut Context) -> Dial {
 fn is_among(link: &Link, upstreams: &[Arc<Upstream>]) -> bool {
     upstreams.iter().any(|upstream| Arc::ptr_eq(upstream, link.upstream()))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::session::LinkClass;
+    use crate::testing::{Fixture, ms, settings};
+
+    #[test]
+    fn the_end_of_a_link_is_reported_once_and_by_how_far_it_had_come() {
+        let mut fixture = Fixture::with_links(0, settings());
+        let (open, dialling, cause) = (fixture.open_link(), fixture.dial(), Cause::Silent);
+        let Fixture { pools, session, cx, .. } = &mut fixture;
+        let endings = [open, open, dialling].map(|link| pools.end_link(link, &cause, session, cx));
+        assert_eq!(endings, [Some(Ending::Lost(Cause::Silent)), None, Some(Ending::Unreachable)]);
+        assert_eq!((cx.shared.links.load(Relaxed), cx.metrics().links.get()), (0, 0));
+    }
+
+    #[test]
+    fn at_the_limit_an_idle_link_makes_way_and_one_in_use_does_not() {
+        let mut settings = settings();
+        settings.limits.links = 1;
+        let mut fixture = Fixture::with_links(0, settings);
+        let (idle, used, id) = (fixture.open_link(), fixture.open_link(), fixture.pool());
+        assert_eq!(fixture.links()[idle].state(), LinkState::Closing);
+        let env = fixture.env();
+        assert_eq!(env.pool.acquire_shared(LinkClass::Publishers, env.session, env.links, env.cx), Some(used));
+        let dial = fixture.pools.dial(id, None, &mut fixture.session, &mut fixture.cx);
+        assert!(matches!(dial, Dial::Impossible(Cause::Closed(reply)) if reply.text.contains("limits.links")));
+    }
+
+    #[test]
+    fn the_last_idle_link_stays_while_the_pool_has_clients() {
+        let mut fixture = Fixture::with_links(0, settings());
+        let links = [fixture.open_link(), fixture.open_link()];
+        links.into_iter().for_each(|link| fixture.pools.idle_timed_out(link, &mut fixture.session, &mut fixture.cx));
+        assert_eq!(links.map(|link| fixture.links()[link].state()), [LinkState::Closing, LinkState::Open]);
+        assert_eq!([60_000, 60_001].map(|now| fixture.pools[fixture.pool()].admits(ms(now))), [true, false]);
+    }
+
+    #[test]
+    fn an_alarm_lasts_until_the_last_link_is_unblocked() {
+        let mut fixture = Fixture::with_links(0, settings());
+        let (links, id) = ([fixture.open_link(), fixture.open_link()], fixture.pool());
+        let Fixture { pools, session, cx, .. } = &mut fixture;
+        assert!(links.into_iter().all(|link| pools.block(link, b"memory", session, cx)));
+        pools[id].alarm_mut().wait(session, cx);
+        let still_blocked = links.map(|link| {
+            pools.unblock(link, session, cx);
+            session.flow().is_blocked()
+        });
+        assert_eq!(still_blocked, [true, false]);
+    }
+}

@@ -100,3 +100,29 @@ pub fn is_unquotable<const N: usize>(client: &ClientInfo, parts: [&[u8]; N]) -> 
 fn is_text(bytes: &[u8]) -> bool {
     bytes.is_ascii() || str::from_utf8(bytes).is_ok()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::frame::TableBuilder;
+
+    fn hazard(exchange: &str, routing_key: &str, properties: Properties) -> Option<Hazard> {
+        let publish = Publish { exchange: exchange.as_bytes(), routing_key: routing_key.as_bytes(), flags: 0 };
+        of_publish(&ClientInfo::default(), publish, &properties.to_vec())
+    }
+
+    #[test]
+    fn a_reply_address_counts_only_where_it_names_a_queue() {
+        let (address, plain) = ("amq.rabbitmq.reply-to.x", Properties::default());
+        let copy = TableBuilder::default().with("BCC", Value::Text(address.as_bytes()));
+        assert_eq!(hazard("", address, plain), Some(Hazard::ReplyTo));
+        assert_eq!(hazard("", "q", Properties { headers: Some(copy.table()), ..plain }), Some(Hazard::ReplyTo));
+        assert_eq!(hazard("events", address, plain), None);
+    }
+
+    #[test]
+    fn text_is_unquotable_only_if_both_long_and_not_ascii() {
+        let keys = ["é".repeat(75), "é".repeat(76), "e".repeat(255)];
+        assert_eq!(keys.map(|key| hazard("", &key, Properties::default())), [None, Some(Hazard::Unusual), None]);
+    }
+}

@@ -35,3 +35,23 @@ impl Qos {
         Self { global: if self.global > 0 { current.global } else { 0 }, ..self }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_requests_for_a_change_bring_a_broker_to_the_same_limits() {
+        let all =
+            [(0, 0), (1, 0), (2, 0), (0, 1), (1, 1), (1, 2)].map(|(per_consumer, global)| Qos { per_consumer, global });
+        for (from, to) in all.into_iter().flat_map(|from| all.map(|to| (from, to))) {
+            let (mut ours, mut brokers) = (from, from);
+            for request in ours.change_to(to).into_iter().flatten() {
+                let Method::BasicQos { prefetch, flags, .. } = request else { panic!("not a qos") };
+                assert!(from != to && (prefetch, flags) != (0, 1), "{from:?} to {to:?} sends {request:?}");
+                brokers.apply(prefetch, flags == 1);
+            }
+            assert_eq!((ours, brokers), (to, to));
+        }
+    }
+}

@@ -67,3 +67,25 @@ impl<'a> Impact<'a> {
         CloseReason::general(code::CONNECTION_FORCED, format_args!("cannot reach {place}: {}", self.cause))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::id;
+
+    #[test]
+    fn a_client_with_a_lane_on_the_link_is_never_merely_in_doubt() {
+        let mut impact = Impact::new("broker", &Cause::Silent);
+        impact.add(id(1)).unacked = 3;
+        [1, 2].into_iter().for_each(|client| impact.add_in_doubt(id(client)));
+        let seen = impact.exposures().map(|(client, exposure)| (impact.is_certain(client), exposure.unacked));
+        assert!(seen.eq([(true, 3), (false, 0)]));
+    }
+
+    #[test]
+    fn clients_hear_a_320_whatever_ended_the_link() {
+        let reason = |code| Impact::new("broker", &Cause::Closed(Reply::new(code, "why"))).reason();
+        assert_eq!(reason(320), Reply::new(320, "why"));
+        assert_eq!(reason(541), Reply::new(320, "CONNECTION_FORCED - lost the broker broker: why"));
+    }
+}

@@ -116,3 +116,55 @@ impl Replay {
         self.steps.pop_front().map_or(Refusal::GoOn, Refusal::GiveUp)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{id, ms};
+
+    fn exchange(name: &str) -> Step {
+        Step::Declare(Entry::Exchange(name.as_bytes().into()))
+    }
+
+    fn refuse(replay: &mut Replay, code: u16, now: u64) -> Refusal {
+        replay.sent_on(id(1));
+        let refusal = replay.refused(&Reply::new(code, "no exchange"), None, ms(now), ms(100_000));
+        replay.forget_lane(id(1));
+        refusal
+    }
+
+    #[test]
+    fn one_step_is_in_flight_and_is_sent_again_if_its_lane_ends() {
+        let mut replay = Replay::for_recovery([exchange("gone"), exchange("a")].into(), ms(5));
+        assert_eq!(replay.next_request(|step| (*step == exchange("a")).then(|| vec![1])), Some(vec![1]));
+        replay.sent_on(id(1));
+        replay.forget_lane(id(2));
+        assert_eq!(replay.ready_at(), None);
+        replay.forget_lane(id(1));
+        assert_eq!((replay.ready_at(), replay.answered()), (Some(ms(5)), Some(exchange("a"))));
+        assert_eq!(replay.next_request(|_| Some(vec![1])), None);
+    }
+
+    #[test]
+    fn a_step_is_given_up_in_time_and_the_next_does_not_wait_again() {
+        let mut replay = Replay::for_recovery([exchange("a"), exchange("b")].into(), ms(0));
+        assert_eq!((refuse(&mut replay, 404, 0), replay.ready_at()), (Refusal::StartOver, Some(ms(25))));
+        assert_eq!((refuse(&mut replay, 404, 1999), replay.ready_at()), (Refusal::StartOver, Some(ms(2499))));
+        assert_eq!(refuse(&mut replay, 404, 2000), Refusal::GiveUp(exchange("a")));
+        assert_eq!(refuse(&mut replay, 404, 2001), Refusal::GiveUp(exchange("b")));
+    }
+
+    #[test]
+    fn a_lock_is_waited_out_until_the_recovery_is_short_of_time() {
+        let mut replay = Replay::for_recovery([exchange("a")].into(), ms(0));
+        assert_eq!([60_000, 98_999].map(|now| refuse(&mut replay, 405, now)), [Refusal::StartOver, Refusal::StartOver]);
+        assert_eq!(refuse(&mut replay, 405, 99_000), Refusal::GiveUp(exchange("a")));
+    }
+
+    #[test]
+    fn outside_a_recovery_each_step_is_tried_once() {
+        let mut replay = Replay::default();
+        (0..2).for_each(|_| replay.add(exchange("a")));
+        assert_eq!((refuse(&mut replay, 405, 0), replay.answered()), (Refusal::GoOn, None));
+    }
+}

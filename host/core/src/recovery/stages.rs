@@ -165,3 +165,66 @@ impl Drop for Recovery {
         self.shared.metrics.held_clients.dec();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{ms, shared};
+
+    const UP: Situation = Situation { can_dial: true, is_replaying: false, has_publishes: false };
+
+    fn held(needs_replay: bool, shared: &Arc<Shared>) -> Recovery {
+        let mut recovery = Recovery::new(Reply::new(320, "lost"), ms(0), ms(60_000), shared.clone());
+        recovery.restart(needs_replay, true, true);
+        recovery
+    }
+
+    #[test]
+    fn channels_wait_for_the_broker_and_then_for_the_journal() {
+        let mut recovery = held(true, &shared());
+        for (situation, next) in [
+            (Situation::default(), Next::WaitForBroker),
+            (UP, Next::StartReplay),
+            (Situation { is_replaying: true, ..UP }, Next::WaitForReplay),
+            (UP, Next::WakeChannels),
+        ] {
+            assert!(recovery.is_rebuilding());
+            assert_eq!(recovery.advance(situation, ms(1)), next);
+        }
+        assert_eq!((recovery.is_rebuilding(), recovery.advance(UP, ms(1))), (false, Next::Finish));
+    }
+
+    #[test]
+    fn a_second_loss_keeps_the_first_deadline_and_a_replay_that_was_due() {
+        let mut recovery = held(true, &shared());
+        recovery.restart(false, true, true);
+        assert_eq!(recovery.advance(UP, ms(59_999)), Next::StartReplay);
+        assert_eq!(recovery.advance(UP, ms(60_000)), Next::GiveUp(Reply::new(320, "lost")));
+    }
+
+    #[test]
+    fn publishes_wait_briefly_for_other_clients_journals() {
+        let (shared, publishing) = (shared(), Situation { has_publishes: true, ..UP });
+        let other = held(true, &shared);
+        let [mut patient, mut overdue, mut idle] = [(); 3].map(|()| held(false, &shared));
+        for recovery in [&mut patient, &mut overdue, &mut idle] {
+            assert_eq!(recovery.advance(UP, ms(0)), Next::Continue);
+            assert_eq!(recovery.advance(publishing, ms(0)), Next::WaitUntil(TOPOLOGY_POLL));
+        }
+        assert_eq!(idle.advance(UP, ms(1)), Next::WakeChannels);
+        assert_eq!(overdue.advance(publishing, TOPOLOGY_WAIT), Next::WakeChannels);
+        drop(other);
+        assert_eq!(patient.advance(publishing, ms(1)), Next::WakeChannels);
+        assert_eq!(shared.metrics.held_clients.get(), 3);
+    }
+
+    #[test]
+    fn the_policy_hears_only_of_a_recovery_that_it_asked_for() {
+        let (mut recovery, client) = (Recovery::new(Reply::new(404, ""), ms(1), ms(9), shared()), Arc::default());
+        recovery.restart(true, false, false);
+        recovery.note_lost_consumer();
+        assert!(recovery.report(&client, 0, ms(5)).is_none());
+        recovery.restart(true, false, true);
+        assert_eq!(recovery.report(&client, 0, ms(5)).map(|it| (it.pause, it.consumers_lost)), Some((ms(4), 1)));
+    }
+}

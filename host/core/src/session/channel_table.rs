@@ -71,3 +71,19 @@ impl ChannelTable {
         self.lasting_pins
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::id;
+
+    #[test]
+    fn it_keeps_order_and_remembers_what_was_open() {
+        let mut table = ChannelTable::with_max(3);
+        [u16::MAX, 1, 64].into_iter().for_each(|number| table.insert(number, id(number.into())));
+        assert!(table.is_full() && table.iter().eq([id(1), id(64), id(65_535)]));
+        table.remove(64, false);
+        assert_eq!((table.get(1), table.get(64), table.is_full()), (Some(id(1)), None, false));
+        assert_eq!([64, 63, 65, u16::MAX].map(|number| table.was_ever_open(number)), [true, false, false, true]);
+    }
+}

@@ -87,3 +87,33 @@ impl Flow {
         now.saturating_sub(start.max(self.resumed_at))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::ms;
+
+    #[test]
+    fn blocked_and_unblocked_alternate_and_an_alarm_must_end_first() {
+        let mut flow = Flow::new(ms(0));
+        assert_eq!([flow.unblock(), flow.block(), flow.block()], [false, true, false]);
+        flow.await_alarm_end();
+        assert!(!flow.unblock());
+        flow.alarm_ended();
+        assert_eq!([flow.unblock(), flow.unblock()], [true, false]);
+    }
+
+    #[test]
+    fn the_longer_throttle_counts_and_runs_out_once() {
+        let mut flow = Flow::new(ms(0));
+        [9, 3].into_iter().for_each(|until| flow.throttle(ms(until)));
+        assert_eq!([3, 9, 10].map(|now| flow.expire_throttle(ms(now))), [false, true, false]);
+    }
+
+    #[test]
+    fn time_that_the_proxy_took_is_not_the_clients() {
+        let mut flow = Flow::new(ms(0));
+        flow.note_resumed(ms(70));
+        assert_eq!([10, 80].map(|start| flow.own_time_since(ms(start), ms(100))), [ms(30), ms(20)]);
+    }
+}

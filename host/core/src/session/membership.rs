@@ -97,3 +97,23 @@ impl Membership {
         self.failed_dials
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{id, ms};
+
+    #[test]
+    fn overlapping_waits_count_as_one() {
+        let mut membership = Membership::default();
+        membership.start_waiting(Wait::Private, ms(1));
+        membership.note_failed_dial();
+        membership.start_waiting(Wait::Shared, ms(2));
+        assert_eq!((membership.waiting_since(), membership.note_failed_dial()), (ms(1), 2));
+        membership.take_private_link(id(1));
+        membership.stop_waiting(Wait::Shared);
+        assert!(!membership.is_waiting());
+        membership.start_waiting(Wait::Shared, ms(3));
+        assert_eq!((membership.waiting_since(), membership.note_failed_dial()), (ms(3), 1));
+    }
+}

@@ -103,3 +103,45 @@ impl Lifecycle {
         before.has_live_channels() && !phase.has_live_channels()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::ms;
+
+    fn open() -> Lifecycle {
+        let mut lifecycle = Lifecycle::new(ms(10));
+        lifecycle.open();
+        lifecycle
+    }
+
+    #[test]
+    fn channels_end_once_and_outlast_a_close_for_a_shutdown() {
+        let mut lifecycle = open();
+        lifecycle.drain(ms(5));
+        let phases = [Phase::ClosedByShutdown, Phase::ClosedByProxy, Phase::Done];
+        assert_eq!(phases.map(|phase| lifecycle.close(phase, ms(0))), [false, true, false]);
+        assert!(!Lifecycle::new(ms(10)).close(Phase::ClosedByProxy, ms(0)));
+    }
+
+    #[test]
+    fn only_a_client_that_waits_for_the_broker_has_no_deadline() {
+        for (phase, deadline) in
+            [(Phase::ClosedByClient, Time::MAX), (Phase::ClosedByProxy, ms(2001)), (Phase::Done, ms(5001))]
+        {
+            let mut lifecycle = open();
+            lifecycle.close(phase, ms(1));
+            assert_eq!(lifecycle.deadline(), deadline, "{phase:?}");
+        }
+    }
+
+    #[test]
+    fn a_handshake_gets_more_time_only_after_waiting_for_the_broker() {
+        let mut lifecycle = Lifecycle::new(ms(10));
+        lifecycle.resume_deadline(ms(20));
+        assert_eq!(lifecycle.deadline(), ms(10));
+        lifecycle.suspend_deadline();
+        lifecycle.resume_deadline(ms(20));
+        assert_eq!(lifecycle.deadline(), ms(20));
+    }
+}

@@ -76,3 +76,43 @@ impl Secret {
         is_first
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn updated() -> Secret {
+        let mut secret = Secret::default();
+        secret.update(b"one", b"").unwrap();
+        secret
+    }
+
+    #[test]
+    fn answers_wait_until_the_broker_has_the_newest_value() {
+        let mut secret = updated();
+        assert!(secret.take_request().is_some());
+        secret.update(b"two", b"").unwrap();
+        assert!(secret.take_request().is_none());
+        assert_eq!(secret.accepted(), 0);
+        assert_eq!(secret.take_request(), Some(Method::UpdateSecret { secret: b"two", reason: b"" }));
+        assert_eq!((secret.accepted(), secret.is_settled()), (2, true));
+        secret.link_lost();
+        assert_eq!((secret.take_request().is_some(), secret.accepted()), (true, 0));
+    }
+
+    #[test]
+    fn a_refused_dial_tries_the_other_password_once() {
+        let mut secret = updated();
+        assert_eq!(secret.password(), Some(&b"one"[..]));
+        assert!(secret.try_other_password() && !secret.try_other_password());
+        assert_eq!(secret.password(), None);
+        secret.dial_succeeded();
+        assert!(secret.try_other_password() && secret.password().is_some());
+    }
+
+    #[test]
+    fn unanswered_updates_are_bounded() {
+        let mut secret = Secret::default();
+        assert_eq!((0..1000).take_while(|_| secret.update(b"", b"").is_ok()).count(), MOST_UNANSWERED as usize);
+    }
+}

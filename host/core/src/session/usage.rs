@@ -82,3 +82,32 @@ impl Usage {
             && (self.backlog == 0 || used() <= limits.buffer_total / 2)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const fn small(limits: Limits) -> Limits {
+        Limits { buffer_per_client: 100, buffer_total: 1000, ..limits }
+    }
+
+    #[test]
+    fn a_client_with_commands_waiting_is_the_first_not_to_be_read() {
+        let (mut usage, limits) = (Usage::default(), small(Limits::default()));
+        assert!(usage.has_room(&limits, || 999));
+        usage.add_backlog(100, true);
+        assert!(usage.has_room(&limits, || 500) && !usage.has_room(&limits, || 501));
+        usage.add_backlog(1, true);
+        assert!(!usage.has_room(&limits, || 0));
+    }
+
+    #[test]
+    fn unread_replies_never_exceed_the_output_that_is_left() {
+        let (mut usage, limits) = (Usage::default(), small(Limits::default()));
+        usage.add_reply(500);
+        usage.sent(10, 490);
+        assert!(usage.has_too_many_replies(&limits));
+        usage.sent(0, 100);
+        assert!(!usage.has_too_many_replies(&limits));
+    }
+}

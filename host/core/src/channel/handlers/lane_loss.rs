@@ -84,7 +84,8 @@ pub fn pin_with_consumers(channel: &mut Channel, pin: Pin, env: &mut Env) {
     channel.placement.add_pin(pin, env);
     if let Some(lane) = channel.placement.consumer_lane().filter(|_| !channel.closing.is_released()) {
         lose(channel, lane, false, env);
-        env.links.close_lane(lane, env.cx);
+        // What it holds comes back only with its close, so that is not put off for long.
+        env.links.close_consuming_lane(lane, Vec::new(), true, env.cx);
     }
 }
 

@@ -1,6 +1,9 @@
 //! The topology that a client declared and a broker would forget, kept so it can be declared again.
 //! Names are the client's own; `broker_name` gives a server-named queue's current one.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use crate::frame::{Method, Table, flag};

@@ -2,8 +2,6 @@
 
 use amqplug_core::frame::*;
 
-
-
 const DEPTH: u32 = 64;
 
 /// The input as a stream of frames, and as one method.

@@ -8,8 +8,6 @@ use amqplug_core::frame::{Frame, Kind, Method, PROTOCOL_HEADER, Table};
 use amqplug_core::policy::{CloseEvent, CloseVerdict, DialPlan, Loss, RecoveryPlan};
 use amqplug_core::*;
 
-
-
 /// Keeps clients through lost links and repeated closes, so that more of the input counts.
 struct Forgiving;
 

@@ -25,6 +25,8 @@ PATIENT = plugin("reconnect", give_up_after="4m")
 def begin_outage(proxy: Proxy, relay: Relay) -> None:
     relay.refuse()
     relay.cut()
+    # The proxy finds the losses one by one, and until the last it would still use a dead link.
+    proxy.wait_for_metric("amqplug_links", 0)
     eventually(lambda: proxy.metric("amqplug_held_clients"), "a client to be held")
 
 

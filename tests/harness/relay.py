@@ -173,6 +173,7 @@ class Relay:
         self.triggered: Link | None = None
         self._trigger: tuple[str, str, Callable[[Link], None]] | None = None
         self._listener: socket.socket | None = None
+        self._server: threading.Thread
         self.accept()
 
     @property
@@ -218,7 +219,11 @@ class Relay:
             self.triggered = link
 
     def cut(self) -> None:
-        for link in list(self.links):
+        """All links die at once, though the proxy may find their resets in any order."""
+        links = list(self.links)
+        for link in links:
+            link.open, link.silent = False, True
+        for link in links:
             link.cut()
 
     def silence(self) -> None:
@@ -232,12 +237,15 @@ class Relay:
         listener, self._listener = self._listener, None
         if listener:
             listener.shutdown(socket.SHUT_RDWR)
+            # A connection that was just accepted must be in `links`, or a `cut` would miss it.
+            self._server.join()
             listener.close()
 
     def accept(self) -> None:
         if not self._listener:
             self._listener = socket.create_server(("127.0.0.1", self.port), backlog=512)
-            threading.Thread(target=self._serve, args=(self._listener,), daemon=True).start()
+            self._server = threading.Thread(target=self._serve, args=(self._listener,), daemon=True)
+            self._server.start()
 
     def resume(self) -> None:
         """Undoes `hold` and `refuse`, and `silence` for new links."""

@@ -36,6 +36,7 @@ def test_without_the_plugin_clients_get_the_brokers_close(start_proxy, node, que
     node.close_connections(user["user"], "maintenance")
     closed = channel.client.expect_closed()
     assert closed.code == 320 and "maintenance" in closed.text
+    proxy.wait_for_metric("amqplug_links", 0)
     receives(consumer(proxy, queue, **user), node, queue)
 
 
@@ -89,7 +90,8 @@ def test_backoff_grows_from_its_minimum_to_its_maximum_with_jitter(start_proxy, 
 
 
 def test_backoff_min_spaces_the_dials(start_proxy, relay, queue):
-    consumer(start_proxy(plugin("reconnect", backoff_min="2s", backoff_max="2s")), queue)
+    # No prefetch, so one link: a client that falls back on a second, dead one keeps a failed dial from the plugin.
+    start_proxy(plugin("reconnect", backoff_min="2s", backoff_max="2s")).connect().channel().consume(queue)
     times = fail_dials(relay)
     relay.cut()
     eventually(lambda: len(times) >= 2, "two dials")
@@ -117,6 +119,22 @@ def test_a_refused_login_is_not_retried_and_delays_no_other(proxy, relay, node, 
         node.change_password(user["user"], "changed")
     assert "ACCESS_REFUSED" in refused.client.expect_closed().text
     receives(other, node, queue)
+    stays(lambda: len(relay.received("connection.close", reply_code=403)) == 1, "one refusal")
+
+
+def test_a_login_is_tried_once_though_its_links_were_lost_one_by_one(start_proxy, relay, node, queue, user):
+    proxy = start_proxy('[pool]\nconnect_timeout = "10m"\n', workers=1)
+    # With three, one has asked for a new private link before the last loss is found, whatever the order.
+    channels = [consumer(proxy, queue, **user) for _ in range(3)]
+    begin_outage(proxy, relay)
+    node.change_password(user["user"], "changed")
+    known = len(relay.links)
+    relay.before(TO_BROKER, "connection.start-ok", Link.hold)
+    relay.resume()
+    login = eventually(lambda: relay.triggered, "a login")
+    stays(lambda: len(relay.links) == known + 1, "one dial while the broker checks the login")
+    login.resume()
+    assert all("ACCESS_REFUSED" in channel.client.expect_closed().text for channel in channels)
     stays(lambda: len(relay.received("connection.close", reply_code=403)) == 1, "one refusal")
 
 

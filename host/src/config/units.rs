@@ -1,5 +1,9 @@
 //! Durations and sizes as people write them.
 
+// The SDK's file, so that a plugin's settings and the proxy's are spelt alike.
+#[path = "../../templates/rust/sdk/src/settings/parse.rs"]
+mod parse;
+
 use std::fmt;
 use std::marker::PhantomData;
 use std::str::FromStr;
@@ -27,13 +31,7 @@ impl FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let trimmed = text.trim();
-        let parsed = match trimmed.parse::<f64>() {
-            Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-            // Lower case, because humantime would read "5M" as five months.
-            Err(_) => humantime::parse_duration(&trimmed.to_lowercase()).ok(),
-        };
-        match parsed {
+        match parse::duration(text) {
             Some(span) if span <= LONGEST => Ok(Self(span)),
             Some(_) => Err(format!("{text:?} is longer than ten years")),
             None => Err(format!("{text:?} is not a duration; write one like 500ms, 30s, 5m or 1h")),
@@ -45,12 +43,8 @@ impl FromStr for Size {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let plain = text.trim().to_lowercase().replace('_', "").replace("bytes", "b");
-        match plain.parse::<bytesize::ByteSize>() {
-            // The conversion saturates, so the largest value means an overflow.
-            Ok(size) if size.0 < u64::MAX && plain.starts_with(|c: char| c.is_ascii_digit()) => Ok(Self(size.0)),
-            _ => Err(format!("{text:?} is not a size; write one like 4096, 128KiB, 16MB or 1GiB")),
-        }
+        let size = parse::size(text).map(Self);
+        size.ok_or_else(|| format!("{text:?} is not a size; write one like 4096, 128KiB, 16MB or 1GiB"))
     }
 }
 
@@ -150,6 +144,10 @@ mod tests {
         for text in same {
             assert_eq!(text.parse(), Ok(Span(Duration::from_secs(90))), "{text}");
         }
+        for text in ["+90", "9e1", "90.", "9 0s", "90\u{a0}s", "0.025h", "1m 29.5s 500 milliseconds"] {
+            assert_eq!(text.parse(), Ok(Span(Duration::from_secs(90))), "{text}");
+        }
+        assert_eq!("1y 1month 1wk".parse(), Ok(Span(Duration::from_secs(34_792_416))));
         for text in ["", "-1", "soon", "5 parsecs", "1,5s", "nan", "inf", "1e30", "11years"] {
             assert!(text.parse::<Span>().is_err(), "{text}");
         }

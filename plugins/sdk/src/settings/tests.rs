@@ -88,6 +88,87 @@ fn durations_and_sizes_have_their_usual_spellings() {
 }
 
 #[test]
+fn every_unit_of_time_is_read_in_either_case() {
+    for (names, nanos) in [
+        ("ns nsec nanos", 1),
+        ("us µs usec micros", 1000),
+        ("ms msec millis millisecond milliseconds", 1_000_000),
+        ("s sec secs second seconds", 1_000_000_000),
+        ("m min mins minute minutes", 60_000_000_000),
+        ("h hr hrs hour hours", 3_600_000_000_000),
+        ("d day days", 86_400_000_000_000),
+        ("w wk wks week weeks", 604_800_000_000_000),
+        ("month months", 2_630_016_000_000_000),
+        ("y yr yrs year years", 31_557_600_000_000_000u64),
+    ] {
+        for name in names.split(' ').flat_map(|name| [name.to_owned(), name.to_ascii_uppercase()]) {
+            for (number, thousandths) in
+                [("2", 2000), (" 02 ", 2000), ("2.", 2000), ("2.0", 2000), ("1.5 ", 1500), ("0.333", 333)]
+            {
+                let span: Span = from_json(&format!(r#""{number}{name}""#)).unwrap();
+                assert_eq!(span.0.as_nanos(), u128::from(nanos) * thousandths / 1000, "{number}{name}");
+            }
+        }
+    }
+}
+
+#[test]
+fn durations_add_up_and_keep_their_fractions() {
+    for (json, nanos) in [
+        (r#""1h30m""#, 5_400_000_000_000),
+        (r#"" 1 h\t30 m ""#, 5_400_000_000_000),
+        (r#""0.5s 1.5m 1s""#, 91_500_000_000),
+        (r#""1 000 ms""#, 1_000_000_000),
+        (r#""0.33333333333333333333333s""#, 333_333_333),
+        (r#""18446744073709551615ns""#, u64::MAX),
+        (r#""5.""#, 5_000_000_000),
+        (r#"" 4.35 ""#, 4_350_000_000),
+        (r#""0""#, 0),
+        ("1e3", 1_000_000_000_000),
+        ("0.000001", 1000),
+    ] {
+        assert_eq!(from_json::<Span>(json).map(|span| span.0.as_nanos()), Ok(nanos.into()), "{json}");
+    }
+    for text in [".s", "1h .5m", "1.5", "1.-5s", "1,5s", "1.5 parsecs"].map(|text| format!(r#""1s {text}""#)) {
+        assert!(from_json::<Span>(&text).is_err(), "{text}");
+    }
+}
+
+#[test]
+fn every_unit_of_size_is_read_in_either_case() {
+    for (prefix, power) in ["k", "M", "G", "T", "P", "E"].into_iter().zip(1..) {
+        for (suffix, base) in [("", 1000u64), ("B", 1000), ("bytes", 1000), ("i", 1024), ("iB", 1024), ("iBytes", 1024)]
+        {
+            for (number, halves) in [("2", 4), (" 1_0 ", 20), ("1.5", 3), (".5", 1), ("2.", 4)] {
+                let text = format!(r#""{number}{prefix}{suffix}""#);
+                for text in [text.to_lowercase(), text.to_uppercase()] {
+                    assert_eq!(from_json(&text), Ok(Size(base.pow(power) / 2 * halves)), "{text}");
+                }
+            }
+        }
+    }
+    for json in ["512", r#""512""#, r#""+512""#, r#""512B""#, r#""5_12 bytes""#] {
+        assert_eq!(from_json(json), Ok(Size(512)), "{json}");
+    }
+}
+
+#[test]
+fn numbers_keep_their_exact_value() {
+    assert_eq!(from_json("18446744073709551615"), Ok(u64::MAX));
+    assert_eq!(from_json("-9223372036854775808"), Ok(i64::MIN));
+    assert_eq!(from_json("3"), Ok(3.0));
+    for number in [0.1, 2.638344616030823e-256, 51.248178375505404, f64::MAX] {
+        assert_eq!(from_json(&format!("{number:?}")), Ok(number));
+    }
+}
+
+#[test]
+fn a_lone_item_stands_for_a_list() {
+    assert_eq!(from_json("7"), Ok(vec![7]));
+    assert_eq!(from_json::<Example>(r#"{"rules": {"queue": "a"}}"#).unwrap().rules.len(), 1);
+}
+
+#[test]
 fn the_sdk_types_work_inside_flatten() {
     #[derive(Deserialize)]
     struct Outer {

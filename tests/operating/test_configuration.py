@@ -16,6 +16,10 @@ SAVED = {
     "plain": str.encode,
     "BOM and CRLF": lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16, big-endian": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+    "UTF-16 and a stray byte": lambda text: text.encode("utf-16") + b"\n",
+    "two BOMs": lambda text: codecs.BOM_UTF8 * 2 + text.encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
     "Latin-1": lambda text: text.encode("latin-1"),
     "no last newline": lambda text: text.rstrip().encode(),
 }
@@ -27,6 +31,21 @@ def test_however_it_was_saved(name, saved, tmp_path):
     (tmp_path / name).write_bytes(SAVED[saved](FILES[name]))
     done = run_amqplug("check", tmp_path / name)
     assert "rabbit:5672" in done.stdout and "localhost:6001" in done.stdout, done.stderr
+
+
+def test_a_value_in_another_encoding_is_refused(tmp_path):
+    (file := tmp_path / "amqplug.toml").write_bytes('[[route]]\nvhost = "Zürich"\n'.encode("latin-1"))
+    assert "line 2 is not UTF-8 text" in run_amqplug("check", file).stderr
+
+
+@pytest.mark.parametrize("spelling", ["1500 Milliseconds", "0.333h", "2.s", "900000micros", "1wk", "1e3", "1m 30s"])
+def test_the_proxy_and_its_plugins_spell_durations_alike(tmp_path, spelling):
+    (file := tmp_path / "amqplug.toml").write_text(
+        f'upstream = "amqp://a"\npool.idle_timeout = "{spelling}"\n'
+        f'[[plugin]]\nname = "reconnect"\nconfig.give_up_after = "{spelling}"\n'
+    )
+    done = run_amqplug("check", file)
+    assert done.returncode == 0, done.stderr
 
 
 def test_durations_and_sizes_in_their_usual_spellings(start_proxy):

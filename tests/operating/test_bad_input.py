@@ -115,6 +115,20 @@ def test_files(text, cause, tmp_path):
     assert cause in refusal("check", "-c", tmp_path / "bad.toml", URL)
 
 
+@pytest.mark.parametrize("word", ["banana", "colour", "password", "x"])
+def test_an_unrelated_word_gets_no_suggestion(word, tmp_path):
+    for text, listed in [
+        (f"{word} = 1", "upstream, workers"),
+        (f"[limits]\n{word} = 1", "frame_size"),
+        (f"[main]\n{word} = 1", "log_level"),
+        (f'[[plugin]]\nname = "reconnect"\nconfig.{word} = 1', "give_up_after"),
+    ]:
+        (tmp_path / "bad.toml").write_text(text)
+        message = refusal("check", "-c", tmp_path / "bad.toml", URL)
+        assert f"`{word}` (known here: " in message and listed in message and "did you mean" not in message
+    assert "did you mean" not in refusal(word) + refusal("tap", "--method", word)
+
+
 @pytest.mark.parametrize(("flag", "other"), [("-p", "-b"), ("-b", "-p")])
 def test_a_port_in_use(flag, other, folder):
     with socket.create_server(("127.0.0.1", free_port())) as taken:

@@ -84,7 +84,10 @@ fn method_or_class(text: &str) -> Result<String, String> {
     if known.iter().any(|method| is_named(method, &wanted)) {
         return Ok(wanted);
     }
-    Err(format!("no such method; did you mean {}?", crate::config::nearest(&wanted, known).unwrap_or_default()))
+    Err(match crate::config::nearest(&wanted, known) {
+        Some(guess) => format!("no such method; did you mean {guess}?"),
+        None => "no such method; give a class or a method, such as basic or basic.publish".into(),
+    })
 }
 
 fn decode(frame: &Tapped, time: &str) -> Frame {

@@ -131,9 +131,7 @@ fn refuse_stray_commands(flags: &Flags) -> Result<()> {
         if command == word {
             bail!("the command comes before its flags: `amqplug {command} ...`");
         }
-        if strsim::damerau_levenshtein(command, word) <= 2 {
-            bail!("{word:?} is neither an upstream URL nor a command; did you mean `amqplug {command}`?");
-        }
+        bail!("{word:?} is neither an upstream URL nor a command; did you mean `amqplug {command}`?");
     }
     Ok(())
 }

@@ -2,20 +2,20 @@
 
 use super::file::File;
 
-/// The known word most like `word`.
+/// The least Jaro-Winkler similarity of a suggestion. An abbreviation such as `eu` for `europe` just reaches it.
+const MIN_SIMILARITY: f64 = 0.8;
+
+/// The known word most like `word`, unless none is much like it.
 pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();
-    // A slip of the finger is likelier than a half-remembered name.
-    let slip = |known: &str| 3usize.saturating_sub(strsim::damerau_levenshtein(&word, known)) as f64;
-    let likeness = |known: &str| slip(known) + strsim::jaro_winkler(&word, known) + strsim::sorensen_dice(&word, known);
-    known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+    let scored = known.into_iter().map(|known| (strsim::jaro_winkler(&word, &known.to_lowercase()), known));
+    scored.filter(|(score, _)| *score >= MIN_SIMILARITY).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, known)| known)
 }
 
 pub(super) fn unknown(what: &str, word: &str, known: &[&str]) -> String {
-    match nearest(word, known.iter().copied()) {
-        Some(guess) => format!("unknown {what} `{word}`; did you mean `{guess}`? (known here: {})", known.join(", ")),
-        None => format!("unknown {what} `{word}`"),
-    }
+    let guess = nearest(word, known.iter().copied()).map(|guess| format!("; did you mean `{guess}`?"));
+    let list = (!known.is_empty()).then(|| format!(" (known here: {})", known.join(", ")));
+    format!("unknown {what} `{word}`{}{}", guess.unwrap_or_default(), list.unwrap_or_default())
 }
 
 /// A key that is spelt right may be in the wrong table.
@@ -26,15 +26,12 @@ fn unknown_toml_key(key: &str, known: &[&str]) -> String {
         let parsed = toml::from_str::<File>(&format!("{header}\n{key:?} = 0"));
         !parsed.is_err_and(|error| error.message().starts_with("unknown field"))
     };
-    if known.iter().any(|known| strsim::damerau_levenshtein(key, known) <= 2) {
-        return unknown("key", key, known);
-    }
-    let homes: Vec<_> = TABLES.iter().map(|table| format!("[{table}]")).filter(|header| has_key(header)).collect();
+    let tables: Vec<_> = TABLES.iter().map(|table| format!("[{table}]")).filter(|header| has_key(header)).collect();
     if has_key("") {
         format!("unknown key `{key}` here; it belongs at the top, above every table")
-    } else if !homes.is_empty() {
-        format!("unknown key `{key}` here; it belongs in {}", homes.join(" or "))
-    } else if known.contains(&"config") {
+    } else if !tables.is_empty() {
+        format!("unknown key `{key}` here; it belongs in {}", tables.join(" or "))
+    } else if known.contains(&"config") && nearest(key, known.iter().copied()).is_none() {
         unknown("key", key, known) + "; a plugin's own settings go in its `config`"
     } else {
         unknown("key", key, known)

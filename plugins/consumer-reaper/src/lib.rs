@@ -1,6 +1,6 @@
 //! Takes messages back from consumers that hold them and have stopped settling any.
 
-mod remedy;
+mod remediation;
 mod settings;
 
 use std::time::Duration;
@@ -9,7 +9,7 @@ use amqplug_sdk::settings::Span;
 use amqplug_sdk::views::{self, Consumer, ConsumerQuery, ConsumerState};
 use amqplug_sdk::{Millis, Plugin, Reply, Subscriptions, actions, metrics, warn};
 
-use crate::remedy::{Bystanders, Remedy};
+use crate::remediation::{Remediation, TransientQueues};
 use crate::settings::Settings;
 
 /// A consumer gets one action at most, so this keeps a tick within the limit on actions.
@@ -38,7 +38,7 @@ struct Reaper {
 
 #[derive(Default)]
 struct Tick {
-    bystanders: Bystanders,
+    transient: TransientQueues,
     handled: u32,
 }
 
@@ -50,8 +50,10 @@ impl Plugin for Reaper {
         if shortest_limit == 0 {
             return Err("stalled_after: must be above 0".into());
         }
-        for remedy in [Remedy::Cancel, Remedy::CloseChannel, Remedy::CloseConnection, Remedy::Log("")] {
-            metrics::count("reaped_total", &[("action", remedy.label())], 0);
+        for remediation in
+            [Remediation::Cancel, Remediation::CloseChannel, Remediation::CloseConnection, Remediation::Log("")]
+        {
+            metrics::count("reaped_total", &[("action", remediation.label())], 0);
         }
         let interval = Duration::from_millis((shortest_limit / 4).clamp(10, 5000));
         let reaper = Self { settings, shortest_limit, cursor: 0, last_sweep: Vec::new(), this_sweep: Vec::new() };
@@ -93,38 +95,38 @@ impl Reaper {
         if !is_dead || earlier.is_some_and(|handled| !handled.only_logged) {
             return earlier;
         }
-        let remedy = Remedy::choose(consumer, action, &mut tick.bystanders);
-        let only_logged = matches!(remedy, Remedy::Log(_));
+        let remediation = Remediation::choose(consumer, action, &mut tick.transient);
+        let only_logged = matches!(remediation, Remediation::Log(_));
         // One that cannot be remembered would be logged at every sweep.
         if only_logged && (earlier.is_some() || self.this_sweep.len() == MAX_REMEMBERED) {
             return earlier;
         }
         tick.handled += 1;
-        apply(remedy, consumer, tick.handled <= LINES_PER_TICK);
+        apply(remediation, consumer, tick.handled <= LINES_PER_TICK);
         Some(Handled { id: consumer.id, settled: consumer.settled, only_logged })
     }
 }
 
-fn apply(remedy: Remedy, consumer: &Consumer, log: bool) {
+fn apply(remediation: Remediation, consumer: &Consumer, log: bool) {
     let Consumer { handle, queue, unacked, stalled_for, .. } = consumer;
     let stall = format!("settled none of its {unacked} deliveries for {}", Span::from_millis(*stalled_for));
     let reason = |code, name| Reply::new(code, format!("{name} - consumer-reaper: consumer '{}' {stall}", handle.tag));
-    let (outcome, detail) = match remedy {
-        Remedy::Cancel => {
+    let (outcome, detail) = match remediation {
+        Remediation::Cancel => {
             actions::cancel_consumer(handle, &reason(406, "PRECONDITION_FAILED"));
             ("cancelling it and requeueing them", "")
         }
-        Remedy::CloseChannel => {
+        Remediation::CloseChannel => {
             actions::close_channel(handle.client, handle.channel, &reason(406, "PRECONDITION_FAILED"));
             ("closing its channel", "")
         }
-        Remedy::CloseConnection => {
+        Remediation::CloseConnection => {
             actions::close_client(handle.client, &reason(320, "CONNECTION_FORCED"));
             ("closing its connection", if consumer.not_reading { ", which has stopped reading" } else { "" })
         }
-        Remedy::Log(why) => ("leaving it alone: ", why),
+        Remediation::Log(why) => ("leaving it alone: ", why),
     };
-    metrics::count("reaped_total", &[("action", remedy.label())], 1);
+    metrics::count("reaped_total", &[("action", remediation.label())], 1);
     if log {
         let (tag, client, channel) = (&handle.tag, handle.client, handle.channel);
         warn!("consumer '{tag}' of queue '{queue}' (client {client}, channel {channel}) {stall}; {outcome}{detail}");

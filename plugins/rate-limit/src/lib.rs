@@ -81,7 +81,7 @@ impl Rule {
         self.burst.map_or(Duration::from_secs(1), |burst| burst.0)
     }
 
-    fn holder<'a>(&self, client: &'a Client) -> &'a str {
+    fn scope<'a>(&self, client: &'a Client) -> &'a str {
         let name = match self.per {
             Per::User => &client.user,
             Per::Vhost => &client.vhost,
@@ -139,7 +139,7 @@ impl RateLimit {
             for &(limit, amount) in amounts {
                 let Some(rate) = rule.rate(limit) else { continue };
                 // With the rate in the key, a changed limit does not inherit what was owed under the old one.
-                let key = format!("{index} {} {:x} {}", limit.name(), rate.to_bits(), rule.holder(client));
+                let key = format!("{index} {} {:x} {}", limit.name(), rate.to_bits(), rule.scope(client));
                 match (Budget { key: &key, rate, burst: rule.burst(), max_wait, shadow: self.shadow }).spend(amount) {
                     Ok(wait) if wait > longest.map_or(Duration::ZERO, |(wait, _)| wait) => {
                         longest = Some((wait, limit))

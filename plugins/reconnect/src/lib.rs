@@ -118,15 +118,15 @@ impl Links for Reconnect {
             }
         }
         if is_final {
-            if is_news("deleted", upstream, QUIET_AFTER_EVENT) {
+            if should_log("deleted", upstream, QUIET_AFTER_EVENT) {
                 warn!("lost a link to {upstream} ({why}); closing its clients, as their login is gone");
             }
         } else {
-            if !hold.is_empty() && is_news("lost", upstream, QUIET_AFTER_EVENT) {
-                let patience = Span::from_millis(self.give_up_after);
-                warn!("lost a link to {upstream} ({why}); holding clients for up to {patience}");
+            if !hold.is_empty() && should_log("lost", upstream, QUIET_AFTER_EVENT) {
+                let timeout = Span::from_millis(self.give_up_after);
+                warn!("lost a link to {upstream} ({why}); holding clients for up to {timeout}");
             }
-            if hold.len() < loss.clients.len() && is_news("unconfirmed", upstream, QUIET_AFTER_EVENT) {
+            if hold.len() < loss.clients.len() && should_log("unconfirmed", upstream, QUIET_AFTER_EVENT) {
                 warn!("closing clients whose unconfirmed publishes may not have reached {upstream} ({why})");
             }
         }
@@ -139,12 +139,12 @@ impl Links for Reconnect {
         count("dial_failures_total", 1);
         if cause::login_was_refused(&failure.cause) {
             metrics::count("clients_closed_total", &[("reason", "refused")], failure.held.into());
-            if is_news("refused", upstream, QUIET_AFTER_EVENT) {
+            if should_log("refused", upstream, QUIET_AFTER_EVENT) {
                 warn!("{upstream} refused a login ({why}); closing the clients that waited for it");
             }
             return DialVerdict::GiveUp;
         }
-        if is_news("dial", upstream, QUIET_AFTER_DIAL) {
+        if should_log("dial", upstream, QUIET_AFTER_DIAL) {
             warn!("cannot reach {upstream} ({why}); still trying");
         }
         DialVerdict::Retry(DialPlan { after: self.backoff(failure.attempt), prefer: None })
@@ -154,10 +154,10 @@ impl Links for Reconnect {
         count("clients_restored_total", 1);
         count("pause_milliseconds_total", restoration.pause);
         count("consumers_lost_total", restoration.consumers_lost.into());
-        if is_news("restored", "", QUIET_AFTER_EVENT) {
+        if should_log("restored", "", QUIET_AFTER_EVENT) {
             info!("restoring clients; the first was held for {}", Span::from_millis(restoration.pause));
         }
-        if restoration.consumers_lost > 0 && is_news("consumers-lost", "", QUIET_AFTER_EVENT) {
+        if restoration.consumers_lost > 0 && should_log("consumers-lost", "", QUIET_AFTER_EVENT) {
             warn!("some consumers could not be restored, first on client {}; they were cancelled", restoration.client);
         }
     }
@@ -166,7 +166,7 @@ impl Links for Reconnect {
 impl Channels for Reconnect {
     fn on_cancel(&mut self, event: CancelEvent) -> CancelVerdict {
         count("consumers_held_total", 1);
-        if is_news("cancelled", "", QUIET_AFTER_EVENT) {
+        if should_log("cancelled", "", QUIET_AFTER_EVENT) {
             info!("the broker cancelled a consumer of '{}'; holding it until the queue is back", event.queue);
         }
         CancelVerdict::Hold(self.give_up_after)
@@ -183,7 +183,7 @@ fn count(name: &str, by: u64) {
 }
 
 /// True for the first caller, on any worker, in each `quiet` period.
-fn is_news(kind: &str, upstream: &str, quiet: Duration) -> bool {
+fn should_log(kind: &str, upstream: &str, quiet: Duration) -> bool {
     store::compare_and_set(&format!("{kind} {upstream}"), None, &[], Some(quiet)).unwrap_or(true)
 }
 

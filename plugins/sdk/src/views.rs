@@ -15,7 +15,7 @@ const LARGEST_CACHED: usize = 2048;
 
 thread_local! {
     static CACHE: RefCell<Vec<Option<Rc<Client>>>> = const { RefCell::new(Vec::new()) };
-    /// The last client that was too large for the cache, and dearest to look up again.
+    /// The last client that was too large for the cache, and the costliest to look up again.
     static LARGE: RefCell<Option<Rc<Client>>> = const { RefCell::new(None) };
 }
 
@@ -37,7 +37,7 @@ pub fn client(id: ClientId) -> Option<Rc<Client>> {
             return Some(client);
         }
         let client = Rc::new(host::views::find_client(id)?);
-        if client.user.len() + client.properties.iter().map(footprint).sum::<usize>() <= LARGEST_CACHED {
+        if client.user.len() + client.properties.iter().map(heap_size).sum::<usize>() <= LARGEST_CACHED {
             *slot = Some(client.clone());
         } else {
             LARGE.set(Some(client.clone()));
@@ -46,7 +46,7 @@ pub fn client(id: ClientId) -> Option<Rc<Client>> {
     })
 }
 
-fn footprint(field: &Field) -> usize {
+fn heap_size(field: &Field) -> usize {
     let value = match &field.value {
         Value::Text(text) => text.len(),
         Value::Bytes(bytes) | Value::Raw(bytes) => bytes.len(),

@@ -7,7 +7,7 @@ fn configure(rules: &str) -> Result<(Validate, Subscriptions), String> {
 }
 
 /// Why these rules reject the message; empty if they do not.
-fn complaint(rules: &str, message: Message) -> String {
+fn rejection(rules: &str, message: Message) -> String {
     match configure(rules).unwrap().0.on_publish(message) {
         MessageVerdict::Reject(rejection) => rejection.reply.text.replace("PRECONDITION_FAILED - ", ""),
         _ => String::new(),
@@ -18,11 +18,11 @@ fn complaint(rules: &str, message: Message) -> String {
 fn every_rule_that_covers_a_message_applies() {
     let rules = r#"{"max_size": 4}, {"exchange": "x", "routing_key": "small.*", "max_size": 2},
                    {"vhost": "other", "max_size": 0}"#;
-    assert_eq!(complaint(rules, message("x", "k", &[], b"1234")), "");
-    assert_eq!(complaint(rules, message("y", "small.a", &[], b"123")), "");
-    assert_eq!(complaint(rules, message("y", "k", &[], b"12345")), "the body has 5 bytes, and the limit is 4");
-    assert_eq!(complaint(rules, message("x", "small.a", &[], b"123")), "the body has 3 bytes, and the limit is 2");
-    assert_ne!(complaint(rules, message("x", "k", &[("BCC", string_array(&["small.a"]))], b"123")), "");
+    assert_eq!(rejection(rules, message("x", "k", &[], b"1234")), "");
+    assert_eq!(rejection(rules, message("y", "small.a", &[], b"123")), "");
+    assert_eq!(rejection(rules, message("y", "k", &[], b"12345")), "the body has 5 bytes, and the limit is 4");
+    assert_eq!(rejection(rules, message("x", "small.a", &[], b"123")), "the body has 3 bytes, and the limit is 2");
+    assert_ne!(rejection(rules, message("x", "k", &[("BCC", string_array(&["small.a"]))], b"123")), "");
     assert_eq!(testing::metric("rejected_total", &[("reason", "size")]), 3.0);
 }
 
@@ -41,7 +41,7 @@ fn properties_and_headers_must_have_a_value() {
             content_type: Some(content_type.into()),
             ..Properties::default()
         };
-        assert_eq!(complaint(rules, message), expected);
+        assert_eq!(rejection(rules, message), expected);
     }
 }
 
@@ -49,11 +49,11 @@ fn properties_and_headers_must_have_a_value() {
 fn json_must_be_one_whole_value_in_utf8() {
     let deep = ["[".repeat(100_000), "]".repeat(100_000)].concat();
     for body in [r#" {"a": [1, -2.5e3, null, "é"]} "#, "7", &deep] {
-        assert_eq!(complaint(r#"{"json": true}"#, message("", "", &[], body.as_bytes())), "");
+        assert_eq!(rejection(r#"{"json": true}"#, message("", "", &[], body.as_bytes())), "");
     }
     for body in [&b""[..], b"{", b"{} {}", b"[1,]", b"{'a': 1}", b"NaN", b"01", b"\"\xff\"", b"\"\n\""] {
         assert!(
-            complaint(r#"{"json": true}"#, message("", "", &[], body)).starts_with("the body is not JSON"),
+            rejection(r#"{"json": true}"#, message("", "", &[], body)).starts_with("the body is not JSON"),
             "{body:?}"
         );
     }

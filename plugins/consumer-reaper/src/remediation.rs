@@ -5,11 +5,11 @@ use amqplug_sdk::views::{self, Consumer, ConsumerQuery};
 
 use crate::settings::Action;
 
-/// Keeps the search for bystanders within a call's deadline.
+/// Keeps the search for transient queues within a call's deadline.
 const MAX_PAGES: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Remedy {
+pub enum Remediation {
     Cancel,
     CloseChannel,
     CloseConnection,
@@ -17,10 +17,10 @@ pub enum Remedy {
     Log(&'static str),
 }
 
-impl Remedy {
+impl Remediation {
     /// An action that the operator chose is obeyed. Otherwise nothing is done that deletes a queue.
-    pub fn choose(consumer: &Consumer, action: Option<Action>, bystanders: &mut Bystanders) -> Self {
-        let remedy = match action {
+    pub fn choose(consumer: &Consumer, action: Option<Action>, transient: &mut TransientQueues) -> Self {
+        let remediation = match action {
             Some(Action::Log) => return Self::Log("the action is log"),
             Some(Action::CloseConnection) => Self::CloseConnection,
             // A basic.cancel would wait behind all that the client has not read.
@@ -29,15 +29,15 @@ impl Remedy {
             _ => Self::Cancel,
         };
         if action.is_some() {
-            remedy
+            remediation
         } else if consumer.stream {
             Self::Log("a stream has nothing to requeue")
         } else if consumer.auto_delete || consumer.exclusive {
             Self::Log("its queue is auto-delete or exclusive")
-        } else if remedy != Self::Cancel && bystanders.would_suffer(consumer, remedy) {
+        } else if remediation != Self::Cancel && transient.would_be_deleted(consumer, remediation) {
             Self::Log("closing could delete another queue that its client consumes")
         } else {
-            remedy
+            remediation
         }
     }
 
@@ -51,23 +51,23 @@ impl Remedy {
     }
 }
 
-/// The consumers whose queues would go with their channel or connection. Listed at first use.
+/// The queues that would go with a consumer's channel or connection. Listed at first use.
 #[derive(Default)]
-pub struct Bystanders {
+pub struct TransientQueues {
     /// Each one's client, and its channel if the queue goes with that alone.
-    fragile: Vec<(ClientId, Option<u16>)>,
+    owners: Vec<(ClientId, Option<u16>)>,
     pages_read: usize,
     cursor: u64,
     complete: bool,
 }
 
-impl Bystanders {
-    fn would_suffer(&mut self, dead: &Consumer, remedy: Remedy) -> bool {
+impl TransientQueues {
+    fn would_be_deleted(&mut self, dead: &Consumer, remediation: Remediation) -> bool {
         while !self.complete && self.pages_read < MAX_PAGES {
             self.read_page();
         }
-        let ends = |channel| remedy == Remedy::CloseConnection || channel == Some(dead.handle.channel);
-        !self.complete || self.fragile.iter().any(|&(client, channel)| client == dead.handle.client && ends(channel))
+        let ends = |channel| remediation == Remediation::CloseConnection || channel == Some(dead.handle.channel);
+        !self.complete || self.owners.iter().any(|&(client, channel)| client == dead.handle.client && ends(channel))
     }
 
     fn read_page(&mut self) {
@@ -75,7 +75,7 @@ impl Bystanders {
         for consumer in &page {
             self.cursor = consumer.id;
             if consumer.auto_delete || consumer.exclusive {
-                self.fragile.push((consumer.handle.client, consumer.auto_delete.then_some(consumer.handle.channel)));
+                self.owners.push((consumer.handle.client, consumer.auto_delete.then_some(consumer.handle.channel)));
             }
         }
         self.pages_read += 1;

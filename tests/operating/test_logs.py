@@ -78,3 +78,25 @@ def test_a_json_field_holds_the_text_itself(start_proxy, user):
     proxy.connect(**user)
     record = json.loads(proxy.wait_for_log("client logged in"))
     assert (record["user"], record["vhost"]) == (user["user"], "/")
+
+
+def test_a_name_cannot_pass_for_further_fields(start_proxy):
+    proxy = start_proxy()
+    with pytest.raises(ConnectionClosed):
+        proxy.connect(user='a" code=200')
+    assert ' user="a\\" code=200" code=403 ' in proxy.wait_for_log("WARN closing a client")
+
+
+@pytest.mark.parametrize("form", ["text", "json"])
+def test_a_long_message_is_cut(start_proxy, form):
+    proxy = start_proxy("[log]", flags=["--log-format", form])
+    proxy.reload("k" * 10_000 + " = 1")
+    line = proxy.wait_for_log("reload failed")
+    assert 4096 < len(line) < 4200
+    assert (json.loads(line)["message"] if form == "json" else line).endswith("kkk...")
+
+
+def test_a_json_line_starts_with_its_time_level_and_message(start_proxy):
+    proxy = start_proxy(flags=["--log-format", "json"])
+    start = r'\{"time":"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z","level":"info","message":"listening","version":'
+    assert re.match(start, proxy.wait_for_log("listening"))

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use tracing::Event;
 use tracing::callsite::Identifier;
 
-use super::line::Line;
+use super::line::{AsText, Line};
 
 const BURST: u32 = 50;
 const LINE_COST: Duration = Duration::from_millis(200);
@@ -28,8 +29,13 @@ struct Budget {
 }
 
 impl Limiter {
-    pub fn admit(&mut self, site: Identifier, line: Line, now: Instant) -> Option<Line> {
-        let mut key = (site, line.plugin());
+    pub fn admit(&mut self, event: &Event, line: Line, now: Instant) -> Option<Line> {
+        let mut key = (event.metadata().callsite(), None);
+        event.record(&mut AsText(|name: &str, text: &str| {
+            if name == "plugin" {
+                key.1 = Some(text.to_owned());
+            }
+        }));
         if self.budgets.len() >= MOST_SOURCES && !self.budgets.contains_key(&key) {
             key.1 = None;
         }
@@ -39,7 +45,8 @@ impl Limiter {
             budget.suppressed = Some((line, count + 1));
             return None;
         }
-        let cost = if line.level >= tracing::Level::DEBUG { LINE_COST / DEBUG_ALLOWANCE } else { LINE_COST };
+        let cost =
+            if *event.metadata().level() >= tracing::Level::DEBUG { LINE_COST / DEBUG_ALLOWANCE } else { LINE_COST };
         budget.paid_at = budget.paid_at.max(now) + cost;
         Some(line)
     }

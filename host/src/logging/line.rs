@@ -1,120 +1,122 @@
-//! One log line, and how it is written.
+//! tracing-subscriber's lines, with the time and level that the manual promises, and values that are cut and escaped.
 
-use std::borrow::Cow;
-use std::fmt::{self, Write};
+use std::fmt;
 use std::time::SystemTime;
 
-use serde_json::Value;
+use serde_json::{Map, Value, json};
 use tracing::field::{Field, Visit};
 use tracing::{Event, Level};
+use tracing_subscriber::Registry;
+use tracing_subscriber::field::RecordFields;
+use tracing_subscriber::fmt::format::{self, Writer};
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 
 use super::Format;
+use super::escape::{escape, escape_json, json_text};
 
 /// In bytes, for the message and for each value.
 const LONGEST_TEXT: usize = 4096;
 
+/// Lacks its end, so that a count can be added.
 pub struct Line {
-    time: SystemTime,
-    pub level: Level,
-    message: String,
-    fields: Vec<(&'static str, Value)>,
-}
-
-/// Spells out the characters that could start a new line, drive a terminal or reorder its text.
-pub fn escape(text: &str) -> Cow<'_, str> {
-    escape_with(text, |character, out| out.extend(character.escape_default()))
-}
-
-fn escape_with(text: &str, spell: impl Fn(char, &mut String)) -> Cow<'_, str> {
-    let acts = |c: char| {
-        c.is_control()
-            || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
-    if !text.contains(acts) {
-        return text.into();
-    }
-    let mut out = String::new();
-    for character in text.chars() {
-        if acts(character) { spell(character, &mut out) } else { out.push(character) }
-    }
-    out.into()
-}
-
-/// Compact JSON that is safe on a terminal too: serde_json leaves all but the ASCII controls as they are.
-pub fn json_text(value: &Value) -> String {
-    escape_with(&value.to_string(), |character, out| *out += &format!("\\u{:04x}", u32::from(character))).into_owned()
+    format: Format,
+    text: String,
 }
 
 impl Line {
-    pub fn of(event: &Event) -> Self {
-        let mut line = Self { level: *event.metadata().level(), ..Self::warning("") };
-        event.record(&mut line);
-        line
+    pub fn of(event: &Event, context: &FmtContext<Registry, TextFields>, format: Format) -> Result<Self, fmt::Error> {
+        let (formatter, mut body) = (format::format().without_time().with_target(false), String::new());
+        let writer = Writer::new(&mut body);
+        match format {
+            Format::Text => formatter.format_event(context, writer, event)?,
+            Format::Json => {
+                formatter.json().flatten_event(true).with_level(false).format_event(context, writer, event)?;
+                body = clip_json(body).map_err(|_| fmt::Error)?;
+            }
+        }
+        Ok(Self::new(*event.metadata().level(), body.trim_ascii(), format))
     }
 
-    pub fn warning(message: &str) -> Self {
-        Self { time: SystemTime::now(), level: Level::WARN, message: message.into(), fields: Vec::new() }
+    /// For the log's own report, which cannot go through the queue that it is about.
+    pub fn warning(message: &str, format: Format) -> Self {
+        let body = match format {
+            Format::Text => format!("WARN {message}"),
+            Format::Json => json!({ "message": message }).to_string(),
+        };
+        Self::new(Level::WARN, &body, format)
     }
 
-    pub fn with_count(mut self, name: &'static str, count: u64) -> Self {
-        self.fields.push((name, count.into()));
+    /// The JSON formatter cannot be told to write `time`, or a level in lower case.
+    fn new(level: Level, body: &str, format: Format) -> Self {
+        let time = humantime::format_rfc3339_millis(SystemTime::now().max(SystemTime::UNIX_EPOCH));
+        let text = match format {
+            Format::Text => format!("{time} {}", escape(body)),
+            Format::Json => {
+                let (level, fields) = (level.as_str().to_lowercase(), escape_json(body.trim_matches(['{', '}'])));
+                format!(r#"{{"time":"{time}","level":"{level}",{fields}"#)
+            }
+        };
+        Self { format, text }
+    }
+
+    pub fn with_count(mut self, name: &str, count: u64) -> Self {
+        self.text += &match self.format {
+            Format::Text => format!(" {name}={count}"),
+            Format::Json => format!(r#","{name}":{count}"#),
+        };
         self
     }
 
-    pub fn plugin(&self) -> Option<String> {
-        self.fields.iter().find(|(name, _)| *name == "plugin").map(|(_, value)| value.to_string())
-    }
-
-    pub fn render(&self, format: Format) -> String {
-        let time = humantime::format_rfc3339_millis(self.time.max(SystemTime::UNIX_EPOCH));
-        let mut out = match format {
-            Format::Text => format!("{time} {:5} {}", self.level, escape(&self.message)),
-            Format::Json => {
-                let (level, message) = (self.level.as_str().to_lowercase(), json_text(&self.message.as_str().into()));
-                format!(r#"{{"time":"{time}","level":"{level}","message":{message}"#)
-            }
-        };
-        let is_word =
-            |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_graphic() && !b"\"=\\".contains(&b));
-        for (name, value) in &self.fields {
-            // Writing to a String cannot fail.
-            let _ = match (format, value) {
-                (Format::Text, Value::String(text)) if is_word(text) => write!(out, " {name}={text}"),
-                (Format::Text, _) => write!(out, " {name}={}", json_text(value)),
-                (Format::Json, _) => write!(out, r#","{name}":{}"#, json_text(value)),
-            };
-        }
-        out + if format == Format::Json { "}\n" } else { "\n" }
+    pub fn finish(self) -> String {
+        self.text + if self.format == Format::Json { "}\n" } else { "\n" }
     }
 }
 
-impl Visit for Line {
+/// The default leaves a value given with `%` unquoted, so that a user's name could pass for further fields.
+pub struct TextFields;
+
+impl FormatFields<'_> for TextFields {
+    fn format_fields<R: RecordFields>(&self, mut writer: Writer, fields: R) -> fmt::Result {
+        let mut parts = Vec::new();
+        fields.record(&mut AsText(|name: &str, text: &str| {
+            let is_word = !text.is_empty() && text.bytes().all(|b| b.is_ascii_graphic() && !b"\"=\\".contains(&b));
+            parts.push(match name {
+                "message" => clip(text),
+                _ if is_word => format!("{name}={}", clip(text)),
+                _ => format!("{name}={}", json_text(&clip(text).into())),
+            });
+        }));
+        writer.write_str(&parts.join(" "))
+    }
+}
+
+/// Passes each field's name and text to a function.
+pub struct AsText<F>(pub F);
+
+impl<F: FnMut(&str, &str)> Visit for AsText<F> {
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
         self.record_str(field, &format!("{value:?}"));
     }
 
     fn record_str(&mut self, field: &Field, text: &str) {
-        let kept = &text[..text.floor_char_boundary(LONGEST_TEXT)];
-        let text = if kept.len() < text.len() { format!("{kept}...") } else { kept.into() };
-        match field.name() {
-            "message" => self.message = text,
-            name => self.fields.push((name, text.into())),
+        self.0(field.name(), text);
+    }
+}
+
+fn clip(text: &str) -> String {
+    let kept = &text[..text.floor_char_boundary(LONGEST_TEXT)];
+    if kept.len() < text.len() { format!("{kept}...") } else { kept.into() }
+}
+
+fn clip_json(object: String) -> serde_json::Result<String> {
+    if object.len() <= LONGEST_TEXT {
+        return Ok(object);
+    }
+    let mut fields: Map<String, Value> = serde_json::from_str(&object)?;
+    for value in fields.values_mut() {
+        if let Value::String(text) = value {
+            *text = clip(text);
         }
     }
-
-    fn record_u64(&mut self, field: &Field, value: u64) {
-        self.fields.push((field.name(), value.into()));
-    }
-
-    fn record_i64(&mut self, field: &Field, value: i64) {
-        self.fields.push((field.name(), value.into()));
-    }
-
-    fn record_f64(&mut self, field: &Field, value: f64) {
-        self.fields.push((field.name(), value.into()));
-    }
-
-    fn record_bool(&mut self, field: &Field, value: bool) {
-        self.fields.push((field.name(), value.into()));
-    }
+    serde_json::to_string(&fields)
 }

@@ -1,6 +1,7 @@
 //! The log: text or JSON lines on standard error, rate-limited, and written by a thread of its own
 //! so that a reader who stalls cannot stall a worker.
 
+mod escape;
 mod limit;
 mod line;
 
@@ -11,14 +12,17 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
+use tracing::Event;
 use tracing::level_filters::LevelFilter;
-use tracing::subscriber::Interest;
-use tracing::{Event, Metadata, Subscriber};
-use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent};
+use tracing_subscriber::layer::{Layer, SubscriberExt};
+use tracing_subscriber::{Registry, reload};
 
+pub use escape::{escape, json_text};
 use limit::Limiter;
-use line::Line;
-pub use line::{escape, json_text};
+use line::{Line, TextFields};
 
 /// Lines that may wait for standard error. More are counted and dropped.
 const QUEUE: usize = 2048;
@@ -26,7 +30,7 @@ const REPORT_EVERY: Duration = Duration::from_secs(1);
 
 static LOG: OnceLock<Log> = OnceLock::new();
 
-/// A more talkative level is greater.
+/// A more verbose level is greater.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Level(LevelFilter);
 
@@ -38,7 +42,8 @@ pub enum Format {
 }
 
 struct Log {
-    style: Mutex<(Level, Format)>,
+    filter: reload::Handle<Targets, Registry>,
+    format: Mutex<Format>,
     limiter: Mutex<Limiter>,
     queue: SyncSender<Entry>,
     dropped: AtomicU64,
@@ -52,20 +57,24 @@ enum Entry {
 /// Starts logging, as text at level info.
 pub fn start() -> anyhow::Result<()> {
     let (queue, entries) = mpsc::sync_channel(QUEUE);
+    let (filter, handle) = reload::Layer::new(own_crates(Level::default()));
     let log = LOG.get_or_init(|| Log {
-        style: Mutex::default(),
+        filter: handle,
+        format: Mutex::default(),
         limiter: Mutex::default(),
         queue,
         dropped: AtomicU64::new(0),
     });
     std::thread::Builder::new().name("log".into()).spawn(move || log.write(&entries))?;
-    Ok(tracing::subscriber::set_global_default(tracing_subscriber::registry().with(log))?)
+    let lines = tracing_subscriber::fmt::layer().fmt_fields(TextFields).event_format(log).with_writer(std::io::sink);
+    Ok(tracing::subscriber::set_global_default(tracing_subscriber::registry().with(lines.with_filter(filter)))?)
 }
 
 pub fn configure(level: Level, format: Format) {
     if let Some(log) = LOG.get() {
-        *lock(&log.style) = (level, format);
-        tracing::callsite::rebuild_interest_cache();
+        *lock(&log.format) = format;
+        // It fails only once the subscriber is dropped, which a global one never is.
+        let _ = log.filter.reload(own_crates(level));
     }
 }
 
@@ -87,7 +96,7 @@ impl Log {
         let mut reported = Instant::now();
         loop {
             match entries.recv_timeout(REPORT_EVERY) {
-                Ok(Entry::Line(line)) => self.print(&line),
+                Ok(Entry::Line(line)) => print(line),
                 Ok(Entry::Flush(done)) => {
                     self.report_omissions();
                     let _ = done.send(());
@@ -105,46 +114,37 @@ impl Log {
     fn report_omissions(&self) {
         let suppressed = lock(&self.limiter).take_suppressed();
         for (example, count) in suppressed {
-            self.print(&example.with_count("suppressed", count));
+            print(example.with_count("suppressed", count));
         }
         let dropped = self.dropped.swap(0, Relaxed);
         if dropped > 0 {
-            self.print(&Line::warning("standard error was not read fast enough").with_count("dropped", dropped));
+            let format = *lock(&self.format);
+            print(Line::warning("standard error was not read fast enough", format).with_count("dropped", dropped));
         }
-    }
-
-    fn print(&self, line: &Line) {
-        let format = lock(&self.style).1;
-        // A closed standard error is no reason to stop serving.
-        let _ = std::io::stderr().write_all(line.render(format).as_bytes());
-    }
-
-    fn wants(&self, metadata: &Metadata) -> bool {
-        let ours = metadata.module_path().is_some_and(|path| path.starts_with(env!("CARGO_CRATE_NAME")));
-        ours && metadata.is_event() && *metadata.level() <= lock(&self.style).0.0
     }
 }
 
-impl<S: Subscriber> Layer<S> for &'static Log {
-    fn register_callsite(&self, metadata: &'static Metadata<'static>) -> Interest {
-        if self.wants(metadata) { Interest::always() } else { Interest::never() }
-    }
-
-    fn enabled(&self, metadata: &Metadata, _: Context<S>) -> bool {
-        self.wants(metadata)
-    }
-
-    fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(lock(&self.style).0.0)
-    }
-
-    fn on_event(&self, event: &Event, _: Context<S>) {
-        let line = Line::of(event);
-        let admitted = lock(&self.limiter).admit(event.metadata().callsite(), line, Instant::now());
+/// Queues the line, and leaves the layer nothing to write.
+impl FormatEvent<Registry, TextFields> for &'static Log {
+    fn format_event(&self, context: &FmtContext<Registry, TextFields>, _: Writer, event: &Event) -> std::fmt::Result {
+        let format = *lock(&self.format);
+        let line = Line::of(event, context, format)?;
+        let admitted = lock(&self.limiter).admit(event, line, Instant::now());
         if admitted.is_some_and(|line| self.queue.try_send(Entry::Line(line)).is_err()) {
             self.dropped.fetch_add(1, Relaxed);
         }
+        Ok(())
     }
+}
+
+fn print(line: Line) {
+    // A closed standard error is no reason to stop serving.
+    let _ = std::io::stderr().write_all(line.finish().as_bytes());
+}
+
+/// Leaves out what libraries log.
+fn own_crates(Level(level): Level) -> Targets {
+    Targets::new().with_targets([("amqplug", level), ("amqplug_core", level)])
 }
 
 impl Level {

@@ -59,6 +59,22 @@ def test_a_sender_that_reconnects_after_each_fault_is_slowed_too(start_proxy, us
     assert metric(proxy, "skipped") == 0
 
 
+def test_one_poison_message_that_goes_round_the_consumers_spares_a_publisher(start_proxy, node, make_queue):
+    poisoned, healthy = make_queue(), make_queue()
+    settings = script(rule("delivery", "loop", when="poison"), publishes=ROUTE, deliveries=WHOLE)
+    proxy = start_proxy(table(settings, deadline="100ms"))
+    publisher = proxy.connect().channel(confirm=True)
+    publisher.publish_confirmed(healthy)
+    for _ in range(40):
+        proxy.connect().channel().consume(poisoned)
+    with mostly_idle(proxy):
+        node.fill(poisoned, [b""], type="poison")
+        eventually(lambda: metric(proxy, "faults") + metric(proxy, "skipped") >= 40)
+        publisher.publish_confirmed(healthy)
+    assert metric(proxy, "skipped") > 0
+    eventually(lambda: node.count(poisoned) == 1)
+
+
 def test_a_crowd_of_senders_does_not_shut_out_older_clients(start_proxy, make_bystander, queue):
     proxy = start_proxy(table(LOOP_ON_POISON, deadline="100ms"))
     bystander = make_bystander(proxy)

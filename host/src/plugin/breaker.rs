@@ -1,12 +1,11 @@
-//! Keeps a failing plugin from keeping its worker busy, at the cost of as few bystanders as can be.
+//! A circuit breaker that keeps a failing plugin from keeping its worker busy.
 //!
-//! Faults are paid for from a budget of CPU time that refills at a tenth of real time. First the
-//! client whose event faulted is slowed, enough that it cannot drain the budget alone. Below half
-//! of the budget, new logins from the same user and address wait. In debt, the plugin is called
-//! only for clients that were there before and never made it fault; deeper in debt, only for
-//! those of them whose traffic it has already handled; and in the end for nobody.
+//! Faults draw on a budget of CPU time that refills at a tenth of real time. Whatever faulted waits
+//! until the budget is full again, and so do new logins from a user and address that has faulted on
+//! two connections. With half of the budget spent the plugin is called only for clients that it has
+//! served since their last fault, and with all of it spent for nobody.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -17,16 +16,10 @@ use amqplug_core::policy::ClientInfo;
 const REFILL_DIVISOR: u32 = 10;
 /// Charged on top of what was measured, as the start of a call is not.
 const FAULT_OVERHEAD: Duration = Duration::from_micros(500);
-const MAX_PAUSE: Duration = Duration::from_secs(30);
-/// A client that has caused no fault for this long starts afresh.
-const FORGIVEN_AFTER: Duration = Duration::from_secs(60);
-const MAX_SUSPECTS: usize = 32;
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
+const MAX_RECENT_FAULTS: usize = 32;
 
-/// How long to stay away after the `repeats`th fault in a row, which took `burnt`.
-pub fn pause(burnt: Duration, repeats: u32) -> Duration {
-    ((burnt + Duration::from_millis(5)) * 2u32.pow(repeats.min(5))).min(MAX_PAUSE)
-}
-
+/// A user and an address, which a client keeps when it reconnects.
 type Identity = (Box<str>, Option<IpAddr>);
 
 fn identity(client: &ClientInfo) -> Identity {
@@ -36,96 +29,81 @@ fn identity(client: &ClientInfo) -> Identity {
 pub struct Breaker {
     budget: Duration,
     /// When the budget will be full again. None while it is known to be.
-    repaid_at: Option<Time>,
-    /// Clients up to this id were there before the debt.
-    seniors: u64,
-    /// For each connected client that caused a fault: how many, and when last.
-    culprits: HashMap<u64, (u32, Time)>,
-    suspects: VecDeque<Identity>,
-    /// Connected clients whose traffic the plugin has been offered, and the latest of them.
-    familiar: foldhash::HashSet<u64>,
-    latest: Option<u64>,
+    full_at: Option<Time>,
+    /// The clients that have faulted since the budget was last full.
+    faulted: VecDeque<(u64, Identity)>,
+    /// Connected clients whose last method or message the plugin handled without a fault.
+    served: foldhash::HashSet<u64>,
+    /// Saves a lookup for each message of a burst.
+    last_served: Option<u64>,
 }
 
 impl Breaker {
     pub fn new(deadline: Duration) -> Self {
         Self {
-            budget: (deadline * 4).max(Duration::from_secs(1)),
-            repaid_at: None,
-            seniors: 0,
-            culprits: HashMap::new(),
-            suspects: VecDeque::new(),
-            familiar: foldhash::HashSet::default(),
-            latest: None,
+            budget: (deadline * 8).max(Duration::from_secs(2)),
+            full_at: None,
+            faulted: VecDeque::new(),
+            served: foldhash::HashSet::default(),
+            last_served: None,
         }
     }
 
     /// True if `admits` would say yes to anything; needs no clock.
     #[inline]
-    pub fn is_at_rest(&self) -> bool {
-        self.repaid_at.is_none()
+    pub fn is_full(&self) -> bool {
+        self.full_at.is_none()
     }
 
-    fn spent(&self, now: Time) -> Duration {
-        self.repaid_at.unwrap_or(now).saturating_sub(now) / REFILL_DIVISOR
+    fn until_full(&self, now: Time) -> Duration {
+        self.full_at.unwrap_or(now).saturating_sub(now)
     }
 
-    pub fn admits(&mut self, now: Time, client: Option<u64>) -> bool {
-        let spent = self.spent(now);
-        if spent.is_zero() {
-            self.repaid_at = None;
-            self.suspects.clear();
-        }
-        let allowed = match client.filter(|id| *id <= self.seniors && !self.culprits.contains_key(id)) {
-            Some(id) if self.familiar.contains(&id) => self.budget * 2,
-            Some(_) => self.budget * 3 / 2,
-            None => self.budget,
-        };
-        spent <= allowed
-    }
-
-    /// Notes that one of the client's methods or messages is being offered to the plugin.
-    #[inline]
-    pub fn meet(&mut self, client: u64) {
-        if self.latest.replace(client) != Some(client) {
-            self.familiar.insert(client);
+    pub fn refill(&mut self, now: Time) {
+        if self.until_full(now).is_zero() {
+            self.full_at = None;
+            self.faulted.clear();
         }
     }
 
-    /// `newest` is the highest client id so far.
-    pub fn charge(&mut self, now: Time, burnt: Duration, newest: u64) {
-        if self.spent(now) <= self.budget / 2 {
-            self.seniors = newest;
-        }
-        self.repaid_at = Some(self.repaid_at.unwrap_or(now).max(now) + (burnt + FAULT_OVERHEAD) * REFILL_DIVISOR);
+    pub fn admits(&self, now: Time, client: Option<u64>) -> bool {
+        let allowed = if client.is_some_and(|id| self.served.contains(&id)) { self.budget } else { self.budget / 2 };
+        self.until_full(now) / REFILL_DIVISOR <= allowed
     }
 
-    /// Returns how long to slow the client.
-    pub fn blame(&mut self, now: Time, burnt: Duration, client: &ClientInfo) -> Duration {
-        let (faults, last) = self.culprits.entry(client.id).or_insert((0, now));
-        *faults = if now.saturating_sub(*last) > FORGIVEN_AFTER { 1 } else { faults.saturating_add(1) };
-        *last = now;
-        let suspect = identity(client);
-        if !self.suspects.contains(&suspect) {
-            self.suspects.truncate(MAX_SUSPECTS - 1);
-            self.suspects.push_front(suspect);
-        }
-        pause(burnt, *faults)
+    /// How long whatever has just faulted is to wait.
+    pub fn backoff(&self, now: Time) -> Duration {
+        self.until_full(now).min(MAX_BACKOFF)
     }
 
-    /// Slows a sender that reconnects after each fault.
+    /// Slows a sender that reconnects after each fault. One faulty connection delays no login.
     pub fn login_delay(&self, now: Time, client: &ClientInfo) -> Duration {
-        let excess = self.spent(now).saturating_sub(self.budget / 2);
-        if !excess.is_zero() && self.suspects.contains(&identity(client)) {
-            (excess * REFILL_DIVISOR).min(MAX_PAUSE)
-        } else {
-            Duration::ZERO
+        let wanted = identity(client);
+        let connections = self.faulted.iter().filter(|(_, identity)| *identity == wanted).count();
+        if connections >= 2 { self.backoff(now) } else { Duration::ZERO }
+    }
+
+    #[inline]
+    pub fn record_success(&mut self, client: u64) {
+        if self.last_served.replace(client) != Some(client) {
+            self.served.insert(client);
+        }
+    }
+
+    pub fn record_fault(&mut self, now: Time, took: Duration, client: Option<&ClientInfo>) {
+        self.refill(now);
+        self.full_at = Some(now + self.until_full(now) + (took + FAULT_OVERHEAD) * REFILL_DIVISOR);
+        let Some(client) = client else { return };
+        self.forget(client.id);
+        if self.faulted.iter().all(|(id, _)| *id != client.id) {
+            self.faulted.truncate(MAX_RECENT_FAULTS - 1);
+            self.faulted.push_front((client.id, identity(client)));
         }
     }
 
     pub fn forget(&mut self, client: u64) {
-        self.culprits.remove(&client);
-        self.familiar.remove(&client);
+        self.served.remove(&client);
+        self.last_served = None;
     }
 }
 
@@ -145,30 +123,42 @@ mod tests {
     }
 
     #[test]
-    fn one_sender_cannot_shut_out_a_newcomer() {
+    fn one_sender_cannot_shut_out_a_new_client() {
         for reconnects in [false, true] {
             let (mut breaker, mut now, mut id) = (breaker(), Time::ZERO, 1);
             while now < HOUR {
                 now += LOOP;
-                breaker.charge(now, LOOP, id);
-                let slowed = breaker.blame(now, LOOP, &client(id));
+                breaker.record_fault(now, LOOP, Some(&client(id)));
                 assert!(breaker.admits(now, Some(u64::MAX)), "at {now:?}");
                 id += u64::from(reconnects);
-                now += if reconnects { breaker.login_delay(now, &client(id)) } else { slowed };
+                now += if reconnects { breaker.login_delay(now, &client(id)) } else { breaker.backoff(now) };
             }
         }
     }
 
     #[test]
-    fn a_crowd_of_senders_gets_a_tenth_of_the_time_and_spares_older_clients() {
+    fn logins_wait_only_after_faults_on_two_connections_of_their_own_user() {
+        let (mut breaker, now) = (breaker(), Time::ZERO);
+        breaker.record_fault(now, LOOP, Some(&client(1)));
+        breaker.record_fault(now, LOOP, Some(&client(1)));
+        assert_eq!(breaker.login_delay(now, &client(3)), Duration::ZERO);
+        breaker.record_fault(now, LOOP, Some(&client(2)));
+        assert_eq!(breaker.login_delay(now, &client(3)), (LOOP + FAULT_OVERHEAD) * 30);
+        assert_eq!(breaker.login_delay(now, &ClientInfo { user: "other".into(), ..client(3) }), Duration::ZERO);
+        breaker.record_fault(HOUR, LOOP, Some(&client(3)));
+        assert_eq!(breaker.login_delay(HOUR, &client(4)), Duration::ZERO);
+    }
+
+    #[test]
+    fn a_crowd_of_senders_gets_a_tenth_of_the_time_and_spares_served_clients() {
         let (mut breaker, mut now, mut id, mut busy) = (breaker(), Time::ZERO, 1, Duration::ZERO);
+        breaker.record_success(1);
         while now < HOUR {
             id += 1;
             now += Duration::from_millis(10);
             if breaker.admits(now, Some(id)) {
                 (now, busy) = (now + LOOP, busy + LOOP);
-                breaker.charge(now, LOOP, id);
-                breaker.blame(now, LOOP, &client(id));
+                breaker.record_fault(now, LOOP, Some(&client(id)));
             }
             breaker.forget(id);
             assert!(breaker.admits(now, Some(1)));
@@ -177,15 +167,18 @@ mod tests {
     }
 
     #[test]
-    fn a_crowd_that_was_already_connected_spares_a_client_with_a_record() {
+    fn a_burst_of_faults_spares_a_client_that_was_served_since_its_last() {
         let (mut breaker, now) = (breaker(), Time::ZERO);
-        breaker.meet(1);
+        breaker.record_success(1);
+        breaker.record_success(2);
         for id in 2..=1000 {
             if breaker.admits(now, Some(id)) {
-                breaker.charge(now, LOOP, 1000);
+                breaker.record_fault(now, LOOP, Some(&client(id)));
             }
         }
-        assert!(breaker.admits(now, Some(1)) && !breaker.admits(now, Some(1000)));
+        assert_eq!([1, 2, 1000].map(|id| breaker.admits(now, Some(id))), [true, false, false]);
+        breaker.record_success(2);
+        assert!(breaker.admits(now, Some(2)));
     }
 
     #[test]
@@ -193,13 +186,14 @@ mod tests {
         let (mut breaker, now) = (breaker(), Time::ZERO);
         let mut calls = 0;
         for id in 1..=1000 {
-            breaker.meet(id);
+            breaker.record_success(id);
             if breaker.admits(now, Some(id)) {
-                breaker.charge(now, LOOP, 1000);
+                breaker.record_fault(now, LOOP, Some(&client(id)));
                 calls += 1;
             }
         }
         assert_eq!(calls, 8);
-        assert!(breaker.admits(HOUR, None) && breaker.is_at_rest());
+        breaker.refill(HOUR);
+        assert!(breaker.admits(HOUR, None) && breaker.is_full());
     }
 }

@@ -11,14 +11,14 @@ use super::bindings::{Delivery, channels, clients, links, messages};
 use super::convert::{self, Draft, refusal, span, text};
 use super::host::views::Sight;
 use super::instance::Instance;
-use super::slot::{Answer, Desk, Occasion, Slot};
+use super::slot::{ActionQueue, Answer, Occasion, Slot};
 use super::spec::Mode;
 use super::stats::Event;
 
 #[derive(Default)]
 pub struct Chain {
     pub(super) slots: Vec<Slot>,
-    desk: Desk,
+    actions: ActionQueue,
     next_tick: Option<Time>,
 }
 
@@ -59,7 +59,7 @@ impl Chain {
 
     pub(super) fn tick_with(&mut self, now: Time, sight: &mut Option<Box<Sight>>) {
         for slot in self.slots.iter_mut().filter(|slot| slot.next_tick.is_some_and(|due| due <= now)) {
-            slot.tick(&mut self.desk, now, sight);
+            slot.tick(&mut self.actions, now, sight);
         }
         self.plan_tick();
     }
@@ -83,11 +83,10 @@ impl Policy for Chain {
     }
 
     fn login(&mut self, client: &Arc<ClientInfo>) -> LoginVerdict {
-        self.desk.newest_client = self.desk.newest_client.max(client.id);
         let occasion = Occasion { event: Event::Login, client: Some(client), about: &String::new };
         let (mut delay, mut group, mut shown) = (Duration::ZERO, None, None);
         for slot in &mut self.slots {
-            if !slot.breaker.is_at_rest() && slot.version.spec.mode == Mode::Enforce {
+            if !slot.breaker.is_full() && slot.version.spec.mode == Mode::Enforce {
                 delay = delay.max(slot.breaker.login_delay(slot.now(), client));
             }
             if !slot.subscribed.clients {
@@ -107,7 +106,7 @@ impl Policy for Chain {
                     clients::LoginVerdict::Refuse(reply) => refusal(reply).map(LoginVerdict::Refuse),
                 }
             };
-            match slot.ask(&mut self.desk, &occasion, call, check) {
+            match slot.ask(&mut self.actions, &occasion, call, check) {
                 Answer::Given(LoginVerdict::Allow { delay: wait, group: route }) => {
                     (delay, group) = (delay.max(wait), group.or(route));
                 }
@@ -123,7 +122,12 @@ impl Policy for Chain {
         let occasion = Occasion { event: Event::Gone, client: Some(client), about: &String::new };
         for slot in &mut self.slots {
             if slot.greeted.remove(&client.id) {
-                slot.ask(&mut self.desk, &occasion, |guest| guest.call(guest.exports.gone, (client.id,)), |()| Ok(()));
+                slot.ask(
+                    &mut self.actions,
+                    &occasion,
+                    |guest| guest.call(guest.exports.gone, (client.id,)),
+                    |()| Ok(()),
+                );
             }
             slot.breaker.forget(client.id);
         }
@@ -139,15 +143,15 @@ impl Policy for Chain {
         let (mut replaced, mut prefetch) = (None::<Vec<u8>>, event.prefetch);
         for slot in self.slots.iter_mut().filter(|slot| slot.subscribed.frames.wants(event.direction, id)) {
             let event = MethodEvent { payload: replaced.as_deref().unwrap_or(event.payload), prefetch, ..*event };
-            let (shown, earlier_orders) = (convert::method_event(&event), self.desk.orders.len());
+            let (shown, earlier_orders) = (convert::method_event(&event), self.actions.len());
             let call = |guest: &mut Instance| Ok(guest.call(guest.exports.on_method, (&shown,))?.0);
-            match slot.ask(&mut self.desk, &occasion, call, |verdict| convert::method_verdict(&event, verdict)) {
+            match slot.ask(&mut self.actions, &occasion, call, |verdict| convert::method_verdict(&event, verdict)) {
                 Answer::Given(MethodVerdict::Forward) | Answer::Ignored => {}
                 Answer::Given(MethodVerdict::Replace(payload)) => replaced = Some(payload),
                 Answer::Given(refused) => return refused,
                 Answer::Refused => return MethodVerdict::Refuse(failed(code::PRECONDITION_FAILED, slot)),
             }
-            for order in self.desk.orders.range(earlier_orders..) {
+            for order in self.actions.range(earlier_orders..) {
                 if let ActionKind::SetPrefetch { channel, prefetch: new } = order.kind
                     && (order.client, channel) == (shown.client, shown.channel)
                 {
@@ -185,7 +189,7 @@ impl Policy for Chain {
             let check = |verdict: &mut Option<Box<messages::MessageVerdict>>| {
                 verdict.as_deref_mut().map_or(Ok(MessageVerdict::Forward), |verdict| draft.check(verdict))
             };
-            match slot.ask(&mut self.desk, &occasion, call, check) {
+            match slot.ask(&mut self.actions, &occasion, call, check) {
                 Answer::Given(MessageVerdict::Forward) | Answer::Ignored => {}
                 Answer::Given(MessageVerdict::Amend { rewrite: Some(rewrite), .. }) => draft.apply(rewrite),
                 Answer::Given(MessageVerdict::Amend { hold: wait, .. }) => hold = hold.max(wait),
@@ -196,7 +200,7 @@ impl Policy for Chain {
                     if event.delivery.is_some() {
                         // A mere requeue would bring the same message straight back.
                         let kind = ActionKind::CloseChannel { channel: event.channel, reason: reply.clone() };
-                        self.desk.orders.push_back(PluginAction { client: event.client.id, kind });
+                        self.actions.push_back(PluginAction { client: event.client.id, kind });
                     }
                     if !is_unstoppable {
                         return MessageVerdict::Reject { reply, requeue: true };
@@ -217,7 +221,7 @@ impl Policy for Chain {
         for slot in self.slots.iter_mut().filter(|slot| slot.subscribed.closes) {
             let shown = convert::close_event(event);
             let call = |guest: &mut Instance| Ok(guest.call(guest.exports.on_close, (&shown,))?.0);
-            let answer = slot.ask(&mut self.desk, &occasion, call, |verdict| Ok(*verdict));
+            let answer = slot.ask(&mut self.actions, &occasion, call, |verdict| Ok(*verdict));
             first_opinion = match (first_opinion, answer.given()) {
                 (CloseVerdict::Forward, Some(channels::CloseVerdict::Suppress)) => CloseVerdict::Suppress,
                 (CloseVerdict::Forward, Some(channels::CloseVerdict::Answer)) => CloseVerdict::Answer,
@@ -234,7 +238,7 @@ impl Policy for Chain {
         for slot in self.slots.iter_mut().filter(|slot| slot.subscribed.cancels) {
             let shown = convert::cancel_event(event);
             let call = |guest: &mut Instance| Ok(guest.call(guest.exports.on_cancel, (&shown,))?.0);
-            let answer = slot.ask(&mut self.desk, &occasion, call, |verdict| Ok(*verdict));
+            let answer = slot.ask(&mut self.actions, &occasion, call, |verdict| Ok(*verdict));
             if let Some(channels::CancelVerdict::Hold(millis)) = answer.given() {
                 longest = longest.max(Some(span(millis)));
             }
@@ -248,7 +252,7 @@ impl Policy for Chain {
         self.slots.iter_mut().filter(|slot| slot.subscribed.links).find_map(|slot| {
             let call = |guest: &mut Instance| Ok(guest.call(guest.exports.lost, (&shown,))?.0);
             let check = |plan: &mut Option<_>| plan.as_ref().map(|plan| convert::recovery(loss, plan)).transpose();
-            slot.ask(&mut self.desk, &occasion, call, check).given().flatten()
+            slot.ask(&mut self.actions, &occasion, call, check).given().flatten()
         })
     }
 
@@ -263,7 +267,7 @@ impl Policy for Chain {
                 links::DialVerdict::Retry(plan) => convert::dial_plan(plan).map(DialVerdict::Retry).map(Some),
                 links::DialVerdict::GiveUp => Ok(Some(DialVerdict::GiveUp)),
             };
-            slot.ask(&mut self.desk, &occasion, call, check).given().flatten()
+            slot.ask(&mut self.actions, &occasion, call, check).given().flatten()
         });
         opinion.unwrap_or(DialVerdict::Pass)
     }
@@ -272,7 +276,7 @@ impl Policy for Chain {
         let occasion = Occasion { event: Event::Restored, client: Some(restoration.client), about: &String::new };
         let shown = convert::restoration(restoration);
         for slot in self.slots.iter_mut().filter(|slot| slot.subscribed.links) {
-            slot.ask(&mut self.desk, &occasion, |guest| guest.call(guest.exports.restored, (shown,)), |()| Ok(()));
+            slot.ask(&mut self.actions, &occasion, |guest| guest.call(guest.exports.restored, (shown,)), |()| Ok(()));
         }
     }
 
@@ -291,6 +295,6 @@ impl Policy for Chain {
 
     #[inline]
     fn next_action(&mut self) -> Option<PluginAction> {
-        self.desk.orders.pop_front()
+        self.actions.pop_front()
     }
 }

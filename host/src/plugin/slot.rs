@@ -8,7 +8,7 @@ use amqplug_core::Time;
 use amqplug_core::policy::{ActionKind, ClientInfo, PluginAction};
 use anyhow::{Result, anyhow};
 
-use super::breaker::{Breaker, pause};
+use super::breaker::Breaker;
 use super::convert::Ruling;
 use super::deadline::cpu_time;
 use super::fault::Fault;
@@ -31,12 +31,8 @@ const UNTIL_NEXT_TURN: Duration = Duration::from_millis(1);
 /// A tick is followed by this many times its length for traffic.
 const REST_PER_TICK: u32 = 4;
 
-/// What the slots of a chain have in common.
-#[derive(Default)]
-pub struct Desk {
-    pub orders: VecDeque<PluginAction>,
-    pub newest_client: u64,
-}
+/// The actions that a chain's plugins have asked for, until the core takes them.
+pub type ActionQueue = VecDeque<PluginAction>;
 
 /// What a call is about.
 #[derive(Clone, Copy)]
@@ -48,6 +44,13 @@ pub struct Occasion<'a> {
 }
 
 impl Occasion<'_> {
+    /// The client, if the event is one of its methods or messages.
+    #[inline]
+    fn traffic_client(&self) -> Option<u64> {
+        let is_traffic = matches!(self.event, Event::Method | Event::Publish | Event::Delivery);
+        self.client.filter(|_| is_traffic).map(|client| client.id)
+    }
+
     fn describe(&self) -> String {
         let client = self.client.map(|client| format!("of client {} (user {:?})", client.id, client.user));
         let parts = [self.event.name().into(), (self.about)(), client.unwrap_or_default()];
@@ -77,11 +80,8 @@ pub struct Slot {
     /// None after a rebuild that failed.
     instance: Option<Instance>,
     startup_time: Duration,
-    failed_rebuilds: u32,
-    rebuild_at: Time,
     pub(super) breaker: Breaker,
     pub(super) next_tick: Option<Time>,
-    failed_ticks: u32,
     /// The clients whose login this plugin saw, and whose leaving it is therefore told of.
     pub(super) greeted: HashSet<u64>,
     /// The next timed call stands for this many.
@@ -103,11 +103,8 @@ impl Slot {
             stats: version.home.stats[worker].clone(),
             instance: None,
             startup_time: cpu_time() - before,
-            failed_rebuilds: 0,
-            rebuild_at: Time::ZERO,
             breaker: Breaker::new(version.spec.deadline),
             next_tick: None,
-            failed_ticks: 0,
             greeted: HashSet::new(),
             sample_weight: 1,
             until_sample: 0,
@@ -132,7 +129,7 @@ impl Slot {
 
     /// Readies the plugin for a test case: its faults are forgiven, its tick is due, and it knows `client`.
     pub(super) fn rehearse(&mut self, client: u64) {
-        (self.breaker, self.rebuild_at) = (Breaker::new(self.version.spec.deadline), Time::ZERO);
+        self.breaker = Breaker::new(self.version.spec.deadline);
         self.next_tick = self.next_tick.and(Some(Time::ZERO));
         self.greeted.extend(self.subscribed.clients.then_some(client));
     }
@@ -156,18 +153,15 @@ impl Slot {
     #[inline]
     pub(super) fn ask<W: Ruling, V>(
         &mut self,
-        desk: &mut Desk,
+        actions: &mut ActionQueue,
         occasion: &Occasion,
         call: impl FnOnce(&mut Instance) -> wasmtime::Result<W>,
         check: impl FnOnce(&mut W) -> Result<V, Fault>,
     ) -> Answer<V> {
-        let is_healthy = self.breaker.is_at_rest() && self.instance.is_some();
-        if !is_healthy && !self.recuperate(desk, occasion) {
+        let is_healthy = self.breaker.is_full() && self.instance.is_some();
+        if !is_healthy && !self.recuperate(occasion) {
             self.stats.skipped.add(1);
             return self.failure();
-        }
-        if let (Event::Method | Event::Publish | Event::Delivery, Some(client)) = (occasion.event, occasion.client) {
-            self.breaker.meet(client.id);
         }
         let Some(instance) = &mut self.instance else { return self.failure() };
         let host = instance.host();
@@ -188,19 +182,22 @@ impl Slot {
             }
         }
         if self.turn_used >= TURN {
-            self.end_turn(desk, occasion);
+            self.end_turn(actions, occasion);
         }
         let ruling = match answer {
             Ok(ref mut ruling) => ruling,
-            Err(error) => return self.fail(desk, occasion, error.into(), checked_in),
+            Err(error) => return self.fail(actions, occasion, error.into(), checked_in),
         };
         let verdict = match check(ruling) {
             Ok(verdict) => verdict,
-            Err(fault) => return self.fail(desk, occasion, fault, checked_in),
+            Err(fault) => return self.fail(actions, occasion, fault, checked_in),
         };
+        if let Some(client) = occasion.traffic_client() {
+            self.breaker.record_success(client);
+        }
         let mode = self.version.spec.mode;
         if has_orders {
-            self.pass_orders(desk);
+            self.pass_orders(actions);
         }
         if let Some(kind) = ruling.kind() {
             self.stats.verdicts[mode as usize][kind as usize].add(1);
@@ -214,7 +211,7 @@ impl Slot {
         if mode == Mode::Shadow { Answer::Ignored } else { Answer::Given(verdict) }
     }
 
-    pub(super) fn tick(&mut self, desk: &mut Desk, now: Time, sight: &mut Option<Box<Sight>>) {
+    pub(super) fn tick(&mut self, actions: &mut ActionQueue, now: Time, sight: &mut Option<Box<Sight>>) {
         let (before, mut failed) = (cpu_time(), false);
         let call = |instance: &mut Instance| {
             instance.host().sight = sight.take();
@@ -223,19 +220,17 @@ impl Slot {
             failed = answer.is_err();
             answer
         };
-        self.ask(desk, &Occasion { event: Event::Tick, client: None, about: &String::new }, call, |()| Ok(()));
-        self.failed_ticks = if failed { self.failed_ticks.saturating_add(1) } else { 0 };
-        let took = cpu_time() - before;
-        let rest = if failed { pause(took, self.failed_ticks) } else { took * REST_PER_TICK };
+        self.ask(actions, &Occasion { event: Event::Tick, client: None, about: &String::new }, call, |()| Ok(()));
+        let rest = if failed { self.breaker.backoff(self.now()) } else { (cpu_time() - before) * REST_PER_TICK };
         // Counted from the end of the call, so that a slow tick leaves time for traffic.
         self.next_tick = self.subscribed.tick.map(|every| self.now().max(now) + every.max(rest));
     }
 
     #[cold]
-    fn end_turn(&mut self, desk: &mut Desk, occasion: &Occasion) {
+    fn end_turn(&mut self, actions: &mut ActionQueue, occasion: &Occasion) {
         self.turn_used = Duration::ZERO;
-        if let (Event::Method | Event::Publish | Event::Delivery, Some(client)) = (occasion.event, occasion.client) {
-            desk.orders.push_back(PluginAction { client: client.id, kind: ActionKind::Slow(UNTIL_NEXT_TURN) });
+        if let Some(client) = occasion.traffic_client() {
+            actions.push_back(PluginAction { client, kind: ActionKind::Slow(UNTIL_NEXT_TURN) });
         }
     }
 
@@ -248,7 +243,7 @@ impl Slot {
         self.until_sample = self.sample_weight - 1;
     }
 
-    fn pass_orders(&mut self, desk: &mut Desk) {
+    fn pass_orders(&mut self, actions: &mut ActionQueue) {
         let orders = self.instance.as_mut().map(|instance| std::mem::take(&mut instance.host().orders));
         let mode = self.version.spec.mode;
         for order in orders.into_iter().flatten() {
@@ -262,7 +257,7 @@ impl Slot {
             };
             self.stats.actions[mode as usize][action as usize].add(1);
             match mode {
-                Mode::Enforce => desk.orders.push_back(order),
+                Mode::Enforce => actions.push_back(order),
                 Mode::Shadow => self.version.home.log.shadow(|| format!("client {}: {}", order.client, action.name())),
             }
         }
@@ -279,7 +274,7 @@ impl Slot {
     #[cold]
     fn fail<V>(
         &mut self,
-        desk: &mut Desk,
+        actions: &mut ActionQueue,
         occasion: &Occasion,
         fault: Fault,
         checked_in: Option<Duration>,
@@ -291,13 +286,10 @@ impl Slot {
         };
         self.report(&fault, &occasion.describe());
         self.rebuild();
-        let (now, burnt) = (self.now(), cpu_time().saturating_sub(since));
-        self.breaker.charge(now, burnt, desk.newest_client);
-        if let Some(client) = occasion.client.filter(|_| occasion.event != Event::Gone) {
-            let slow = self.breaker.blame(now, burnt, client);
-            if self.version.spec.mode == Mode::Enforce {
-                desk.orders.push_back(PluginAction { client: client.id, kind: ActionKind::Slow(slow) });
-            }
+        let (now, client) = (self.now(), occasion.client.filter(|_| occasion.event != Event::Gone));
+        self.breaker.record_fault(now, cpu_time().saturating_sub(since), client.map(Arc::as_ref));
+        if let (Some(client), Mode::Enforce) = (client, self.version.spec.mode) {
+            actions.push_back(PluginAction { client: client.id, kind: ActionKind::Slow(self.breaker.backoff(now)) });
         }
         self.failure()
     }
@@ -314,25 +306,18 @@ impl Slot {
         self.stats.calls[Event::Configure as usize].add(1);
         let limit = Duration::from_millis((self.version.spec.deadline + self.startup_time * 4).as_millis() as u64);
         let started = Instance::start(&self.version, limit);
-        let took = cpu_time() - before;
-        self.stats.nanos.add(took.as_nanos() as u64);
+        self.stats.nanos.add((cpu_time() - before).as_nanos() as u64);
         match started {
-            Ok((instance, _)) => {
-                self.failed_rebuilds = 0;
-                self.adopt(instance);
-            }
-            Err(fault) => {
-                self.report(&fault, "restart");
-                self.failed_rebuilds = self.failed_rebuilds.saturating_add(1);
-                self.rebuild_at = self.now() + pause(took + Duration::from_millis(25), self.failed_rebuilds);
-            }
+            Ok((instance, _)) => self.adopt(instance),
+            Err(fault) => self.report(&fault, "restart"),
         }
     }
 
     /// Says whether a plugin that has failed lately is to be called.
     #[cold]
-    fn recuperate(&mut self, desk: &Desk, occasion: &Occasion) -> bool {
+    fn recuperate(&mut self, occasion: &Occasion) -> bool {
         let now = self.now();
+        self.breaker.refill(now);
         if !self.breaker.admits(now, occasion.client.map(|client| client.id)) {
             // Once, and then ever more rarely.
             if (self.stats.skipped.get() + 1).is_power_of_two() {
@@ -343,10 +328,10 @@ impl Slot {
             }
             return false;
         }
-        if self.instance.is_none() && now >= self.rebuild_at {
+        if self.instance.is_none() && self.breaker.is_full() {
             let before = cpu_time();
             self.rebuild();
-            self.breaker.charge(self.now(), cpu_time() - before, desk.newest_client);
+            self.breaker.record_fault(self.now(), cpu_time() - before, None);
         }
         self.instance.is_some()
     }

@@ -14,17 +14,17 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::admit::Newcomer;
+use super::balance::{Assignment, Balancer};
 use super::handle::{Listener, ListeningSocket};
-use super::seats::{Arrival, Usher};
-use super::wire::tune_tcp;
+use super::incoming::Incoming;
+use super::stream::tune_tcp;
 
 /// From one listener, so that a storm of connects does not hold up traffic.
 const ACCEPTS_PER_TURN: usize = 64;
 /// More than a backlog holds.
 const ACCEPTS_AT_CLOSE: usize = 1 << 16;
 const BACK_OFF: Duration = Duration::from_millis(100);
-const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 impl AsFd for ListeningSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
@@ -41,14 +41,14 @@ impl AsRawFd for ListeningSocket {
     }
 }
 
-struct Door {
+struct Registration {
     readiness: AsyncFd<Arc<ListeningSocket>>,
     listener: Listener,
     /// Linux copies a listener's options to each connection, but not to those that were already waiting.
     inherits_options: bool,
 }
 
-impl Door {
+impl Registration {
     fn open(listener: &Listener) -> io::Result<Self> {
         if let ListeningSocket::Tcp(socket) = &*listener.socket {
             tune_tcp(&SockRef::from(socket))?;
@@ -58,14 +58,14 @@ impl Door {
         Ok(Self { readiness, listener: listener.clone(), inherits_options: false })
     }
 
-    fn accept(&self) -> io::Result<Newcomer> {
+    fn accept(&self) -> io::Result<Incoming> {
         let (socket, address) = accept_nonblocking(&SockRef::from(&*self.listener.socket))?;
         let address = address.as_socket();
         if address.is_some() && !self.inherits_options {
             // It fails only on a connection that has ended, which the first read shows.
             let _ = tune_tcp(&SockRef::from(&socket));
         }
-        Ok(Newcomer::new(socket, address, &self.listener))
+        Ok(Incoming::new(socket, address, &self.listener))
     }
 }
 
@@ -88,27 +88,27 @@ enum Backlog {
 }
 
 /// What accepting needs, whichever the listener.
-struct Intake {
-    usher: Usher,
+struct AcceptState {
+    balancer: Balancer,
     /// Given up when descriptors run out, so that a client can be refused and not left waiting.
     spare: Option<File>,
-    next_complaint: Instant,
+    next_warning: Instant,
 }
 
-impl Intake {
-    fn take(&mut self, door: &Door, limit: usize, own: &mut Vec<Arrival>) -> Backlog {
+impl AcceptState {
+    fn accept(&mut self, registration: &Registration, limit: usize, own: &mut Vec<Assignment>) -> Backlog {
         for _ in 0..limit {
             self.keep_spare();
-            let outcome = match door.accept() {
-                Ok(newcomer) => {
-                    own.extend(self.usher.place(newcomer));
+            let outcome = match registration.accept() {
+                Ok(incoming) => {
+                    own.extend(self.balancer.assign(incoming));
                     continue;
                 }
                 Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::MFILE | Errno::NFILE)) => {
                     self.spare = None;
-                    let refused = door.accept().map(drop);
+                    let refused = registration.accept().map(drop);
                     self.keep_spare();
-                    refused.map(|()| self.complain("out of file descriptors: refusing new clients", &error))
+                    refused.map(|()| self.warn("out of file descriptors: refusing new clients", &error))
                 }
                 Err(error) => Err(error),
             };
@@ -117,7 +117,7 @@ impl Intake {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Backlog::Empty,
                 Err(error) if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::Interrupted) => {}
                 Err(error) => {
-                    self.complain("cannot accept clients", &error);
+                    self.warn("cannot accept clients", &error);
                     return Backlog::Stuck;
                 }
             }
@@ -131,41 +131,41 @@ impl Intake {
         }
     }
 
-    fn complain(&mut self, what: &str, error: &io::Error) {
+    fn warn(&mut self, what: &str, error: &io::Error) {
         let now = Instant::now();
-        if now >= self.next_complaint {
-            self.next_complaint = now + COMPLAINT_INTERVAL;
+        if now >= self.next_warning {
+            self.next_warning = now + WARNING_INTERVAL;
             tracing::warn!(%error, "{what}");
         }
     }
 }
 
 pub(super) struct Acceptor {
-    doors: Vec<Door>,
-    intake: Intake,
+    registrations: Vec<Registration>,
+    state: AcceptState,
     pause: Option<Pin<Box<Sleep>>>,
 }
 
 impl Acceptor {
-    pub fn new(usher: Usher, listeners: &[Listener]) -> io::Result<Self> {
-        let doors = listeners.iter().map(Door::open).collect::<io::Result<_>>()?;
-        let mut intake = Intake { usher, spare: None, next_complaint: Instant::now() };
-        intake.keep_spare();
-        Ok(Self { doors, intake, pause: None })
+    pub fn new(balancer: Balancer, listeners: &[Listener]) -> io::Result<Self> {
+        let registrations = listeners.iter().map(Registration::open).collect::<io::Result<_>>()?;
+        let mut state = AcceptState { balancer, spare: None, next_warning: Instant::now() };
+        state.keep_spare();
+        Ok(Self { registrations, state, pause: None })
     }
 
     /// Adds the clients that this worker is to serve to `own`, and sends the rest to the others.
-    pub fn poll(&mut self, cx: &mut Context, own: &mut Vec<Arrival>) {
+    pub fn poll(&mut self, cx: &mut Context, own: &mut Vec<Assignment>) {
         if self.pause.as_mut().is_some_and(|pause| pause.as_mut().poll(cx).is_pending()) {
             return;
         }
         self.pause = None;
-        for door in &mut self.doors {
-            while let Poll::Ready(Ok(mut readiness)) = door.readiness.poll_read_ready(cx) {
-                match self.intake.take(door, ACCEPTS_PER_TURN, own) {
+        for registration in &mut self.registrations {
+            while let Poll::Ready(Ok(mut readiness)) = registration.readiness.poll_read_ready(cx) {
+                match self.state.accept(registration, ACCEPTS_PER_TURN, own) {
                     Backlog::Empty => {
                         readiness.clear_ready();
-                        door.inherits_options = cfg!(target_os = "linux");
+                        registration.inherits_options = cfg!(target_os = "linux");
                         continue;
                     }
                     Backlog::More => {}
@@ -178,19 +178,19 @@ impl Acceptor {
     }
 
     /// Closing a listener resets the connections in its backlog, so those are accepted first.
-    pub fn replace_listeners(&mut self, listeners: Vec<Listener>, own: &mut Vec<Arrival>) {
-        let mut old = std::mem::take(&mut self.doors);
+    pub fn replace_listeners(&mut self, listeners: Vec<Listener>, own: &mut Vec<Assignment>) {
+        let mut old = std::mem::take(&mut self.registrations);
         for listener in listeners {
-            match old.iter().position(|door| Arc::ptr_eq(&door.listener.socket, &listener.socket)) {
-                Some(index) => self.doors.push(Door { listener, ..old.swap_remove(index) }),
-                None => match Door::open(&listener) {
-                    Ok(door) => self.doors.push(door),
+            match old.iter().position(|registration| Arc::ptr_eq(&registration.listener.socket, &listener.socket)) {
+                Some(index) => self.registrations.push(Registration { listener, ..old.swap_remove(index) }),
+                None => match Registration::open(&listener) {
+                    Ok(registration) => self.registrations.push(registration),
                     Err(error) => tracing::error!(%error, "cannot accept from a new listener"),
                 },
             }
         }
-        for door in old {
-            self.intake.take(&door, ACCEPTS_AT_CLOSE, own);
+        for registration in old {
+            self.state.accept(&registration, ACCEPTS_AT_CLOSE, own);
         }
     }
 }

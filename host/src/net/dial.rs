@@ -17,10 +17,10 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::wire::{Transport, Wire, tune_tcp};
+use super::stream::{Stream, Transport, tune_tcp};
 
 /// How long one address has to itself before the next is tried as well (RFC 8305).
-const HEAD_START: Duration = Duration::from_millis(250);
+const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A lookup takes a thread and cannot be cancelled, so a resolver that hangs must not collect them.
 static LOOKUPS: Semaphore = Semaphore::const_new(16);
@@ -37,7 +37,7 @@ pub struct Dialer {
 }
 
 pub(super) struct Dialled {
-    pub wire: Wire,
+    pub stream: Stream,
     pub local: Option<SocketAddr>,
 }
 
@@ -48,8 +48,8 @@ impl Dialer {
         let probe = async {
             let stream = target.connect().await?;
             match &target.tls {
-                Some(tls) => greet(secure(stream, tls).await?).await,
-                None => greet(stream).await,
+                Some(tls) => expect_start(secure(stream, tls).await?).await,
+                None => expect_start(stream).await,
             }
         };
         timeout(PROBE_TIMEOUT, probe).await.map_err(|_| io::Error::new(ErrorKind::TimedOut, "no answer"))?
@@ -60,14 +60,14 @@ impl Dialer {
         let target = self.target(upstream)?;
         let stream = target.connect().await?;
         let local = stream.local_addr().ok();
-        let wire = match &target.tls {
+        let stream = match &target.tls {
             Some(tls) => {
                 let (stream, session) = secure(stream, tls).await?.into_inner();
-                Wire::encrypted(Transport::Tcp(stream), session)
+                Stream::encrypted(Transport::Tcp(stream), session)
             }
-            None => Wire::plain(Transport::Tcp(stream)),
+            None => Stream::plain(Transport::Tcp(stream)),
         };
-        Ok(Dialled { wire, local })
+        Ok(Dialled { stream, local })
     }
 
     fn target(&self, upstream: &Arc<Upstream>) -> io::Result<&Target> {
@@ -107,7 +107,7 @@ async fn connect_to_any(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
         if let Some(address) = untried.next() {
             attempts.spawn(async move { (address, TcpStream::connect(address).await) });
         }
-        match timeout(HEAD_START, attempts.join_next()).await {
+        match timeout(ATTEMPT_DELAY, attempts.join_next()).await {
             Err(_still_trying) => {}
             Ok(Some(attempt)) => match attempt? {
                 (_, Ok(stream)) => return Ok(stream),
@@ -130,7 +130,7 @@ async fn secure(
     handshake.await.map_err(|error| explained("TLS handshake failed", &error))
 }
 
-async fn greet(mut stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
+async fn expect_start(mut stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
     stream.write_all(b"AMQP\0\0\x09\x01").await?;
     stream.flush().await?;
     let mut start = [0; 11];
@@ -189,7 +189,7 @@ mod tests {
             let (ours, mut theirs) = tokio::io::duplex(64);
             theirs.write_all(answer).await.unwrap();
             theirs.shutdown().await.unwrap();
-            assert_eq!(greet(ours).await.is_ok(), passes, "{answer:?}");
+            assert_eq!(expect_start(ours).await.is_ok(), passes, "{answer:?}");
         }
     }
 }

@@ -1,14 +1,14 @@
 //! Sockets, threads and the clock.
 
 mod accept;
-mod admit;
+mod balance;
 mod dial;
 mod handle;
+mod incoming;
 mod ready;
-mod seats;
 mod sockets;
+mod stream;
 mod taps;
-mod wire;
 mod worker;
 
 use std::sync::Arc;
@@ -21,7 +21,7 @@ pub use handle::{Listener, ListeningSocket, TapBatch, WorkerConfig, WorkerHandle
 use tokio::sync::mpsc;
 
 use self::accept::Acceptor;
-use self::seats::Usher;
+use self::balance::Balancer;
 use self::worker::Worker;
 
 /// Plugins run on the worker's stack.
@@ -35,22 +35,22 @@ pub fn spawn_workers<P: Policy + Send + 'static>(
     shared: Arc<Shared>,
     epoch: Instant,
 ) -> io::Result<Vec<WorkerHandle<P>>> {
-    let (usher, arrivals) = Usher::new(policies.len());
+    let (balancer, assignments) = Balancer::new(policies.len());
     // The first worker accepts for all, so that a connect wakes one thread and not every one.
-    let mut usher = Some(usher);
+    let mut balancer = Some(balancer);
     let mut handles = Vec::new();
-    for (index, (policy, arrivals)) in policies.into_iter().zip(arrivals).enumerate() {
+    for (index, (policy, assignments)) in policies.into_iter().zip(assignments).enumerate() {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().thread_name("resolver").build()?;
         let acceptor = {
             let _context = runtime.enter();
-            usher.take().map(|usher| Acceptor::new(usher, &config.listeners)).transpose()?
+            balancer.take().map(|balancer| Acceptor::new(balancer, &config.listeners)).transpose()?
         };
         let (commands, inbox) = mpsc::channel(QUEUED_COMMANDS);
         let (settings, dialer, shared) = (config.settings.clone(), config.dialer.clone(), shared.clone());
         thread::Builder::new().name(format!("worker-{index}")).stack_size(STACK_SIZE).spawn(move || {
             runtime.block_on(async {
                 let core = Core::new(settings.clone(), shared, policy, fastrand::u64(..));
-                Worker::new(core, &settings, dialer, acceptor, arrivals, inbox, epoch).run().await;
+                Worker::new(core, &settings, dialer, acceptor, assignments, inbox, epoch).run().await;
             });
             // A name lookup that hangs must not keep the thread.
             runtime.shutdown_background();

@@ -27,13 +27,13 @@ impl ReadyQueue {
 }
 
 /// Puts one socket on the queue, at most once.
-pub(super) struct Bell {
+pub(super) struct Notifier {
     endpoint: Endpoint,
     queued: AtomicBool,
     queue: Arc<ReadyQueue>,
 }
 
-impl Bell {
+impl Notifier {
     pub fn new(endpoint: Endpoint, queue: &Arc<ReadyQueue>) -> Arc<Self> {
         Arc::new(Self { endpoint, queued: AtomicBool::new(false), queue: queue.clone() })
     }
@@ -44,7 +44,7 @@ impl Bell {
     }
 }
 
-impl Wake for Bell {
+impl Wake for Notifier {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }

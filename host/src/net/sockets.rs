@@ -9,10 +9,10 @@ use amqplug_core::{Action, ClientId, Core, Endpoint, LinkId, Peer, Policy};
 use slotmap::SecondaryMap;
 use tokio::task::{AbortHandle, JoinSet};
 
+use super::balance::LoadGuard;
 use super::dial::{Dialer, Dialled};
-use super::ready::{Bell, ReadyQueue};
-use super::seats::Seat;
-use super::wire::{Next, ReadBuffer, Wire};
+use super::ready::{Notifier, ReadyQueue};
+use super::stream::{Next, ReadBuffer, Stream};
 
 /// Output waits for the end of the turn so that many clients share a write, but not for longer
 /// than it stays in the processor's cache.
@@ -20,25 +20,25 @@ const FLUSH_AFTER: usize = 64 * 1024;
 const SLICES_PER_WRITE: usize = 64;
 const LINGER: Duration = Duration::from_secs(2);
 const MAX_LINGERING: usize = 1024;
-/// A peer whose last words were longer than a goodbye may have more on the way.
-const GOODBYE_SIZE: usize = 256;
+/// A peer whose last read was longer than a close or its answer may have more on the way.
+const MAX_CLOSE_SIZE: usize = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Outflow {
-    Free,
+enum WriteState {
+    Ready,
     /// The waker will be called when there is room.
     Full,
     Failed,
 }
 
 struct Socket {
-    wire: Wire,
-    bell: Arc<Bell>,
-    /// Rings `bell`.
+    stream: Stream,
+    notifier: Arc<Notifier>,
+    /// Made from `notifier`.
     waker: Waker,
-    outflow: Outflow,
-    talkative: bool,
-    seat: Option<Seat>,
+    write_state: WriteState,
+    may_send_more: bool,
+    load: Option<LoadGuard>,
 }
 
 impl Socket {
@@ -50,10 +50,10 @@ impl Socket {
             if used == 0 {
                 break;
             }
-            let count = ready!(self.wire.poll_write(cx, &slices[..used]))?;
+            let count = ready!(self.stream.poll_write(cx, &slices[..used]))?;
             core.sent(endpoint, count);
         }
-        self.wire.poll_flush(cx)
+        self.stream.poll_flush(cx)
     }
 }
 
@@ -117,19 +117,22 @@ impl<P: Policy> Sockets<P> {
         }
     }
 
-    pub fn add_client(&mut self, wire: Wire, peer: Peer, seat: Seat) {
+    pub fn add_client(&mut self, stream: Stream, peer: Peer, load: LoadGuard) {
         // The core may reuse the slot of a client whose `Close` still waits.
         self.act();
         let client = self.core.accept(peer);
-        self.add(Endpoint::Client(client), wire, Some(seat));
+        self.add(Endpoint::Client(client), stream, Some(load));
     }
 
-    fn add(&mut self, endpoint: Endpoint, wire: Wire, seat: Option<Seat>) {
-        let bell = Bell::new(endpoint, &self.ready);
-        let waker = Waker::from(bell.clone());
+    fn add(&mut self, endpoint: Endpoint, stream: Stream, load: Option<LoadGuard>) {
+        let notifier = Notifier::new(endpoint, &self.ready);
+        let waker = Waker::from(notifier.clone());
         waker.wake_by_ref();
         // Taken as full, so that the first visit sends whatever is waiting.
-        self.table.insert(endpoint, Socket { wire, bell, waker, outflow: Outflow::Full, talkative: false, seat });
+        self.table.insert(
+            endpoint,
+            Socket { stream, notifier, waker, write_state: WriteState::Full, may_send_more: false, load },
+        );
     }
 
     /// Gives each ready socket one read.
@@ -147,16 +150,16 @@ impl<P: Policy> Sockets<P> {
 
     fn serve(&mut self, endpoint: Endpoint) {
         let Some(socket) = self.table.get(endpoint) else { return };
-        socket.bell.rearm();
-        if socket.outflow == Outflow::Full {
+        socket.notifier.rearm();
+        if socket.write_state == WriteState::Full {
             Self::send(socket, endpoint, &mut self.core);
         }
         if !self.core.may_read(endpoint) {
             return;
         }
-        let (bytes, next) = socket.wire.read(&mut Context::from_waker(&socket.waker), &mut self.buffer);
+        let (bytes, next) = socket.stream.read(&mut Context::from_waker(&socket.waker), &mut self.buffer);
         if !bytes.is_empty() {
-            socket.talkative = bytes.len() > GOODBYE_SIZE;
+            socket.may_send_more = bytes.len() > MAX_CLOSE_SIZE;
             self.read_since_flush += bytes.len();
             self.core.receive(endpoint, bytes);
         }
@@ -170,22 +173,22 @@ impl<P: Policy> Sockets<P> {
         };
         // A peer that has only stopped writing can still read the answer.
         Self::send(socket, endpoint, &mut self.core);
-        socket.wire.try_finish(&mut Context::from_waker(Waker::noop()));
+        socket.stream.try_finish(&mut Context::from_waker(Waker::noop()));
         self.table.remove(endpoint);
         self.core.ended(endpoint, &reason);
     }
 
     fn send(socket: &mut Socket, endpoint: Endpoint, core: &mut Core<P>) {
-        if socket.outflow == Outflow::Failed {
+        if socket.write_state == WriteState::Failed {
             return;
         }
-        socket.outflow = match socket.poll_send(endpoint, core) {
-            Poll::Ready(Ok(())) => Outflow::Free,
-            Poll::Pending => Outflow::Full,
+        socket.write_state = match socket.poll_send(endpoint, core) {
+            Poll::Ready(Ok(())) => WriteState::Ready,
+            Poll::Pending => WriteState::Full,
             Poll::Ready(Err(_)) => {
                 // The input may yet hold the reason, or messages that must not be lost.
                 core.write_failed(endpoint);
-                Outflow::Failed
+                WriteState::Failed
             }
         };
     }
@@ -231,12 +234,14 @@ impl<P: Policy> Sockets<P> {
         {
             dial.abort();
         }
-        let Some(Socket { mut wire, outflow, talkative, seat, .. }) = self.table.remove(endpoint) else { return };
-        drop(seat);
-        let finished = wire.try_finish(&mut Context::from_waker(Waker::noop())) && !talkative;
-        if !finished && outflow != Outflow::Failed && self.lingering.len() < MAX_LINGERING {
+        let Some(Socket { mut stream, write_state, may_send_more, load, .. }) = self.table.remove(endpoint) else {
+            return;
+        };
+        drop(load);
+        let finished = stream.try_finish(&mut Context::from_waker(Waker::noop())) && !may_send_more;
+        if !finished && write_state != WriteState::Failed && self.lingering.len() < MAX_LINGERING {
             self.lingering.spawn(async move {
-                let _ = tokio::time::timeout(LINGER, wire.linger()).await;
+                let _ = tokio::time::timeout(LINGER, stream.linger()).await;
             });
         }
     }
@@ -252,8 +257,8 @@ impl<P: Policy> Sockets<P> {
             }
             any = true;
             match outcome {
-                Ok(Dialled { wire, local }) => {
-                    self.add(Endpoint::Link(link), wire, None);
+                Ok(Dialled { stream, local }) => {
+                    self.add(Endpoint::Link(link), stream, None);
                     self.core.connected(link, local);
                 }
                 Err(error) => self.core.ended(Endpoint::Link(link), &error.to_string()),

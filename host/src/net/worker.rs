@@ -14,30 +14,30 @@ use tokio::task::JoinSet;
 use tokio::time::{Sleep, sleep_until, timeout};
 
 use super::accept::Acceptor;
+use super::balance::{Assignment, LoadGuard};
 use super::dial::Dialer;
 use super::handle::Command;
-use super::seats::{Arrival, Seat};
 use super::sockets::Sockets;
+use super::stream::Stream;
 use super::taps::Taps;
-use super::wire::Wire;
 
 const MAX_HANDSHAKES: usize = 4096;
 const COMMANDS_PER_TURN: usize = 16;
 /// How long handshakes and closing sockets may keep a worker whose core has finished.
-const LAST_ORDERS: Duration = Duration::from_secs(1);
+const EXIT_GRACE: Duration = Duration::from_secs(1);
 
 pub(super) struct Worker<P> {
     sockets: Sockets<P>,
     acceptor: Option<Acceptor>,
     /// Clients that the first worker accepted for this one.
-    arrivals: mpsc::Receiver<Arrival>,
-    newcomers: Vec<Arrival>,
-    handshakes: JoinSet<Option<(Wire, Peer, Seat)>>,
+    assignments: mpsc::Receiver<Assignment>,
+    accepted: Vec<Assignment>,
+    handshakes: JoinSet<Option<(Stream, Peer, LoadGuard)>>,
     handshake_timeout: Duration,
     taps: Taps,
     epoch: Instant,
-    alarm: Alarm,
-    leave_at: Option<Time>,
+    timer: Timer,
+    exit_at: Option<Time>,
     /// Dropped last, because that tells the process that the worker has ended.
     commands: mpsc::Receiver<Command<P>>,
 }
@@ -48,21 +48,21 @@ impl<P: Policy> Worker<P> {
         settings: &Settings,
         dialer: Arc<Dialer>,
         acceptor: Option<Acceptor>,
-        arrivals: mpsc::Receiver<Arrival>,
+        assignments: mpsc::Receiver<Assignment>,
         commands: mpsc::Receiver<Command<P>>,
         epoch: Instant,
     ) -> Self {
         Self {
             sockets: Sockets::new(core, dialer),
             acceptor,
-            arrivals,
-            newcomers: Vec::new(),
+            assignments,
+            accepted: Vec::new(),
             handshakes: JoinSet::new(),
             handshake_timeout: settings.limits.handshake_timeout,
             taps: Taps::default(),
             epoch,
-            alarm: Alarm { sleep: Box::pin(sleep_until(epoch.into())), set_for: None },
-            leave_at: None,
+            timer: Timer { sleep: Box::pin(sleep_until(epoch.into())), set_for: None },
+            exit_at: None,
             commands,
         }
     }
@@ -92,15 +92,15 @@ impl<P: Policy> Worker<P> {
 
         let mut deadline = self.sockets.core.next_deadline();
         if self.sockets.core.is_finished() {
-            let leave_at = *self.leave_at.get_or_insert(now + LAST_ORDERS);
-            if now >= leave_at || (self.handshakes.is_empty() && !self.sockets.is_lingering()) {
+            let exit_at = *self.exit_at.get_or_insert(now + EXIT_GRACE);
+            if now >= exit_at || (self.handshakes.is_empty() && !self.sockets.is_lingering()) {
                 return Poll::Ready(());
             }
-            deadline = Some(leave_at);
+            deadline = Some(exit_at);
         }
         match deadline {
             Some(deadline) if deadline <= now => cx.waker().wake_by_ref(),
-            deadline => self.alarm.ring_by(deadline.and_then(|time| self.epoch.checked_add(time)), cx),
+            deadline => self.timer.wake_by(deadline.and_then(|time| self.epoch.checked_add(time)), cx),
         }
         Poll::Pending
     }
@@ -118,7 +118,7 @@ impl<P: Policy> Worker<P> {
                     self.sockets.dialer = config.dialer;
                     self.sockets.core.reconfigure(config.settings);
                     if let Some(acceptor) = &mut self.acceptor {
-                        acceptor.replace_listeners(config.listeners, &mut self.newcomers);
+                        acceptor.replace_listeners(config.listeners, &mut self.accepted);
                     }
                     self.take_clients(cx);
                 }
@@ -129,43 +129,43 @@ impl<P: Policy> Worker<P> {
 
     fn take_clients(&mut self, cx: &mut Context) {
         match &mut self.acceptor {
-            Some(acceptor) => acceptor.poll(cx, &mut self.newcomers),
+            Some(acceptor) => acceptor.poll(cx, &mut self.accepted),
             None => {
-                for _ in 0..self.arrivals.max_capacity() {
-                    let Poll::Ready(Some(arrival)) = self.arrivals.poll_recv(cx) else { break };
-                    self.newcomers.push(arrival);
+                for _ in 0..self.assignments.max_capacity() {
+                    let Poll::Ready(Some(assignment)) = self.assignments.poll_recv(cx) else { break };
+                    self.accepted.push(assignment);
                 }
-                if self.newcomers.len() == self.arrivals.max_capacity() {
+                if self.accepted.len() == self.assignments.max_capacity() {
                     cx.waker().wake_by_ref();
                 }
             }
         }
-        for arrival in std::mem::take(&mut self.newcomers) {
-            self.admit(arrival);
+        for assignment in std::mem::take(&mut self.accepted) {
+            self.admit(assignment);
         }
         while let Poll::Ready(Some(joined)) = self.handshakes.poll_join_next(cx) {
-            if let Ok(Some((wire, peer, seat))) = joined {
-                self.sockets.add_client(wire, peer, seat);
+            if let Ok(Some((stream, peer, load))) = joined {
+                self.sockets.add_client(stream, peer, load);
             }
         }
     }
 
-    fn admit(&mut self, (newcomer, seat): Arrival) {
-        let address = newcomer.address;
-        if !newcomer.needs_handshake() {
-            match newcomer.admit_plain() {
-                Ok((wire, peer)) => self.sockets.add_client(wire, peer, seat),
+    fn admit(&mut self, (incoming, load): Assignment) {
+        let address = incoming.address;
+        if !incoming.needs_handshake() {
+            match incoming.admit_plain() {
+                Ok((stream, peer)) => self.sockets.add_client(stream, peer, load),
                 Err(error) => log_refusal(address, &error),
             }
         } else if self.handshakes.len() >= MAX_HANDSHAKES {
             log_refusal(address, &io::Error::other("too many TLS or PROXY protocol handshakes at once"));
         } else {
-            let handshake = timeout(self.handshake_timeout, newcomer.handshake());
+            let handshake = timeout(self.handshake_timeout, incoming.handshake());
             self.handshakes.spawn(async move {
                 let late = |_| Err(io::Error::new(ErrorKind::TimedOut, "TLS or PROXY protocol handshake timed out"));
                 let admitted = handshake.await.unwrap_or_else(late);
-                let (wire, peer) = admitted.inspect_err(|error| log_refusal(address, error)).ok()?;
-                Some((wire, peer, seat))
+                let (stream, peer) = admitted.inspect_err(|error| log_refusal(address, error)).ok()?;
+                Some((stream, peer, load))
             });
         }
     }
@@ -180,15 +180,15 @@ fn log_refusal(address: Option<SocketAddr>, error: &io::Error) {
     }
 }
 
-/// A timer that is only ever brought forward. An early ring costs one empty turn, which is less
+/// A timer that is only ever brought forward. Firing early costs one empty turn, which is less
 /// than moving the timer in every turn.
-struct Alarm {
+struct Timer {
     sleep: Pin<Box<Sleep>>,
     set_for: Option<Instant>,
 }
 
-impl Alarm {
-    fn ring_by(&mut self, deadline: Option<Instant>, cx: &mut Context) {
+impl Timer {
+    fn wake_by(&mut self, deadline: Option<Instant>, cx: &mut Context) {
         if self.sleep.is_elapsed() {
             self.set_for = None;
         }

@@ -87,12 +87,12 @@ impl Transport {
 }
 
 /// TLS is driven here and not by tokio-rustls, which makes a system call for every 4 KiB it reads.
-pub(super) struct Wire {
+pub(super) struct Stream {
     transport: Transport,
     tls: Option<Box<rustls::Connection>>,
 }
 
-impl Wire {
+impl Stream {
     pub fn plain(transport: Transport) -> Self {
         Self { transport, tls: None }
     }

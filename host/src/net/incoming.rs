@@ -11,7 +11,7 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsAcceptor;
 
 use super::handle::Listener;
-use super::wire::{Transport, Wire};
+use super::stream::{Stream, Transport};
 
 const V1_LONGEST: usize = 107;
 const V2_FIXED_PART: usize = 16;
@@ -19,7 +19,7 @@ const V2_FIXED_PART: usize = 16;
 const V2_LONGEST: usize = 16 * 1024;
 
 /// An accepted socket that belongs to no worker yet.
-pub(super) struct Newcomer {
+pub(super) struct Incoming {
     socket: Socket,
     /// None on a Unix socket.
     pub address: Option<SocketAddr>,
@@ -27,7 +27,7 @@ pub(super) struct Newcomer {
     tls: Option<TlsAcceptor>,
 }
 
-impl Newcomer {
+impl Incoming {
     pub fn new(socket: Socket, address: Option<SocketAddr>, listener: &Listener) -> Self {
         let address = address.map(canonical);
         let trusted = |address: SocketAddr| listener.trusted_proxies.iter().any(|net| net.contains(&address.ip()));
@@ -38,30 +38,30 @@ impl Newcomer {
         self.proxied || self.tls.is_some()
     }
 
-    pub fn admit_plain(self) -> io::Result<(Wire, Peer)> {
-        Ok((Wire::plain(register(self.socket, self.address)?), Peer { address: self.address, tls: false }))
+    pub fn admit_plain(self) -> io::Result<(Stream, Peer)> {
+        Ok((Stream::plain(register(self.socket, self.address)?), Peer { address: self.address, tls: false }))
     }
 
     /// The caller limits the time.
-    pub async fn handshake(self) -> io::Result<(Wire, Peer)> {
+    pub async fn handshake(self) -> io::Result<(Stream, Peer)> {
         let mut peer = Peer { address: self.address, tls: self.tls.is_some() };
         let mut transport = register(self.socket, self.address)?;
         if let (true, Transport::Tcp(stream)) = (self.proxied, &mut transport) {
             peer.address = read_proxy_header(stream).await?.map(canonical).or(peer.address);
         }
         let failed = |error: io::Error| io::Error::new(error.kind(), format!("TLS handshake failed: {error}"));
-        let wire = match (self.tls, transport) {
-            (None, transport) => Wire::plain(transport),
+        let stream = match (self.tls, transport) {
+            (None, transport) => Stream::plain(transport),
             (Some(tls), Transport::Tcp(stream)) => {
                 let (stream, session) = tls.accept(stream).await.map_err(failed)?.into_inner();
-                Wire::encrypted(Transport::Tcp(stream), session)
+                Stream::encrypted(Transport::Tcp(stream), session)
             }
             (Some(tls), Transport::Unix(stream)) => {
                 let (stream, session) = tls.accept(stream).await.map_err(failed)?.into_inner();
-                Wire::encrypted(Transport::Unix(stream), session)
+                Stream::encrypted(Transport::Unix(stream), session)
             }
         };
-        Ok((wire, peer))
+        Ok((stream, peer))
     }
 }
 

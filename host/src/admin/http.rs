@@ -23,7 +23,7 @@ use crate::net::ListeningSocket;
 
 /// One more connection ends the oldest, so that idle ones cannot shut out a health check.
 const MOST_CONNECTIONS: usize = 128;
-const CONNECTION_LIFE: Duration = Duration::from_secs(15);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(15);
 const LARGEST_REQUEST: usize = 32 * 1024;
 const PLAIN_TEXT: &str = "text/plain; charset=utf-8";
 
@@ -47,7 +47,7 @@ async fn accept(listener: TcpListener, proxy: Rc<Proxy>, open: Rc<RefCell<VecDeq
         };
         let mut open = open.borrow_mut();
         open.retain(|task| !task.is_finished());
-        open.push_back(spawn_local(converse(stream, proxy.clone())));
+        open.push_back(spawn_local(serve_connection(stream, proxy.clone())));
         if open.len() > MOST_CONNECTIONS
             && let Some(oldest) = open.pop_front()
         {
@@ -56,7 +56,7 @@ async fn accept(listener: TcpListener, proxy: Rc<Proxy>, open: Rc<RefCell<VecDeq
     }
 }
 
-async fn converse(stream: TcpStream, proxy: Rc<Proxy>) {
+async fn serve_connection(stream: TcpStream, proxy: Rc<Proxy>) {
     let service = service_fn(|request| {
         let proxy = proxy.clone();
         async move { Ok::<_, Infallible>(respond(&proxy, request.method(), request.uri().path()).await) }
@@ -64,8 +64,8 @@ async fn converse(stream: TcpStream, proxy: Rc<Proxy>) {
     let mut server = http1::Builder::new();
     // With half_close a caller who gives up does not cancel a probe whose verdict the next one needs.
     server.keep_alive(false).half_close(true).max_buf_size(LARGEST_REQUEST);
-    // A caller's mistake or impatience is its own affair.
-    let _ = timeout(CONNECTION_LIFE, server.serve_connection(TokioIo::new(stream), service)).await;
+    // A bad request or an early hang-up is not worth a log line.
+    let _ = timeout(CONNECTION_TIMEOUT, server.serve_connection(TokioIo::new(stream), service)).await;
 }
 
 async fn respond(proxy: &Proxy, method: &Method, path: &str) -> Response<Full<Bytes>> {

@@ -172,18 +172,18 @@ async fn run(proxy: &Proxy, control: &ControlSocket, mut stop: StopSignals, mut 
 async fn shut_down(proxy: &Proxy, running: JoinSet<()>, wait_for_clients: bool) {
     let clients = &proxy.shared.metrics.clients;
     let limits = proxy.current.borrow().config.shutdown;
-    let patience = if wait_for_clients { limits.client_close_timeout } else { Duration::ZERO };
+    let grace = if wait_for_clients { limits.client_close_timeout } else { Duration::ZERO };
     let limit = limits.timeout.map_or(Duration::MAX, |limit| limit.max(SHORTEST_SHUTDOWN));
     let close = async {
         proxy.stop_accepting().await;
         let all_left = async {
-            // Resting first lets a connection that was accepted at the last moment be counted.
+            // Sleeping first lets a connection that was accepted at the last moment be counted.
             sleep(CLIENT_POLL).await;
             while clients.get() > 0 {
                 sleep(CLIENT_POLL).await;
             }
         };
-        if !patience.is_zero() && timeout(patience, all_left).await.is_err() {
+        if !grace.is_zero() && timeout(grace, all_left).await.is_err() {
             info!(clients = clients.get(), "closing the clients that stayed");
         }
         for worker in &proxy.workers {
@@ -191,7 +191,7 @@ async fn shut_down(proxy: &Proxy, running: JoinSet<()>, wait_for_clients: bool) 
         }
         running.join_all().await;
     };
-    match timeout(patience.saturating_add(limit), close).await {
+    match timeout(grace.saturating_add(limit), close).await {
         Ok(()) => info!("stopped"),
         Err(_) => warn!(clients = clients.get(), links = proxy.shared.metrics.links.get(), "stopped at the timeout"),
     }

@@ -17,5 +17,5 @@ mod tls;
 
 pub use lifecycle::{check, serve};
 
-/// How long an accept loop rests after an error, which usually means that descriptors have run out.
+/// How long an accept loop sleeps after an error, which usually means that descriptors have run out.
 const ACCEPT_PAUSE: std::time::Duration = std::time::Duration::from_millis(100);

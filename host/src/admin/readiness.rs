@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use super::brokers::Brokers;
 
 /// However often the question comes, a broker is asked at most once in this time.
-const VERDICT_LIFE: Duration = Duration::from_secs(1);
+const PROBE_TTL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Readiness {
@@ -27,7 +27,7 @@ impl Readiness {
             return true;
         }
         let mut last_probe = self.last_probe.lock().await;
-        if let Some((_, verdict)) = last_probe.filter(|(at, _)| at.elapsed() < VERDICT_LIFE) {
+        if let Some((_, verdict)) = last_probe.filter(|(at, _)| at.elapsed() < PROBE_TTL) {
             return verdict;
         }
         let mut probes = JoinSet::new();

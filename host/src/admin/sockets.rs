@@ -56,7 +56,7 @@ impl Listening {
             let bound = match earlier.iter().position(|bound| bound.address == listen.address) {
                 Some(index) => earlier.remove(index),
                 None => {
-                    let only_v6 = has_ipv4_twin(config, &listen.address);
+                    let only_v6 = has_ipv4_listener(config, &listen.address);
                     let options = BindOptions { reuse_port: listen.reuse_port, predecessor, only_v6, outgoing };
                     Arc::new(Bound::new(&listen.address, options)?)
                 }
@@ -82,14 +82,14 @@ impl Listening {
 }
 
 /// `::` serves IPv4 as well, unless another listener does that on its port.
-fn has_ipv4_twin(config: &Config, address: &Address) -> bool {
-    let twin = |other: &Address| match (address, other) {
+fn has_ipv4_listener(config: &Config, address: &Address) -> bool {
+    let is_ipv4_on_port = |other: &Address| match (address, other) {
         (Address::Tcp { port, .. }, Address::Tcp { host, port: other_port }) => {
             port == other_port && !host.contains(':')
         }
         _ => false,
     };
-    config.listeners.iter().any(|listen| twin(&listen.address))
+    config.listeners.iter().any(|listen| is_ipv4_on_port(&listen.address))
 }
 
 impl Bound {

@@ -14,9 +14,9 @@ use crate::config::values::Port;
 use crate::config::{DEFAULT_PORT, variable};
 use crate::logging::json_text;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// A large plugin is compiled before the answer comes.
-const COMPILE_PATIENCE: Duration = Duration::from_secs(600);
+const COMPILE_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct ControlArgs {
@@ -58,9 +58,8 @@ impl ControlArgs {
             ),
             _ => anyhow!("cannot open the control socket {}: {error}", path.display()),
         })?;
-        let patience =
-            if matches!(request, Request::Plugin(_) | Request::Reload) { COMPILE_PATIENCE } else { PATIENCE };
-        Ok((connection.call(request, patience)?, connection))
+        let timeout = if matches!(request, Request::Plugin(_) | Request::Reload) { COMPILE_TIMEOUT } else { TIMEOUT };
+        Ok((connection.call(request, timeout)?, connection))
     }
 
     fn path(&self) -> Result<PathBuf> {

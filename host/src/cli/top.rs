@@ -23,11 +23,11 @@ const CLIENTS_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The time between two pictures
+    /// The time between two updates
     #[arg(short, long, default_value = "1s")]
     interval: Span,
 
-    /// Stop after this many pictures
+    /// Stop after this many updates
     #[arg(short = 'n', long)]
     count: Option<u64>,
 
@@ -37,7 +37,7 @@ pub struct Args {
 
 /// The field names are part of `--json` output.
 #[derive(Serialize)]
-struct Picture {
+struct Sample {
     status: Status,
     connects_per_second: u64,
     #[serde(flatten)]
@@ -60,7 +60,7 @@ struct Rates {
     delivered_per_second: u64,
 }
 
-/// The counters as they were at the picture before. Messages are published, then delivered.
+/// The counters as they were at the sample before. Messages are published, then delivered.
 struct Counts {
     at: Instant,
     connects: u64,
@@ -76,8 +76,8 @@ pub fn run(args: &Args) -> Result<()> {
         std::thread::sleep(args.interval.0.max(SHORTEST_INTERVAL));
         let (status, clients) = sample()?;
         let now = Counts::of(&status, &clients);
-        let picture = std::mem::replace(&mut earlier, now).compare(status, clients);
-        print(&if args.control.json { json_text(&serde_json::to_value(picture)?) + "\n" } else { render(&picture) })?;
+        let sample = std::mem::replace(&mut earlier, now).compare(status, clients);
+        print(&if args.control.json { json_text(&serde_json::to_value(sample)?) + "\n" } else { render(&sample) })?;
     }
     Ok(())
 }
@@ -92,7 +92,7 @@ impl Counts {
         }
     }
 
-    fn compare(self, status: Status, clients: Vec<ClientReport>) -> Picture {
+    fn compare(self, status: Status, clients: Vec<ClientReport>) -> Sample {
         let seconds = self.at.elapsed().as_secs_f64();
         let rate = |now: u64, before: u64| (now.saturating_sub(before) as f64 / seconds).round() as u64;
         let rates = |published, delivered, before: [u64; 2]| Rates {
@@ -105,7 +105,7 @@ impl Counts {
         };
         let mut clients: Vec<_> = clients.into_iter().map(activity).collect();
         clients.sort_by_key(|one| Reverse(one.rates.published_per_second + one.rates.delivered_per_second));
-        Picture {
+        Sample {
             connects_per_second: rate(status.clients_accepted, self.connects),
             rates: rates(status.published, status.delivered, self.messages),
             status,
@@ -114,7 +114,7 @@ impl Counts {
     }
 }
 
-fn render(Picture { status, connects_per_second, rates, clients }: &Picture) -> String {
+fn render(Sample { status, connects_per_second, rates, clients }: &Sample) -> String {
     let summary = format!(
         "{}\n{} clients, {} consumers, {} links, {} buffered\n{}/s connects, {}/s published, {}/s delivered\n\n{}\n",
         status::headline(status),

@@ -8,10 +8,10 @@ use amqplug_core::policy::*;
 use amqplug_core::{Clients, Time};
 
 use super::bindings::{Delivery, channels, clients, links, messages};
-use super::convert::{self, Draft, refusal, span, text};
-use super::host::views::Sight;
+use super::convert::{self, PendingMessage, refusal, span, text};
+use super::host::views::ViewSource;
 use super::instance::Instance;
-use super::slot::{ActionQueue, Answer, Occasion, Slot};
+use super::slot::{ActionQueue, Answer, CallContext, Slot};
 use super::spec::Mode;
 use super::stats::Event;
 
@@ -23,26 +23,26 @@ pub struct Chain {
 }
 
 /// A place in the chain after a swap.
-pub enum Seat {
+pub enum ChainEntry {
     /// The running plugin of this name stays.
     Kept(String),
     New(Box<Slot>),
 }
 
 impl Chain {
-    pub fn new(seats: Vec<Seat>) -> Self {
+    pub fn new(entries: Vec<ChainEntry>) -> Self {
         let mut chain = Self::default();
-        chain.rearrange(seats);
+        chain.rearrange(entries);
         chain
     }
 
     /// Returns the slots that lost their place, to be dropped off the data path.
-    pub fn rearrange(&mut self, seats: Vec<Seat>) -> Vec<Slot> {
+    pub fn rearrange(&mut self, entries: Vec<ChainEntry>) -> Vec<Slot> {
         let mut old = std::mem::take(&mut self.slots);
-        for seat in seats {
-            match seat {
-                Seat::Kept(name) => self.slots.extend(old.extract_if(.., |slot| slot.name() == name)),
-                Seat::New(mut slot) => {
+        for entry in entries {
+            match entry {
+                ChainEntry::Kept(name) => self.slots.extend(old.extract_if(.., |slot| slot.name() == name)),
+                ChainEntry::New(mut slot) => {
                     let earlier = old.iter_mut().find(|other| other.name() == slot.name());
                     slot.take_over(earlier);
                     self.slots.push(*slot);
@@ -57,9 +57,9 @@ impl Chain {
         self.next_tick = self.slots.iter().filter_map(|slot| slot.next_tick).min();
     }
 
-    pub(super) fn tick_with(&mut self, now: Time, sight: &mut Option<Box<Sight>>) {
+    pub(super) fn tick_with(&mut self, now: Time, view_source: &mut Option<Box<ViewSource>>) {
         for slot in self.slots.iter_mut().filter(|slot| slot.next_tick.is_some_and(|due| due <= now)) {
-            slot.tick(&mut self.actions, now, sight);
+            slot.tick(&mut self.actions, now, view_source);
         }
         self.plan_tick();
     }
@@ -83,7 +83,7 @@ impl Policy for Chain {
     }
 
     fn login(&mut self, client: &Arc<ClientInfo>) -> LoginVerdict {
-        let occasion = Occasion { event: Event::Login, client: Some(client), about: &String::new };
+        let context = CallContext { event: Event::Login, client: Some(client), about: &String::new };
         let (mut delay, mut group, mut shown) = (Duration::ZERO, None, None);
         for slot in &mut self.slots {
             if !slot.breaker.is_full() && slot.version.spec.mode == Mode::Enforce {
@@ -92,7 +92,7 @@ impl Policy for Chain {
             if !slot.subscribed.clients {
                 continue;
             }
-            slot.greeted.insert(client.id);
+            slot.logged_in.insert(client.id);
             let shown = &*shown.get_or_insert_with(|| convert::client(client));
             let call = |guest: &mut Instance| Ok(guest.call(guest.exports.login, (shown,))?.0);
             let check = |verdict: &mut clients::LoginVerdict| {
@@ -106,7 +106,7 @@ impl Policy for Chain {
                     clients::LoginVerdict::Refuse(reply) => refusal(reply).map(LoginVerdict::Refuse),
                 }
             };
-            match slot.ask(&mut self.actions, &occasion, call, check) {
+            match slot.ask(&mut self.actions, &context, call, check) {
                 Answer::Given(LoginVerdict::Allow { delay: wait, group: route }) => {
                     (delay, group) = (delay.max(wait), group.or(route));
                 }
@@ -119,12 +119,12 @@ impl Policy for Chain {
     }
 
     fn gone(&mut self, client: &Arc<ClientInfo>) {
-        let occasion = Occasion { event: Event::Gone, client: Some(client), about: &String::new };
+        let context = CallContext { event: Event::Gone, client: Some(client), about: &String::new };
         for slot in &mut self.slots {
-            if slot.greeted.remove(&client.id) {
+            if slot.logged_in.remove(&client.id) {
                 slot.ask(
                     &mut self.actions,
-                    &occasion,
+                    &context,
                     |guest| guest.call(guest.exports.gone, (client.id,)),
                     |()| Ok(()),
                 );
@@ -139,21 +139,21 @@ impl Policy for Chain {
         if id.0 == MethodId::CONNECTION_CLASS {
             return MethodVerdict::Forward;
         }
-        let occasion = Occasion { event: Event::Method, client: Some(event.client), about: &|| id.to_string() };
+        let context = CallContext { event: Event::Method, client: Some(event.client), about: &|| id.to_string() };
         let (mut replaced, mut prefetch) = (None::<Vec<u8>>, event.prefetch);
         for slot in self.slots.iter_mut().filter(|slot| slot.subscribed.frames.wants(event.direction, id)) {
             let event = MethodEvent { payload: replaced.as_deref().unwrap_or(event.payload), prefetch, ..*event };
-            let (shown, earlier_orders) = (convert::method_event(&event), self.actions.len());
+            let (shown, earlier_actions) = (convert::method_event(&event), self.actions.len());
             let call = |guest: &mut Instance| Ok(guest.call(guest.exports.on_method, (&shown,))?.0);
-            match slot.ask(&mut self.actions, &occasion, call, |verdict| convert::method_verdict(&event, verdict)) {
+            match slot.ask(&mut self.actions, &context, call, |verdict| convert::method_verdict(&event, verdict)) {
                 Answer::Given(MethodVerdict::Forward) | Answer::Ignored => {}
                 Answer::Given(MethodVerdict::Replace(payload)) => replaced = Some(payload),
                 Answer::Given(refused) => return refused,
                 Answer::Refused => return MethodVerdict::Refuse(failed(code::PRECONDITION_FAILED, slot)),
             }
-            for order in self.actions.range(earlier_orders..) {
-                if let ActionKind::SetPrefetch { channel, prefetch: new } = order.kind
-                    && (order.client, channel) == (shown.client, shown.channel)
+            for action in self.actions.range(earlier_actions..) {
+                if let ActionKind::SetPrefetch { channel, prefetch: new } = action.kind
+                    && (action.client, channel) == (shown.client, shown.channel)
                 {
                     prefetch = new;
                 }
@@ -165,16 +165,16 @@ impl Policy for Chain {
     fn message(&mut self, event: &MessageEvent) -> MessageVerdict {
         let about = || format!("to {:?} with key {:?}", text(event.exchange), text(event.routing_key));
         let kind = if event.delivery.is_some() { Event::Delivery } else { Event::Publish };
-        let occasion = Occasion { event: kind, client: Some(event.client), about: &about };
+        let context = CallContext { event: kind, client: Some(event.client), about: &about };
         // It has left its queue and goes to the client whatever is said, so the later plugins must see it.
         let is_unstoppable = event.delivery.is_some_and(|delivery| delivery.no_ack);
-        let (mut draft, mut hold) = (Draft::new(event), Duration::ZERO);
+        let (mut pending, mut hold) = (PendingMessage::new(event), Duration::ZERO);
         for slot in &mut self.slots {
             let wanted = if event.delivery.is_some() { slot.subscribed.deliveries } else { slot.subscribed.publishes };
             let Some(parts) = wanted else { continue };
-            draft.prepare(parts);
+            pending.prepare(parts);
             let call = |guest: &mut Instance| {
-                draft.show(parts, |message| match event.delivery {
+                pending.show(parts, |message| match event.delivery {
                     None => guest.on_publish(message),
                     Some(delivery) => {
                         let (queue, tag) = (text(delivery.queue), delivery.consumer_tag.map(text));
@@ -187,11 +187,11 @@ impl Policy for Chain {
                 })
             };
             let check = |verdict: &mut Option<Box<messages::MessageVerdict>>| {
-                verdict.as_deref_mut().map_or(Ok(MessageVerdict::Forward), |verdict| draft.check(verdict))
+                verdict.as_deref_mut().map_or(Ok(MessageVerdict::Forward), |verdict| pending.check(verdict))
             };
-            match slot.ask(&mut self.actions, &occasion, call, check) {
+            match slot.ask(&mut self.actions, &context, call, check) {
                 Answer::Given(MessageVerdict::Forward) | Answer::Ignored => {}
-                Answer::Given(MessageVerdict::Amend { rewrite: Some(rewrite), .. }) => draft.apply(rewrite),
+                Answer::Given(MessageVerdict::Amend { rewrite: Some(rewrite), .. }) => pending.apply(rewrite),
                 Answer::Given(MessageVerdict::Amend { hold: wait, .. }) => hold = hold.max(wait),
                 Answer::Given(MessageVerdict::Reject { .. }) if is_unstoppable => {}
                 Answer::Given(rejected) => return rejected,
@@ -208,7 +208,7 @@ impl Policy for Chain {
                 }
             }
         }
-        match draft.into_rewrite() {
+        match pending.into_rewrite() {
             None if hold.is_zero() => MessageVerdict::Forward,
             rewrite => MessageVerdict::Amend { rewrite, hold },
         }
@@ -216,12 +216,12 @@ impl Policy for Chain {
 
     fn close(&mut self, event: &CloseEvent) -> CloseVerdict {
         let about = || format!("of channel {}", event.channel);
-        let occasion = Occasion { event: Event::Close, client: Some(event.client), about: &about };
+        let context = CallContext { event: Event::Close, client: Some(event.client), about: &about };
         let mut first_opinion = CloseVerdict::Forward;
         for slot in self.slots.iter_mut().filter(|slot| slot.subscribed.closes) {
             let shown = convert::close_event(event);
             let call = |guest: &mut Instance| Ok(guest.call(guest.exports.on_close, (&shown,))?.0);
-            let answer = slot.ask(&mut self.actions, &occasion, call, |verdict| Ok(*verdict));
+            let answer = slot.ask(&mut self.actions, &context, call, |verdict| Ok(*verdict));
             first_opinion = match (first_opinion, answer.given()) {
                 (CloseVerdict::Forward, Some(channels::CloseVerdict::Suppress)) => CloseVerdict::Suppress,
                 (CloseVerdict::Forward, Some(channels::CloseVerdict::Answer)) => CloseVerdict::Answer,
@@ -233,12 +233,12 @@ impl Policy for Chain {
 
     fn cancel(&mut self, event: &CancelEvent) -> Option<Duration> {
         let about = || format!("on queue {:?}", text(event.queue));
-        let occasion = Occasion { event: Event::Cancel, client: Some(event.client), about: &about };
+        let context = CallContext { event: Event::Cancel, client: Some(event.client), about: &about };
         let mut longest = None;
         for slot in self.slots.iter_mut().filter(|slot| slot.subscribed.cancels) {
             let shown = convert::cancel_event(event);
             let call = |guest: &mut Instance| Ok(guest.call(guest.exports.on_cancel, (&shown,))?.0);
-            let answer = slot.ask(&mut self.actions, &occasion, call, |verdict| Ok(*verdict));
+            let answer = slot.ask(&mut self.actions, &context, call, |verdict| Ok(*verdict));
             if let Some(channels::CancelVerdict::Hold(millis)) = answer.given() {
                 longest = longest.max(Some(span(millis)));
             }
@@ -247,18 +247,18 @@ impl Policy for Chain {
     }
 
     fn link_lost(&mut self, loss: &Loss) -> Option<RecoveryPlan> {
-        let occasion = Occasion { event: Event::Lost, client: None, about: &|| format!("at {}", loss.upstream) };
+        let context = CallContext { event: Event::Lost, client: None, about: &|| format!("at {}", loss.upstream) };
         let shown = convert::loss(loss);
         self.slots.iter_mut().filter(|slot| slot.subscribed.links).find_map(|slot| {
             let call = |guest: &mut Instance| Ok(guest.call(guest.exports.lost, (&shown,))?.0);
             let check = |plan: &mut Option<_>| plan.as_ref().map(|plan| convert::recovery(loss, plan)).transpose();
-            slot.ask(&mut self.actions, &occasion, call, check).given().flatten()
+            slot.ask(&mut self.actions, &context, call, check).given().flatten()
         })
     }
 
     fn dial_failed(&mut self, failure: &DialFailure) -> DialVerdict {
         let about = || format!("at {}", failure.upstream);
-        let occasion = Occasion { event: Event::DialFailed, client: None, about: &about };
+        let context = CallContext { event: Event::DialFailed, client: None, about: &about };
         let shown = convert::dial_failure(failure);
         let opinion = self.slots.iter_mut().filter(|slot| slot.subscribed.links).find_map(|slot| {
             let call = |guest: &mut Instance| Ok(guest.call(guest.exports.dial_failed, (&shown,))?.0);
@@ -267,16 +267,16 @@ impl Policy for Chain {
                 links::DialVerdict::Retry(plan) => convert::dial_plan(plan).map(DialVerdict::Retry).map(Some),
                 links::DialVerdict::GiveUp => Ok(Some(DialVerdict::GiveUp)),
             };
-            slot.ask(&mut self.actions, &occasion, call, check).given().flatten()
+            slot.ask(&mut self.actions, &context, call, check).given().flatten()
         });
         opinion.unwrap_or(DialVerdict::Pass)
     }
 
     fn restored(&mut self, restoration: &Restoration) {
-        let occasion = Occasion { event: Event::Restored, client: Some(restoration.client), about: &String::new };
+        let context = CallContext { event: Event::Restored, client: Some(restoration.client), about: &String::new };
         let shown = convert::restoration(restoration);
         for slot in self.slots.iter_mut().filter(|slot| slot.subscribed.links) {
-            slot.ask(&mut self.actions, &occasion, |guest| guest.call(guest.exports.restored, (shown,)), |()| Ok(()));
+            slot.ask(&mut self.actions, &context, |guest| guest.call(guest.exports.restored, (shown,)), |()| Ok(()));
         }
     }
 
@@ -285,11 +285,11 @@ impl Policy for Chain {
         self.next_tick
     }
 
-    fn tick(&mut self, now: Time, census: &mut Clients) {
-        let mut sight = Some(Box::new(Sight::Live(Box::new(std::mem::take(census)), now)));
-        self.tick_with(now, &mut sight);
-        if let Some(Sight::Live(lent, _)) = sight.map(|sight| *sight) {
-            *census = *lent;
+    fn tick(&mut self, now: Time, clients: &mut Clients) {
+        let mut view_source = Some(Box::new(ViewSource::Live(Box::new(std::mem::take(clients)), now)));
+        self.tick_with(now, &mut view_source);
+        if let Some(ViewSource::Live(borrowed, _)) = view_source.map(|view_source| *view_source) {
+            *clients = *borrowed;
         }
     }
 

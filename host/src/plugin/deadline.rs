@@ -1,7 +1,7 @@
 //! Stops a call that has used too much CPU time, at no cost to the calls that have not.
 //!
 //! A ticker advances the engine's epoch, and a guest that runs in a new epoch checks in with its
-//! `Watch`. Only then is a clock read. A check-in also wakes the ticker, which sleeps right after a
+//! `CallTimer`. Only then is a clock read. A check-in also wakes the ticker, which sleeps right after a
 //! tick: so the next call checks in at once, and an idle proxy has no timer running.
 
 use std::io;
@@ -25,14 +25,14 @@ pub fn cpu_time() -> Duration {
 pub struct Ticker {
     thread: Thread,
     /// Calls that have checked in and not yet returned.
-    watched: Arc<AtomicUsize>,
+    timed: Arc<AtomicUsize>,
 }
 
 impl Ticker {
     /// The thread lasts as long as the process.
     pub fn start(engine: Engine) -> io::Result<Self> {
-        let watched = Arc::new(AtomicUsize::new(0));
-        let running = watched.clone();
+        let timed = Arc::new(AtomicUsize::new(0));
+        let running = timed.clone();
         let ticker = thread::Builder::new().name("plugin-ticker".into()).spawn(move || {
             loop {
                 thread::sleep(PERIOD);
@@ -44,19 +44,19 @@ impl Ticker {
                 }
             }
         })?;
-        Ok(Self { thread: ticker.thread().clone(), watched })
+        Ok(Self { thread: ticker.thread().clone(), timed })
     }
 }
 
 /// Times the calls of one instance.
-pub struct Watch {
+pub struct CallTimer {
     ticker: Ticker,
     pub limit: Duration,
     /// The CPU time at the running call's first check-in.
     since: Option<Duration>,
 }
 
-impl Watch {
+impl CallTimer {
     pub fn new(ticker: Ticker, limit: Duration) -> Self {
         Self { ticker, limit, since: None }
     }
@@ -65,7 +65,7 @@ impl Watch {
     pub fn check_in(&mut self) -> bool {
         let now = cpu_time();
         let since = *self.since.get_or_insert_with(|| {
-            self.ticker.watched.fetch_add(1, SeqCst);
+            self.ticker.timed.fetch_add(1, SeqCst);
             self.ticker.thread.unpark();
             now
         });
@@ -77,12 +77,12 @@ impl Watch {
     pub fn stop(&mut self) -> Option<Duration> {
         let since = self.since?;
         self.since = None;
-        self.ticker.watched.fetch_sub(1, SeqCst);
+        self.ticker.timed.fetch_sub(1, SeqCst);
         Some(since)
     }
 }
 
-impl Drop for Watch {
+impl Drop for CallTimer {
     fn drop(&mut self) {
         self.stop();
     }

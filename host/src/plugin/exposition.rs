@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use prometheus::core::{Collector, Desc};
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 
-use super::home::{Home, lock};
 use super::host::metrics::Reading;
+use super::shared::{SharedState, lock};
 use super::spec::Mode;
 use super::stats::{Action, Cause, Event, Stats, Verdict};
 
@@ -25,18 +25,18 @@ const STORE: Kind = ("amqplug_plugins_store_bytes", "The size of a plugin's stor
 
 #[derive(Clone)]
 pub struct Exposition {
-    homes: Arc<Mutex<Vec<Arc<Home>>>>,
+    plugins: Arc<Mutex<Vec<Arc<SharedState>>>>,
     description: Desc,
 }
 
 impl Exposition {
     pub fn new() -> prometheus::Result<Self> {
         let description = Desc::new(CALLS.0.into(), CALLS.1.into(), Vec::new(), HashMap::new())?;
-        Ok(Self { homes: Arc::default(), description })
+        Ok(Self { plugins: Arc::default(), description })
     }
 
-    pub fn show(&self, homes: Vec<Arc<Home>>) {
-        *lock(&self.homes) = homes;
+    pub fn show(&self, plugins: Vec<Arc<SharedState>>) {
+        *lock(&self.plugins) = plugins;
     }
 }
 
@@ -47,10 +47,10 @@ impl Collector for Exposition {
 
     fn collect(&self) -> Vec<MetricFamily> {
         let mut families = Families::default();
-        let homes = lock(&self.homes).clone();
-        for home in &homes {
-            families.add_counts(home);
-            families.add_series(home);
+        let plugins = lock(&self.plugins).clone();
+        for shared in &plugins {
+            families.add_counts(shared);
+            families.add_series(shared);
         }
         families.0.into_values().collect()
     }
@@ -60,9 +60,9 @@ impl Collector for Exposition {
 struct Families(BTreeMap<String, MetricFamily>);
 
 impl Families {
-    fn add_counts(&mut self, home: &Home) {
-        let total = |count: &dyn Fn(&Stats) -> u64| home.stats.iter().map(|stats| count(stats)).sum::<u64>() as f64;
-        let plugin = ("plugin", home.name.as_str());
+    fn add_counts(&mut self, shared: &SharedState) {
+        let total = |count: &dyn Fn(&Stats) -> u64| shared.stats.iter().map(|stats| count(stats)).sum::<u64>() as f64;
+        let plugin = ("plugin", shared.name.as_str());
         let mut count = |(name, help): Kind, labels: &[(&str, &str)], value: f64, show_zero: bool| {
             if show_zero || value > 0.0 {
                 self.add(name, help, labels.iter().copied(), Reading::Counter(value));
@@ -87,15 +87,15 @@ impl Families {
         }
         count(SECONDS, &[plugin], total(&|stats| stats.nanos.get()) / 1e9, true);
         count(SKIPPED, &[plugin], total(&|stats| stats.skipped.get()), true);
-        count(DROPPED, &[plugin], lock(&home.series).dropped as f64, true);
-        self.add(STORE.0, STORE.1, [plugin].into_iter(), Reading::Gauge(home.store_bytes() as f64));
+        count(DROPPED, &[plugin], lock(&shared.series).dropped as f64, true);
+        self.add(STORE.0, STORE.1, [plugin].into_iter(), Reading::Gauge(shared.store_bytes() as f64));
     }
 
-    fn add_series(&mut self, home: &Home) {
-        let help = format!("Reported by the plugin {}", home.name);
-        let families = lock(&home.series).snapshot();
+    fn add_series(&mut self, shared: &SharedState) {
+        let help = format!("Reported by the plugin {}", shared.name);
+        let families = lock(&shared.series).snapshot();
         for (name, family) in families {
-            let name = format!("amqplug_plugin_{}_{name}", home.name.replace('-', "_"));
+            let name = format!("amqplug_plugin_{}_{name}", shared.name.replace('-', "_"));
             // Plugin `a` with `b_c` and plugin `a-b` with `c` make one name. The earlier plugin keeps it.
             if !self.0.contains_key(&name) {
                 for (labels, reading) in family.readings() {

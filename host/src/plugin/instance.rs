@@ -50,16 +50,16 @@ impl Instance {
     pub fn start(version: &Arc<Version>, limit: Duration) -> Result<(Self, lifecycle::Subscriptions), Fault> {
         let (spec, code) = (&version.spec, &version.code);
         let mut store = Store::new(code.linked.engine(), Host::new(version.clone()));
-        store.data_mut().watch.limit = limit;
+        store.data_mut().timer.limit = limit;
         store.limiter(|host| &mut host.memory);
         store.set_hostcall_fuel(MAX_TRANSFER as usize);
         store.set_max_component_handles(wasi::MAX_HANDLES);
         store.epoch_deadline_callback(|mut store| {
-            let watch = &mut store.data_mut().watch;
-            if watch.check_in() {
+            let timer = &mut store.data_mut().timer;
+            if timer.check_in() {
                 return Ok(UpdateDeadline::Continue(1));
             }
-            let text = format!("it ran past its deadline of {}", humantime::format_duration(watch.limit));
+            let text = format!("it ran past its deadline of {}", humantime::format_duration(timer.limit));
             Err(Fault::new(Cause::Deadline, text).into())
         });
         let guest = match code.uses_wasi {
@@ -70,10 +70,10 @@ impl Instance {
         let mut instance = Self { store, uses_wasi: code.uses_wasi, exports };
         let answer = instance.call(instance.exports.configure, (&spec.settings,));
         let host = instance.host();
-        host.watch.stop();
-        host.watch.limit = spec.deadline;
+        host.timer.stop();
+        host.timer.limit = spec.deadline;
         // No client is there to act on yet.
-        host.orders.clear();
+        host.actions.clear();
         match answer {
             Ok((Ok(subscriptions),)) => Ok((instance, subscriptions)),
             Ok((Err(reason),)) => Err(Fault::new(Cause::Invalid, format!("it refused its settings: {reason}"))),
@@ -94,7 +94,7 @@ impl Instance {
         self.store.data_mut()
     }
 
-    /// The caller stops the host's watch afterwards.
+    /// The caller stops the host's timer afterwards.
     #[inline]
     pub fn call<P, R>(&mut self, export: Export<P, R>, params: P) -> wasmtime::Result<R>
     where
@@ -132,11 +132,11 @@ impl Instance {
         self.call(self.exports.on_delivery, (message, delivery)).map(unless_forward)
     }
 
-    /// Adds the guest's last words to a trap.
+    /// Adds the guest's last logged error to a trap.
     pub fn explain(&mut self, mut fault: Fault) -> Fault {
-        let words = self.host().last_error.take().filter(|(at, _)| at.elapsed() < Duration::from_millis(100));
-        if let (Cause::Trap, Some((_, words))) = (fault.cause, words) {
-            fault.text = format!("{fault} after logging: {words}");
+        let logged = self.host().last_error.take().filter(|(at, _)| at.elapsed() < Duration::from_millis(100));
+        if let (Cause::Trap, Some((_, text))) = (fault.cause, logged) {
+            fault.text = format!("{fault} after logging: {text}");
         }
         fault
     }

@@ -9,13 +9,13 @@ use amqplug_core::policy::{ActionKind, ClientInfo, PluginAction};
 use anyhow::{Result, anyhow};
 
 use super::breaker::Breaker;
-use super::convert::Ruling;
+use super::convert::GuestVerdict;
 use super::deadline::cpu_time;
 use super::fault::Fault;
-use super::home::lock;
 use super::host::log::clip;
-use super::host::views::Sight;
+use super::host::views::ViewSource;
 use super::instance::Instance;
+use super::shared::lock;
 use super::spec::{Mode, OnError};
 use super::stats::{Action, Event, Stats};
 use super::version::{Subscribed, Version};
@@ -29,21 +29,21 @@ const SAMPLE_EVERY: u32 = 64;
 const TURN: Duration = Duration::from_millis(10);
 const UNTIL_NEXT_TURN: Duration = Duration::from_millis(1);
 /// A tick is followed by this many times its length for traffic.
-const REST_PER_TICK: u32 = 4;
+const IDLE_PER_TICK: u32 = 4;
 
 /// The actions that a chain's plugins have asked for, until the core takes them.
 pub type ActionQueue = VecDeque<PluginAction>;
 
 /// What a call is about.
 #[derive(Clone, Copy)]
-pub struct Occasion<'a> {
+pub struct CallContext<'a> {
     pub event: Event,
     pub client: Option<&'a Arc<ClientInfo>>,
     /// Details for the log.
     pub about: &'a dyn Fn() -> String,
 }
 
-impl Occasion<'_> {
+impl CallContext<'_> {
     /// The client, if the event is one of its methods or messages.
     #[inline]
     fn traffic_client(&self) -> Option<u64> {
@@ -83,7 +83,7 @@ pub struct Slot {
     pub(super) breaker: Breaker,
     pub(super) next_tick: Option<Time>,
     /// The clients whose login this plugin saw, and whose leaving it is therefore told of.
-    pub(super) greeted: HashSet<u64>,
+    pub(super) logged_in: HashSet<u64>,
     /// The next timed call stands for this many.
     sample_weight: u32,
     until_sample: u32,
@@ -100,17 +100,17 @@ impl Slot {
         let mut slot = Self {
             version: version.clone(),
             subscribed: Subscribed::check(wanted, &version.code)?,
-            stats: version.home.stats[worker].clone(),
+            stats: version.shared.stats[worker].clone(),
             instance: None,
             startup_time: cpu_time() - before,
             breaker: Breaker::new(version.spec.deadline),
             next_tick: None,
-            greeted: HashSet::new(),
+            logged_in: HashSet::new(),
             sample_weight: 1,
             until_sample: 0,
             turn_used: Duration::ZERO,
         };
-        slot.adopt(instance);
+        slot.set_instance(instance);
         Ok(slot)
     }
 
@@ -123,15 +123,15 @@ impl Slot {
         // Frequent swaps must not put the tick off for ever.
         self.next_tick = self.next_tick.map(|due| old.next_tick.map_or(due, |earlier| earlier.min(due)));
         if self.subscribed.clients {
-            self.greeted = std::mem::take(&mut old.greeted);
+            self.logged_in = std::mem::take(&mut old.logged_in);
         }
     }
 
-    /// Readies the plugin for a test case: its faults are forgiven, its tick is due, and it knows `client`.
-    pub(super) fn rehearse(&mut self, client: u64) {
+    /// Readies the plugin for a test case: its breaker is reset, its tick is due, and it knows `client`.
+    pub(super) fn reset_for_test(&mut self, client: u64) {
         self.breaker = Breaker::new(self.version.spec.deadline);
         self.next_tick = self.next_tick.and(Some(Time::ZERO));
-        self.greeted.extend(self.subscribed.clients.then_some(client));
+        self.logged_in.extend(self.subscribed.clients.then_some(client));
     }
 
     pub(super) fn name(&self) -> &str {
@@ -139,10 +139,10 @@ impl Slot {
     }
 
     pub(super) fn now(&self) -> Time {
-        self.version.home.clock.now()
+        self.version.shared.clock.now()
     }
 
-    fn adopt(&mut self, mut instance: Instance) {
+    fn set_instance(&mut self, mut instance: Instance) {
         if self.subscribed.wants_bodies() {
             instance.allow_bodies(self.version.spec.memory);
         }
@@ -151,28 +151,28 @@ impl Slot {
 
     /// Makes one call. `check` turns the guest's answer into a verdict that the core can trust.
     #[inline]
-    pub(super) fn ask<W: Ruling, V>(
+    pub(super) fn ask<W: GuestVerdict, V>(
         &mut self,
         actions: &mut ActionQueue,
-        occasion: &Occasion,
+        context: &CallContext,
         call: impl FnOnce(&mut Instance) -> wasmtime::Result<W>,
         check: impl FnOnce(&mut W) -> Result<V, Fault>,
     ) -> Answer<V> {
         let is_healthy = self.breaker.is_full() && self.instance.is_some();
-        if !is_healthy && !self.recuperate(occasion) {
+        if !is_healthy && !self.try_recover(context) {
             self.stats.skipped.add(1);
             return self.failure();
         }
         let Some(instance) = &mut self.instance else { return self.failure() };
         let host = instance.host();
-        if host.client.as_ref().map(Arc::as_ptr) != occasion.client.map(Arc::as_ptr) {
-            host.client = occasion.client.cloned();
+        if host.client.as_ref().map(Arc::as_ptr) != context.client.map(Arc::as_ptr) {
+            host.client = context.client.cloned();
         }
-        self.stats.calls[occasion.event as usize].add(1);
+        self.stats.calls[context.event as usize].add(1);
         let started = (self.until_sample == 0).then(Instant::now);
         let mut answer = call(instance);
-        let checked_in = instance.host().watch.stop();
-        let has_orders = !instance.host().orders.is_empty();
+        let checked_in = instance.host().timer.stop();
+        let has_actions = !instance.host().actions.is_empty();
         match started {
             Some(started) => self.note_time(started.elapsed(), answer.is_ok()),
             None => {
@@ -182,54 +182,54 @@ impl Slot {
             }
         }
         if self.turn_used >= TURN {
-            self.end_turn(actions, occasion);
+            self.end_turn(actions, context);
         }
-        let ruling = match answer {
-            Ok(ref mut ruling) => ruling,
-            Err(error) => return self.fail(actions, occasion, error.into(), checked_in),
+        let returned = match answer {
+            Ok(ref mut returned) => returned,
+            Err(error) => return self.fail(actions, context, error.into(), checked_in),
         };
-        let verdict = match check(ruling) {
+        let verdict = match check(returned) {
             Ok(verdict) => verdict,
-            Err(fault) => return self.fail(actions, occasion, fault, checked_in),
+            Err(fault) => return self.fail(actions, context, fault, checked_in),
         };
-        if let Some(client) = occasion.traffic_client() {
+        if let Some(client) = context.traffic_client() {
             self.breaker.record_success(client);
         }
         let mode = self.version.spec.mode;
-        if has_orders {
-            self.pass_orders(actions);
+        if has_actions {
+            self.queue_actions(actions);
         }
-        if let Some(kind) = ruling.kind() {
+        if let Some(kind) = returned.kind() {
             self.stats.verdicts[mode as usize][kind as usize].add(1);
             if mode == Mode::Shadow && kind.has_effect() {
                 self.version
-                    .home
+                    .shared
                     .log
-                    .shadow(|| format!("{}: {} {}", occasion.describe(), kind.name(), ruling.detail()));
+                    .shadow(|| format!("{}: {} {}", context.describe(), kind.name(), returned.detail()));
             }
         }
         if mode == Mode::Shadow { Answer::Ignored } else { Answer::Given(verdict) }
     }
 
-    pub(super) fn tick(&mut self, actions: &mut ActionQueue, now: Time, sight: &mut Option<Box<Sight>>) {
+    pub(super) fn tick(&mut self, actions: &mut ActionQueue, now: Time, view_source: &mut Option<Box<ViewSource>>) {
         let (before, mut failed) = (cpu_time(), false);
         let call = |instance: &mut Instance| {
-            instance.host().sight = sight.take();
+            instance.host().view_source = view_source.take();
             let answer = instance.call(instance.exports.tick, ());
-            *sight = instance.host().sight.take();
+            *view_source = instance.host().view_source.take();
             failed = answer.is_err();
             answer
         };
-        self.ask(actions, &Occasion { event: Event::Tick, client: None, about: &String::new }, call, |()| Ok(()));
-        let rest = if failed { self.breaker.backoff(self.now()) } else { (cpu_time() - before) * REST_PER_TICK };
+        self.ask(actions, &CallContext { event: Event::Tick, client: None, about: &String::new }, call, |()| Ok(()));
+        let rest = if failed { self.breaker.backoff(self.now()) } else { (cpu_time() - before) * IDLE_PER_TICK };
         // Counted from the end of the call, so that a slow tick leaves time for traffic.
         self.next_tick = self.subscribed.tick.map(|every| self.now().max(now) + every.max(rest));
     }
 
     #[cold]
-    fn end_turn(&mut self, actions: &mut ActionQueue, occasion: &Occasion) {
+    fn end_turn(&mut self, actions: &mut ActionQueue, context: &CallContext) {
         self.turn_used = Duration::ZERO;
-        if let Some(client) = occasion.traffic_client() {
+        if let Some(client) = context.traffic_client() {
             actions.push_back(PluginAction { client, kind: ActionKind::Slow(UNTIL_NEXT_TURN) });
         }
     }
@@ -243,11 +243,11 @@ impl Slot {
         self.until_sample = self.sample_weight - 1;
     }
 
-    fn pass_orders(&mut self, actions: &mut ActionQueue) {
-        let orders = self.instance.as_mut().map(|instance| std::mem::take(&mut instance.host().orders));
+    fn queue_actions(&mut self, actions: &mut ActionQueue) {
+        let requested = self.instance.as_mut().map(|instance| std::mem::take(&mut instance.host().actions));
         let mode = self.version.spec.mode;
-        for order in orders.into_iter().flatten() {
-            let action = match order.kind {
+        for action in requested.into_iter().flatten() {
+            let label = match action.kind {
                 ActionKind::CancelConsumer { .. } => Action::CancelConsumer,
                 ActionKind::Resubscribe { .. } => Action::ResubscribeConsumer,
                 ActionKind::SetPrefetch { .. } => Action::SetPrefetch,
@@ -255,10 +255,12 @@ impl Slot {
                 ActionKind::CloseClient { .. } => Action::CloseClient,
                 ActionKind::Slow(_) => continue,
             };
-            self.stats.actions[mode as usize][action as usize].add(1);
+            self.stats.actions[mode as usize][label as usize].add(1);
             match mode {
-                Mode::Enforce => actions.push_back(order),
-                Mode::Shadow => self.version.home.log.shadow(|| format!("client {}: {}", order.client, action.name())),
+                Mode::Enforce => actions.push_back(action),
+                Mode::Shadow => {
+                    self.version.shared.log.shadow(|| format!("client {}: {}", action.client, label.name()))
+                }
             }
         }
     }
@@ -275,7 +277,7 @@ impl Slot {
     fn fail<V>(
         &mut self,
         actions: &mut ActionQueue,
-        occasion: &Occasion,
+        context: &CallContext,
         fault: Fault,
         checked_in: Option<Duration>,
     ) -> Answer<V> {
@@ -284,9 +286,9 @@ impl Slot {
             Some(mut instance) => instance.explain(fault),
             None => fault,
         };
-        self.report(&fault, &occasion.describe());
+        self.report(&fault, &context.describe());
         self.rebuild();
-        let (now, client) = (self.now(), occasion.client.filter(|_| occasion.event != Event::Gone));
+        let (now, client) = (self.now(), context.client.filter(|_| context.event != Event::Gone));
         self.breaker.record_fault(now, cpu_time().saturating_sub(since), client.map(Arc::as_ref));
         if let (Some(client), Mode::Enforce) = (client, self.version.spec.mode) {
             actions.push_back(PluginAction { client: client.id, kind: ActionKind::Slow(self.breaker.backoff(now)) });
@@ -295,10 +297,10 @@ impl Slot {
     }
 
     fn report(&self, fault: &Fault, during: &str) {
-        let home = &self.version.home;
+        let shared = &self.version.shared;
         self.stats.faults[fault.cause as usize].add(1);
-        *lock(&home.last_fault) = Some(clip(&fault.text));
-        home.log.fault(&format!("fault ({}) in {during}: {fault}", fault.cause.name()));
+        *lock(&shared.last_fault) = Some(clip(&fault.text));
+        shared.log.fault(&format!("fault ({}) in {during}: {fault}", fault.cause.name()));
     }
 
     fn rebuild(&mut self) {
@@ -308,23 +310,23 @@ impl Slot {
         let started = Instance::start(&self.version, limit);
         self.stats.nanos.add((cpu_time() - before).as_nanos() as u64);
         match started {
-            Ok((instance, _)) => self.adopt(instance),
+            Ok((instance, _)) => self.set_instance(instance),
             Err(fault) => self.report(&fault, "restart"),
         }
     }
 
     /// Says whether a plugin that has failed lately is to be called.
     #[cold]
-    fn recuperate(&mut self, occasion: &Occasion) -> bool {
+    fn try_recover(&mut self, context: &CallContext) -> bool {
         let now = self.now();
         self.breaker.refill(now);
-        if !self.breaker.admits(now, occasion.client.map(|client| client.id)) {
+        if !self.breaker.admits(now, context.client.map(|client| client.id)) {
             // Once, and then ever more rarely.
             if (self.stats.skipped.get() + 1).is_power_of_two() {
                 self.version
-                    .home
+                    .shared
                     .log
-                    .fault(&format!("it keeps failing, so on_error decides the {}", occasion.describe()));
+                    .fault(&format!("it keeps failing, so on_error decides the {}", context.describe()));
             }
             return false;
         }

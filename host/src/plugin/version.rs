@@ -10,8 +10,8 @@ use anyhow::{Result, bail, ensure};
 use super::bindings::lifecycle::{MessageParts, Subscriptions};
 use super::bindings::types;
 use super::convert::span;
-use super::home::Home;
 use super::load::Code;
+use super::shared::SharedState;
 use super::spec::PluginSpec;
 
 const MIN_TICK: Duration = Duration::from_millis(10);
@@ -20,14 +20,14 @@ const MAX_METHOD_FILTERS: usize = 256;
 pub struct Version {
     pub spec: PluginSpec,
     pub code: Arc<Code>,
-    pub home: Arc<Home>,
+    pub shared: Arc<SharedState>,
     /// Rises with each version of its name.
     pub(super) serial: u64,
 }
 
 impl Version {
-    pub fn new(spec: PluginSpec, code: Arc<Code>, home: Arc<Home>) -> Arc<Self> {
-        Arc::new(Self { serial: home.next_serial(), spec, code, home })
+    pub fn new(spec: PluginSpec, code: Arc<Code>, shared: Arc<SharedState>) -> Arc<Self> {
+        Arc::new(Self { serial: shared.next_serial(), spec, code, shared })
     }
 }
 

@@ -18,24 +18,24 @@ pub struct Connection(BufReader<UnixStream>);
 
 impl Connection {
     /// How long a process that is starting waits for another.
-    pub(super) const BRIEFLY: Duration = Duration::from_secs(5);
+    pub(super) const HANDOVER_TIMEOUT: Duration = Duration::from_secs(5);
 
     pub fn open(path: &Path) -> io::Result<Self> {
         UnixStream::connect(path).map(|stream| Self(BufReader::new(stream)))
     }
 
-    pub fn call(&mut self, request: &Request, patience: Duration) -> Result<Value> {
-        self.send(request, patience)?;
+    pub fn call(&mut self, request: &Request, timeout: Duration) -> Result<Value> {
+        self.send(request, timeout)?;
         let reply = self.next_reply()?.context("the proxy closed the control socket without an answer")?;
         // What a tap sends later may be any time in coming.
         let _ = self.0.get_ref().set_read_timeout(None);
         Ok(reply)
     }
 
-    fn send(&mut self, request: &Request, patience: Duration) -> Result<()> {
+    fn send(&mut self, request: &Request, timeout: Duration) -> Result<()> {
         let stream = self.0.get_mut();
-        stream.set_read_timeout(Some(patience))?;
-        stream.set_write_timeout(Some(patience))?;
+        stream.set_read_timeout(Some(timeout))?;
+        stream.set_write_timeout(Some(timeout))?;
         let line = serde_json::to_string(request)? + "\n";
         stream
             .write_all(line.as_bytes())
@@ -61,7 +61,7 @@ impl Connection {
 /// The socket on which the process behind `control` listens at `address`, if there is one.
 pub fn ask_for_socket(control: &Path, address: &str) -> Option<OwnedFd> {
     let mut connection = Connection::open(control).ok()?;
-    connection.send(&Request::Socket(address.into()), Connection::BRIEFLY).ok()?;
+    connection.send(&Request::Socket(address.into()), Connection::HANDOVER_TIMEOUT).ok()?;
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut rights = RecvAncillaryBuffer::new(&mut space);
     recvmsg(connection.0.get_ref(), &mut [IoSliceMut::new(&mut [0])], &mut rights, RecvFlags::empty()).ok()?;

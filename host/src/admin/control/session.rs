@@ -19,7 +19,7 @@ use crate::admin::proxy::Proxy;
 use crate::admin::{status, tap};
 
 const LARGEST_REQUEST: u64 = 1 << 20;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// Batches that may wait for a tap's reader. Workers drop and count the rest.
 const TAP_BACKLOG: usize = 64;
 
@@ -32,7 +32,7 @@ pub async fn run(mut stream: UnixStream, proxy: Rc<Proxy>) {
 
 async fn answer(stream: &mut UnixStream, proxy: &Proxy) -> Result<()> {
     let mut line = Vec::new();
-    timeout(PATIENCE, BufReader::new((&mut *stream).take(LARGEST_REQUEST)).read_until(b'\n', &mut line)).await??;
+    timeout(TIMEOUT, BufReader::new((&mut *stream).take(LARGEST_REQUEST)).read_until(b'\n', &mut line)).await??;
     match serde_json::from_slice(&line).context("the running proxy does not understand this request")? {
         Request::Status => send(stream, Reply::Ok(status::of(proxy))).await,
         Request::Clients => send(stream, Reply::Ok(proxy.clients().await)).await,
@@ -64,7 +64,7 @@ async fn answer(stream: &mut UnixStream, proxy: &Proxy) -> Result<()> {
 async fn send(stream: &mut UnixStream, reply: Reply<impl Serialize>) -> Result<()> {
     let mut line = serde_json::to_vec(&reply)?;
     line.push(b'\n');
-    Ok(timeout(PATIENCE, stream.write_all(&line)).await??)
+    Ok(timeout(TIMEOUT, stream.write_all(&line)).await??)
 }
 
 async fn stream_frames(stream: &mut UnixStream, proxy: &Proxy, filter: &tap::Filter) -> Result<()> {
@@ -87,7 +87,7 @@ async fn stream_frames(stream: &mut UnixStream, proxy: &Proxy, filter: &tap::Fil
             serde_json::to_writer(&mut lines, &Reply::Ok(event))?;
             lines.push(b'\n');
         }
-        // No deadline: a pager may rest as long as it likes, and costs the workers only a count.
+        // No deadline: a pager may stall as long as it likes, and costs the workers only a count.
         stream.write_all(&lines).await?;
         // Health checks and signals share this thread.
         tokio::task::yield_now().await;

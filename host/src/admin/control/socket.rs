@@ -81,7 +81,7 @@ impl ControlSocket {
             check_folder(&self.path)?;
         }
         if !take_over && let Ok(mut other) = Connection::open(&self.path) {
-            let status = other.call(&Request::Status, Connection::BRIEFLY);
+            let status = other.call(&Request::Status, Connection::HANDOVER_TIMEOUT);
             ensure!(status.is_ok_and(|status| status["state"] == "draining"), "another process is using it");
         }
         let listener = replace_unix_socket(&self.path)?;

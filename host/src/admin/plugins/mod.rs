@@ -1,10 +1,10 @@
 //! Loads plugins and swaps them on the running workers.
 //!
-//! Every change has two steps. The new versions are compiled and started off the data path, where
+//! Every change has two phases. The new versions are compiled and started off the data path, where
 //! any failure ends the change; only then does each worker switch, between two of its events.
 
+mod prepare;
 mod protocol;
-mod roster;
 mod watch;
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -19,30 +19,30 @@ use tracing::info;
 
 use crate::net::WorkerHandle;
 use crate::plugin::{Chain, Exposition, Loader, PluginSpec};
+use prepare::{Change, Preparer, Running, Step};
 pub use protocol::{LoadRequest, PluginReport, PluginRequest};
-use roster::{Change, Running, Wish, Workshop};
 
 #[derive(Clone)]
 pub struct PluginAdmin(Arc<Inner>);
 
 struct Inner {
-    workshop: Workshop,
+    preparer: Preparer,
     exposition: Exposition,
     workers: OnceLock<Vec<WorkerHandle<Chain>>>,
-    /// Held through a whole change, while `roster` stays free for those who only look.
+    /// Held through a whole change, while `list` stays free for those who only look.
     changing: tokio::sync::Mutex<()>,
-    roster: Mutex<Roster>,
+    list: Mutex<PluginList>,
     changed: Notify,
 }
 
 #[derive(Clone, Default)]
-struct Roster {
+struct PluginList {
     running: Vec<Running>,
     /// What the configuration asks for.
     configured: Vec<PluginSpec>,
 }
 
-impl Roster {
+impl PluginList {
     fn find(&self, name: &str) -> Result<usize> {
         self.running.iter().position(|plugin| plugin.name() == name).with_context(|| {
             let names: Vec<_> = self.running.iter().map(Running::name).collect();
@@ -53,30 +53,30 @@ impl Roster {
         })
     }
 
-    fn as_it_is(&self) -> Vec<Wish> {
-        self.running.iter().map(|plugin| Wish::Keep(Box::new(plugin.clone()))).collect()
+    fn keep_all(&self) -> Vec<Step> {
+        self.running.iter().map(|plugin| Step::Keep(Box::new(plugin.clone()))).collect()
     }
 
-    fn loading(&self, request: &LoadRequest) -> Result<Vec<Wish>> {
+    fn plan_load(&self, request: &LoadRequest) -> Result<Vec<Step>> {
         let name = request.name();
         let place = self.find(&name).ok();
         let earlier = place.map(|place| &self.running[place].version.spec);
         let mut spec = request.spec(earlier.or_else(|| self.configured.iter().find(|spec| spec.name == name)))?;
         spec.watch |= self.configured.iter().any(|spec| spec.watch);
 
-        let mut wishes = self.as_it_is();
+        let mut steps = self.keep_all();
         let place = match (&request.before, place) {
             (Some(other), _) => self.find(other)?,
             (None, Some(place)) => place,
-            (None, None) if spec.source.is_on_by_default() => wishes.len(),
+            (None, None) if spec.source.is_on_by_default() => steps.len(),
             (None, None) => {
                 let is_default = |plugin: &&Running| plugin.version.spec.source.is_on_by_default();
-                wishes.len() - self.running.iter().rev().take_while(is_default).count()
+                steps.len() - self.running.iter().rev().take_while(is_default).count()
             }
         };
-        wishes.insert(place, Wish::Load(spec));
-        wishes.retain(|wish| !matches!(wish, Wish::Keep(plugin) if plugin.name() == name));
-        Ok(wishes)
+        steps.insert(place, Step::Load(spec));
+        steps.retain(|step| !matches!(step, Step::Keep(plugin) if plugin.name() == name));
+        Ok(steps)
     }
 }
 
@@ -88,27 +88,27 @@ impl PluginAdmin {
         registry: &Registry,
         epoch: Instant,
     ) -> Result<(Self, Vec<Chain>)> {
-        let workshop = Workshop { loader: Loader::new()?, workers, epoch };
-        let Change { running, seats } =
-            workshop.prepare(specs.iter().cloned().map(Wish::Load).collect(), &[], false)?;
+        let preparer = Preparer { loader: Loader::new()?, workers, epoch };
+        let Change { running, entries } =
+            preparer.prepare(specs.iter().cloned().map(Step::Load).collect(), &[], false)?;
         let exposition = Exposition::new()?;
         registry.register(Box::new(exposition.clone()))?;
         let admin = Self(Arc::new(Inner {
-            workshop,
+            preparer,
             exposition,
             workers: OnceLock::new(),
             changing: tokio::sync::Mutex::default(),
-            roster: Mutex::new(Roster { running: Vec::new(), configured: specs }),
+            list: Mutex::new(PluginList { running: Vec::new(), configured: specs }),
             changed: Notify::new(),
         }));
         admin.publish(running);
-        Ok((admin, seats.into_iter().map(Chain::new).collect()))
+        Ok((admin, entries.into_iter().map(Chain::new).collect()))
     }
 
     /// Must run inside a runtime, where it starts watching files.
     pub fn attach(&self, workers: Vec<WorkerHandle<Chain>>) {
         if self.0.workers.set(workers).is_ok() {
-            self.roster().running.iter().for_each(|plugin| announce("loaded", plugin));
+            self.list().running.iter().for_each(|plugin| announce("loaded", plugin));
             tokio::spawn(watch::run(self.clone()));
         }
     }
@@ -117,47 +117,47 @@ impl PluginAdmin {
     pub async fn handle(&self, request: PluginRequest) -> Result<Value> {
         match request {
             PluginRequest::List => {}
-            PluginRequest::Load(request) => self.change(move |roster| roster.loading(&request)).await?,
+            PluginRequest::Load(request) => self.change(move |list| list.plan_load(&request)).await?,
             PluginRequest::Unload { name } => {
-                self.change(move |roster| {
-                    let mut wishes = roster.as_it_is();
-                    wishes.remove(roster.find(&name)?);
-                    Ok(wishes)
+                self.change(move |list| {
+                    let mut steps = list.keep_all();
+                    steps.remove(list.find(&name)?);
+                    Ok(steps)
                 })
                 .await?;
             }
             PluginRequest::Rollback { name } => {
-                self.change(move |roster| {
-                    let (place, mut wishes) = (roster.find(&name)?, roster.as_it_is());
-                    let previous = roster.running[place].previous.clone();
-                    wishes[place] = Wish::Restore(previous.with_context(|| format!("{name} has no earlier version"))?);
-                    Ok(wishes)
+                self.change(move |list| {
+                    let (place, mut steps) = (list.find(&name)?, list.keep_all());
+                    let previous = list.running[place].previous.clone();
+                    steps[place] = Step::Restore(previous.with_context(|| format!("{name} has no earlier version"))?);
+                    Ok(steps)
                 })
                 .await?;
             }
         }
-        Ok(serde_json::to_value(self.roster().running.iter().map(PluginReport::of).collect::<Vec<_>>())?)
+        Ok(serde_json::to_value(self.list().running.iter().map(PluginReport::of).collect::<Vec<_>>())?)
     }
 
     /// Makes the chain what `specs` say, or changes nothing. Plugins that are as they were run on.
     pub async fn reload(&self, specs: Vec<PluginSpec>) -> Result<()> {
-        let wishes = specs.iter().cloned().map(Wish::Refresh).collect();
-        self.change(|_| Ok(wishes)).await?;
-        self.roster().configured = specs;
+        let steps = specs.iter().cloned().map(Step::Refresh).collect();
+        self.change(|_| Ok(steps)).await?;
+        self.list().configured = specs;
         Ok(())
     }
 
     /// Runs as a task of its own, so that a caller who gives up cannot leave the workers disagreeing.
-    async fn change(&self, plan: impl FnOnce(&Roster) -> Result<Vec<Wish>> + Send + 'static) -> Result<()> {
+    async fn change(&self, plan: impl FnOnce(&PluginList) -> Result<Vec<Step>> + Send + 'static) -> Result<()> {
         let admin = self.clone();
         let task = tokio::spawn(async move {
             let _turn = admin.0.changing.lock().await;
-            let (before, inner) = (admin.roster().clone(), admin.0.clone());
-            let (wishes, running) = (plan(&before)?, before.running.clone());
-            let change = spawn_blocking(move || inner.workshop.prepare(wishes, &running, true)).await??;
+            let (before, inner) = (admin.list().clone(), admin.0.clone());
+            let (steps, running) = (plan(&before)?, before.running.clone());
+            let change = spawn_blocking(move || inner.preparer.prepare(steps, &running, true)).await??;
             let mut retired = Vec::new();
-            for (worker, seats) in admin.0.workers.get().into_iter().flatten().zip(change.seats) {
-                retired.push(worker.run(|core| core.change_policy(|chain| chain.rearrange(seats))).await);
+            for (worker, entries) in admin.0.workers.get().into_iter().flatten().zip(change.entries) {
+                retired.push(worker.run(|core| core.change_policy(|chain| chain.rearrange(entries))).await);
             }
             announce_difference(&before.running, &change.running);
             admin.publish(change.running);
@@ -168,13 +168,13 @@ impl PluginAdmin {
     }
 
     fn publish(&self, running: Vec<Running>) {
-        self.0.exposition.show(running.iter().map(|plugin| plugin.version.home.clone()).collect());
-        self.roster().running = running;
+        self.0.exposition.show(running.iter().map(|plugin| plugin.version.shared.clone()).collect());
+        self.list().running = running;
         self.0.changed.notify_one();
     }
 
-    fn roster(&self) -> MutexGuard<'_, Roster> {
-        self.0.roster.lock().unwrap_or_else(PoisonError::into_inner)
+    fn list(&self) -> MutexGuard<'_, PluginList> {
+        self.0.list.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

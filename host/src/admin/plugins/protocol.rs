@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::roster::Running;
+use super::prepare::Running;
 use crate::plugin::{Mode, OnError, PluginSpec, PluginTable, Source, name_of_file};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -69,7 +69,7 @@ pub struct PluginReport {
 
 impl PluginReport {
     pub(super) fn of(plugin: &Running) -> Self {
-        let (spec, home) = (&plugin.version.spec, &plugin.version.home);
+        let (spec, shared) = (&plugin.version.spec, &plugin.version.shared);
         Self {
             name: spec.name.clone(),
             source: spec.source.to_string(),
@@ -80,10 +80,10 @@ impl PluginReport {
             watched: spec.watch && matches!(spec.source, Source::File(_)),
             age_seconds: plugin.since.elapsed().as_secs(),
             subscriptions: plugin.subscribed.describe(),
-            calls: home.calls(),
-            faults: home.faults(),
-            last_fault: home.last_fault(),
-            store_bytes: home.store_bytes(),
+            calls: shared.calls(),
+            faults: shared.faults(),
+            last_fault: shared.last_fault(),
+            store_bytes: shared.store_bytes(),
         }
     }
 

@@ -6,27 +6,27 @@ use std::time::Duration;
 
 use tracing::warn;
 
-use super::{PluginAdmin, Roster, Wish};
-use crate::plugin::{Source, Stamp};
+use super::{PluginAdmin, PluginList, Step};
+use crate::plugin::{Fingerprint, Source};
 
 /// A file must also have stayed the same for this long.
 const POLL_EVERY: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 struct Seen {
-    latest: Option<Stamp>,
+    latest: Option<Fingerprint>,
     /// The state that was last tried, so that a broken file is reported once.
-    tried: Option<Stamp>,
+    tried: Option<Fingerprint>,
 }
 
 pub async fn run(admin: PluginAdmin) {
     let mut files = HashMap::<String, Seen>::new();
     loop {
-        let running = admin.roster().running.clone();
+        let running = admin.list().running.clone();
         let watched: Vec<_> = running
             .into_iter()
             .filter(|plugin| plugin.version.spec.watch && matches!(plugin.version.spec.source, Source::File(_)))
-            .map(|plugin| (plugin.name().to_owned(), plugin.version.spec.source.clone(), plugin.stamp))
+            .map(|plugin| (plugin.name().to_owned(), plugin.version.spec.source.clone(), plugin.fingerprint))
             .collect();
         files.retain(|name, _| watched.iter().any(|(other, ..)| other == name));
         if watched.is_empty() {
@@ -35,13 +35,13 @@ pub async fn run(admin: PluginAdmin) {
         }
         for (name, source, loaded) in watched {
             // A hung mount must not hang the health checks with it.
-            let stamp = tokio::task::spawn_blocking(move || Stamp::of(&source)).await.unwrap_or_default();
+            let fingerprint = tokio::task::spawn_blocking(move || Fingerprint::of(&source)).await.unwrap_or_default();
             let seen = files.entry(name.clone()).or_default();
-            let is_settled = std::mem::replace(&mut seen.latest, stamp) == stamp && stamp.is_some();
-            if is_settled && stamp != loaded && stamp != seen.tried {
-                seen.tried = stamp;
+            let is_settled = std::mem::replace(&mut seen.latest, fingerprint) == fingerprint && fingerprint.is_some();
+            if is_settled && fingerprint != loaded && fingerprint != seen.tried {
+                seen.tried = fingerprint;
                 let plugin = name.clone();
-                if let Err(error) = admin.change(move |roster| Ok(refreshing(roster, &name))).await {
+                if let Err(error) = admin.change(move |list| Ok(plan_refresh(list, &name))).await {
                     warn!(plugin, "its changed file was refused, and the old version goes on: {error:#}");
                 }
             }
@@ -50,10 +50,10 @@ pub async fn run(admin: PluginAdmin) {
     }
 }
 
-fn refreshing(roster: &Roster, name: &str) -> Vec<Wish> {
-    let mut wishes = roster.as_it_is();
-    if let Ok(place) = roster.find(name) {
-        wishes[place] = Wish::Refresh(roster.running[place].version.spec.clone());
+fn plan_refresh(list: &PluginList, name: &str) -> Vec<Step> {
+    let mut steps = list.keep_all();
+    if let Ok(place) = list.find(name) {
+        steps[place] = Step::Refresh(list.running[place].version.spec.clone());
     }
-    wishes
+    steps
 }

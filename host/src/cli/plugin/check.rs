@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::options::Options;
 use crate::cli::table::print;
 use crate::logging::{escape, json_text};
-use crate::plugin::{Clock, Home, Loader, PluginSpec, Slot, Version};
+use crate::plugin::{Clock, Loader, PluginSpec, SharedState, Slot, Version};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -51,12 +51,13 @@ pub fn run(args: &Args) -> Result<()> {
 /// Loads and configures a plugin as a proxy would. If that fails, shows what it logged meanwhile.
 pub fn start(spec: PluginSpec) -> Result<(std::sync::Arc<Version>, Slot)> {
     let code = Loader::new()?.load(&spec.source, &[], false)?;
-    let home = Home::offline(&spec.name, Clock::still());
-    let version = Version::new(spec, code, home);
+    let shared = SharedState::offline(&spec.name, Clock::manual());
+    let version = Version::new(spec, code, shared);
     match Slot::start(&version, 0) {
         Ok(slot) => Ok((version, slot)),
         Err(error) => {
-            let log: String = version.home.take_log().iter().map(|line| format!("\n  log: {}", escape(line))).collect();
+            let log: String =
+                version.shared.take_log().iter().map(|line| format!("\n  log: {}", escape(line))).collect();
             anyhow::bail!("cannot use {}: {error:#}{log}", version.spec.source)
         }
     }

@@ -10,7 +10,7 @@ use super::options::Options;
 use crate::cli::is_broken_pipe;
 use crate::cli::table::print;
 use crate::logging::escape;
-use crate::plugin::cases::{Cases, Stage};
+use crate::plugin::cases::{Cases, Runner};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,9 +34,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     request.table.config = request.table.config.or(cases.config);
     let (_, slot) = check::start(request.spec(None)?)?;
 
-    let (mut stage, mut failures) = (Stage::new(slot), 0);
+    let (mut runner, mut failures) = (Runner::new(slot), 0);
     for case in &cases.cases {
-        let result = stage.play(case).with_context(|| format!("{file}: case {:?}", case.name))?;
+        let result = runner.run(case).with_context(|| format!("{file}: case {:?}", case.name))?;
         let failed = !result.mismatches.is_empty();
         failures += usize::from(failed);
         let note = if result.was_called { "" } else { " (the plugin does not subscribe to this event)" };

@@ -1,10 +1,10 @@
-//! Test cases for a plugin: events from a file, played through a real chain with no broker.
+//! Test cases for a plugin: events from a file, run through a real chain with no broker.
 
 mod compare;
 mod format;
 mod outcome;
-mod stage;
+mod runner;
 mod wire;
 
 pub use format::Cases;
-pub use stage::Stage;
+pub use runner::Runner;

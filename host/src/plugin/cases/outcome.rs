@@ -182,7 +182,7 @@ pub fn dial(given: DialVerdict) -> Json {
     }
 }
 
-/// None for what the host orders by itself.
+/// None for what the host asks for by itself.
 pub fn action(PluginAction { client, kind }: PluginAction) -> Option<Json> {
     let action = match kind {
         ActionKind::CancelConsumer { channel, tag, reason } => {

@@ -13,7 +13,7 @@ use crate::plugin::bindings::{Message, messages};
 use crate::plugin::fault::Fault;
 
 /// The message with the changes so far. Its parts are decoded once, and only if a plugin wants them.
-pub struct Draft<'a> {
+pub struct PendingMessage<'a> {
     event: &'a MessageEvent<'a>,
     rewrite: Option<Box<Rewrite>>,
     metadata: Option<Box<messages::Metadata>>,
@@ -21,7 +21,7 @@ pub struct Draft<'a> {
     body: Option<Cow<'a, [u8]>>,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> PendingMessage<'a> {
     #[inline]
     pub fn new(event: &'a MessageEvent<'a>) -> Self {
         Self { event, rewrite: None, metadata: None, body: None }

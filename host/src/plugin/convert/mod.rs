@@ -3,8 +3,8 @@
 mod events;
 mod message;
 mod method;
-mod ruling;
 mod table;
+mod verdict;
 
 use std::borrow::Cow;
 use std::time::Duration;
@@ -13,9 +13,9 @@ use amqplug_core::frame::code;
 use amqplug_core::policy::Reply;
 
 pub use events::*;
-pub use message::Draft;
+pub use message::PendingMessage;
 pub use method::{method_event, method_verdict};
-pub use ruling::Ruling;
+pub use verdict::GuestVerdict;
 
 use super::bindings::types;
 use super::fault::Fault;

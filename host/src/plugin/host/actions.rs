@@ -12,11 +12,11 @@ use crate::plugin::fault::Fault;
 const MAX_PER_CALL: usize = 1024;
 
 impl Host {
-    fn order(&mut self, client: u64, kind: ActionKind) -> Result<()> {
-        if self.orders.len() == MAX_PER_CALL {
+    fn request(&mut self, client: u64, kind: ActionKind) -> Result<()> {
+        if self.actions.len() == MAX_PER_CALL {
             return Err(Fault::invalid(format_args!("more than {MAX_PER_CALL} actions in one call")).into());
         }
-        self.orders.push(PluginAction { client, kind });
+        self.actions.push(PluginAction { client, kind });
         Ok(())
     }
 }
@@ -24,23 +24,23 @@ impl Host {
 impl actions::Host for Host {
     fn cancel_consumer(&mut self, ConsumerRef { client, channel, tag }: ConsumerRef, why: Reply) -> Result<()> {
         short("the consumer tag", &tag)?;
-        self.order(client, ActionKind::CancelConsumer { channel, tag, reason: reason(&why)? })
+        self.request(client, ActionKind::CancelConsumer { channel, tag, reason: reason(&why)? })
     }
 
     fn resubscribe_consumer(&mut self, ConsumerRef { client, channel, tag }: ConsumerRef) -> Result<()> {
         short("the consumer tag", &tag)?;
-        self.order(client, ActionKind::Resubscribe { channel, tag })
+        self.request(client, ActionKind::Resubscribe { channel, tag })
     }
 
     fn set_prefetch(&mut self, client: u64, channel: u16, prefetch: u16) -> Result<()> {
-        self.order(client, ActionKind::SetPrefetch { channel, prefetch })
+        self.request(client, ActionKind::SetPrefetch { channel, prefetch })
     }
 
     fn close_channel(&mut self, client: u64, channel: u16, why: Reply) -> Result<()> {
-        self.order(client, ActionKind::CloseChannel { channel, reason: reason(&why)? })
+        self.request(client, ActionKind::CloseChannel { channel, reason: reason(&why)? })
     }
 
     fn close_client(&mut self, client: u64, why: Reply) -> Result<()> {
-        self.order(client, ActionKind::CloseClient { reason: reason(&why)? })
+        self.request(client, ActionKind::CloseClient { reason: reason(&why)? })
     }
 }

@@ -12,24 +12,24 @@ pub enum Clock {
     /// Counts from the moment that the workers count from.
     Running(Instant),
     /// Moves only when told to, so that test cases repeat exactly.
-    Still { started: SystemTime, micros: AtomicU64 },
+    Manual { started: SystemTime, micros: AtomicU64 },
 }
 
 impl Clock {
-    pub fn still() -> Self {
+    pub fn manual() -> Self {
         // Not 0, which guests like to use for "never".
-        Self::Still { started: SystemTime::now(), micros: AtomicU64::new(1_000_000) }
+        Self::Manual { started: SystemTime::now(), micros: AtomicU64::new(1_000_000) }
     }
 
     pub fn now(&self) -> Time {
         match self {
             Self::Running(epoch) => epoch.elapsed(),
-            Self::Still { micros, .. } => Duration::from_micros(micros.load(Relaxed)),
+            Self::Manual { micros, .. } => Duration::from_micros(micros.load(Relaxed)),
         }
     }
 
     pub fn advance(&self, by: Duration) {
-        if let Self::Still { micros, .. } = self {
+        if let Self::Manual { micros, .. } = self {
             micros.fetch_add(by.as_micros() as u64, Relaxed);
         }
     }
@@ -37,13 +37,13 @@ impl Clock {
 
 impl clock::Host for Host {
     fn monotonic_micros(&mut self) -> u64 {
-        self.version.home.clock.now().as_micros() as u64
+        self.version.shared.clock.now().as_micros() as u64
     }
 
     fn unix_millis(&mut self) -> u64 {
-        let now = match &self.version.home.clock {
+        let now = match &self.version.shared.clock {
             Clock::Running(_) => SystemTime::now(),
-            still @ Clock::Still { started, .. } => *started + still.now(),
+            manual @ Clock::Manual { started, .. } => *started + manual.now(),
         };
         now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as u64
     }

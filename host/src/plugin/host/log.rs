@@ -10,7 +10,7 @@ use tracing::{debug, error, info, warn};
 
 use super::Host;
 use crate::plugin::bindings::log::{self, Level};
-use crate::plugin::home::lock;
+use crate::plugin::shared::lock;
 
 pub const MAX_LINE_LEN: usize = 2048;
 const MAX_CAPTURED_LINES: usize = 1000;
@@ -74,7 +74,7 @@ pub fn clip(text: &str) -> String {
 
 impl log::Host for Host {
     fn write(&mut self, level: Level, text: String) {
-        self.version.home.log.guest(level, &text);
+        self.version.shared.log.guest(level, &text);
         if level == Level::Error {
             self.last_error = Some((Instant::now(), clip(&text)));
         }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::Host;
 use crate::plugin::bindings::metrics::{self, Label};
-use crate::plugin::home::lock;
+use crate::plugin::shared::lock;
 
 const MAX_SERIES: usize = 1000;
 const MAX_LABELS: usize = 8;
@@ -127,15 +127,15 @@ fn is_name(name: &str) -> bool {
 
 impl Host {
     fn record(&self, name: &str, labels: Vec<Label>, reading: Reading) {
-        let home = &self.version.home;
-        let mut series = lock(&home.series);
+        let shared = &self.version.shared;
+        let mut series = lock(&shared.series);
         let Err(reason) = series.record(self.version.serial, name, labels, reading) else { return };
         series.dropped += 1;
         let worth_a_line = series.dropped.is_power_of_two();
         drop(series);
         if worth_a_line {
             let name = &name[..name.floor_char_boundary(MAX_NAME_LEN)];
-            home.log.notice(&format!("dropped an update of the metric {name}: {reason}"));
+            shared.log.notice(&format!("dropped an update of the metric {name}: {reason}"));
         }
     }
 }

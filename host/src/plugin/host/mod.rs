@@ -14,20 +14,20 @@ use std::sync::Arc;
 use amqplug_core::policy::{ClientInfo, PluginAction};
 
 use super::bindings::{random, types};
-use super::deadline::Watch;
+use super::deadline::CallTimer;
 use super::version::Version;
 
 /// The host's side of one instance.
 pub struct Host {
     version: Arc<Version>,
-    pub watch: Watch,
+    pub timer: CallTimer,
     pub memory: memory::Budget,
     /// The client of the running call.
     pub client: Option<Arc<ClientInfo>>,
     /// Present during a tick.
-    pub sight: Option<Box<views::Sight>>,
+    pub view_source: Option<Box<views::ViewSource>>,
     /// What the running call has asked for.
-    pub orders: Vec<PluginAction>,
+    pub actions: Vec<PluginAction>,
     pub wasi: wasi::Sandbox,
     /// The latest error that the guest logged. A panic hook writes its message just before the trap.
     pub last_error: Option<(std::time::Instant, String)>,
@@ -37,12 +37,12 @@ pub struct Host {
 impl Host {
     pub fn new(version: Arc<Version>) -> Self {
         Self {
-            watch: Watch::new(version.code.ticker.clone(), version.spec.deadline),
+            timer: CallTimer::new(version.code.ticker.clone(), version.spec.deadline),
             memory: memory::Budget::new(version.spec.memory),
             client: None,
-            sight: None,
-            orders: Vec::new(),
-            wasi: wasi::Sandbox::new(version.home.clone()),
+            view_source: None,
+            actions: Vec::new(),
+            wasi: wasi::Sandbox::new(version.shared.clone()),
             last_error: None,
             random: fastrand::Rng::new(),
             version,

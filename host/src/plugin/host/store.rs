@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use super::Host;
 use crate::plugin::bindings::store::{self, StoreError};
 use crate::plugin::convert::span;
-use crate::plugin::home::lock;
+use crate::plugin::shared::lock;
 
 /// What an entry is charged beyond its key and value.
 const ENTRY_OVERHEAD: u64 = 64;
@@ -27,9 +27,8 @@ pub struct Store {
     refusals: u64,
 }
 
-/// The terms of one write.
 #[derive(Clone, Copy)]
-struct Terms {
+struct WriteOptions {
     expires: Option<Time>,
     cap: u64,
 }
@@ -64,7 +63,12 @@ impl Store {
         Some(key)
     }
 
-    fn set(&mut self, key: &str, value: Vec<u8>, Terms { expires, cap }: Terms) -> Result<(), StoreError> {
+    fn set(
+        &mut self,
+        key: &str,
+        value: Vec<u8>,
+        WriteOptions { expires, cap }: WriteOptions,
+    ) -> Result<(), StoreError> {
         let (old, new) = (self.get(key).map_or(0, |value| cost(key, value)), cost(key, &value));
         // A swap may have lowered the cap; writes that do not grow the store go on.
         if new > old && self.size - old + new > cap {
@@ -80,24 +84,25 @@ impl Store {
         Ok(())
     }
 
-    fn add(&mut self, key: &str, amount: i64, terms: Terms) -> Result<i64, StoreError> {
+    fn add(&mut self, key: &str, amount: i64, options: WriteOptions) -> Result<i64, StoreError> {
         let bytes = self.get(key).map_or(Ok([0; 8]), <[u8; 8]>::try_from).map_err(|_| StoreError::NotANumber)?;
         let sum = i64::from_le_bytes(bytes).saturating_add(amount);
-        self.set(key, sum.to_le_bytes().into(), terms).map(|()| sum)
+        self.set(key, sum.to_le_bytes().into(), options).map(|()| sum)
     }
 }
 
 impl Host {
-    fn with_store<T>(&self, lifetime: Option<u64>, operation: impl FnOnce(&mut Store, Terms) -> T) -> T {
-        let home = &self.version.home;
-        let now = home.clock.now();
-        let terms = Terms { expires: lifetime.map(|millis| now + span(millis)), cap: self.version.spec.store_size };
-        let mut store = lock(&home.store);
+    fn with_store<T>(&self, lifetime: Option<u64>, operation: impl FnOnce(&mut Store, WriteOptions) -> T) -> T {
+        let shared = &self.version.shared;
+        let now = shared.clock.now();
+        let options =
+            WriteOptions { expires: lifetime.map(|millis| now + span(millis)), cap: self.version.spec.store_size };
+        let mut store = lock(&shared.store);
         store.expire(now);
-        let (before, outcome) = (store.refusals, operation(&mut store, terms));
+        let (before, outcome) = (store.refusals, operation(&mut store, options));
         // Once, and then ever more rarely.
         if store.refusals != before && store.refusals.is_power_of_two() {
-            home.log.notice(&format!("its store is full at {}, so a write was refused", ByteSize(terms.cap)));
+            shared.log.notice(&format!("its store is full at {}, so a write was refused", ByteSize(options.cap)));
         }
         outcome
     }
@@ -109,7 +114,7 @@ impl store::Host for Host {
     }
 
     fn set(&mut self, key: String, value: Vec<u8>, lifetime: Option<u64>) -> Result<(), StoreError> {
-        self.with_store(lifetime, |store, terms| store.set(&key, value, terms))
+        self.with_store(lifetime, |store, options| store.set(&key, value, options))
     }
 
     fn delete(&mut self, key: String) {
@@ -123,9 +128,9 @@ impl store::Host for Host {
         value: Vec<u8>,
         lifetime: Option<u64>,
     ) -> Result<bool, StoreError> {
-        self.with_store(lifetime, |store, terms| {
+        self.with_store(lifetime, |store, options| {
             if store.get(&key) == expected.as_deref() {
-                store.set(&key, value, terms).map(|()| true)
+                store.set(&key, value, options).map(|()| true)
             } else {
                 Ok(false)
             }
@@ -133,7 +138,7 @@ impl store::Host for Host {
     }
 
     fn add(&mut self, key: String, amount: i64, lifetime: Option<u64>) -> Result<i64, StoreError> {
-        self.with_store(lifetime, |store, terms| store.add(&key, amount, terms))
+        self.with_store(lifetime, |store, options| store.add(&key, amount, options))
     }
 }
 
@@ -141,17 +146,17 @@ impl store::Host for Host {
 mod tests {
     use super::*;
 
-    fn terms(expires: Option<u64>) -> Terms {
-        Terms { expires: expires.map(Time::from_secs), cap: 200 }
+    fn options(expires: Option<u64>) -> WriteOptions {
+        WriteOptions { expires: expires.map(Time::from_secs), cap: 200 }
     }
 
     #[test]
     fn expiry_frees_room_and_follows_the_latest_write() {
         let mut store = Store::default();
-        store.set("a", vec![0; 30], terms(Some(1))).unwrap();
-        store.set("b", vec![0; 30], terms(Some(1))).unwrap();
-        assert_eq!(store.set("c", vec![], terms(None)), Err(StoreError::Full));
-        store.set("b", vec![1], terms(None)).unwrap();
+        store.set("a", vec![0; 30], options(Some(1))).unwrap();
+        store.set("b", vec![0; 30], options(Some(1))).unwrap();
+        assert_eq!(store.set("c", vec![], options(None)), Err(StoreError::Full));
+        store.set("b", vec![1], options(None)).unwrap();
         assert_eq!(store.size(Time::from_secs(1)), 66);
         assert_eq!((store.get("a"), store.get("b")), (None, Some(&[1][..])));
         assert!(store.expiries.is_empty());
@@ -160,16 +165,16 @@ mod tests {
     #[test]
     fn a_refused_write_keeps_the_old_value() {
         let mut store = Store::default();
-        store.set("a", vec![7], terms(None)).unwrap();
-        assert_eq!(store.set("a", vec![0; 200], terms(None)), Err(StoreError::Full));
-        assert_eq!(store.add("a", 1, terms(None)), Err(StoreError::NotANumber));
+        store.set("a", vec![7], options(None)).unwrap();
+        assert_eq!(store.set("a", vec![0; 200], options(None)), Err(StoreError::Full));
+        assert_eq!(store.add("a", 1, options(None)), Err(StoreError::NotANumber));
         assert_eq!(store.get("a"), Some(&[7][..]));
     }
 
     #[test]
     fn sums_saturate() {
         let mut store = Store::default();
-        assert_eq!(store.add("n", i64::MAX, terms(None)), Ok(i64::MAX));
-        assert_eq!(store.add("n", 1, terms(None)), Ok(i64::MAX));
+        assert_eq!(store.add("n", i64::MAX, options(None)), Ok(i64::MAX));
+        assert_eq!(store.add("n", 1, options(None)), Ok(i64::MAX));
     }
 }

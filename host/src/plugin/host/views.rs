@@ -13,11 +13,11 @@ use crate::plugin::spec::Mode;
 
 const MAX_PAGE: u32 = 256;
 
-/// What a tick can see.
-pub enum Sight {
+/// What the views show during a tick.
+pub enum ViewSource {
     Live(Box<Clients>, Time),
     /// Given by a test case, in order of id.
-    Staged(Vec<Arc<ClientInfo>>, Vec<ConsumerView>),
+    Fixed(Vec<Arc<ClientInfo>>, Vec<ConsumerView>),
 }
 
 impl views::Host for Host {
@@ -26,9 +26,9 @@ impl views::Host for Host {
     }
 
     fn find_client(&mut self, id: u64) -> Option<Client> {
-        let found = match self.sight.as_deref() {
-            Some(Sight::Live(census, _)) => census.client(id),
-            Some(Sight::Staged(clients, _)) => clients.iter().find(|client| client.id == id),
+        let found = match self.view_source.as_deref() {
+            Some(ViewSource::Live(clients, _)) => clients.client(id),
+            Some(ViewSource::Fixed(clients, _)) => clients.iter().find(|client| client.id == id),
             None => self.client.as_ref().filter(|client| client.id == id),
         };
         found.map(|client| convert::client(client))
@@ -36,9 +36,11 @@ impl views::Host for Host {
 
     fn list_clients(&mut self, after: u64, limit: u32) -> Vec<Client> {
         let limit = limit.min(MAX_PAGE) as usize;
-        let page = match self.sight.as_deref() {
-            Some(Sight::Live(census, _)) => census.clients_after(after, limit),
-            Some(Sight::Staged(clients, _)) => clients.iter().filter(|client| client.id > after).take(limit).collect(),
+        let page = match self.view_source.as_deref() {
+            Some(ViewSource::Live(clients, _)) => clients.clients_after(after, limit),
+            Some(ViewSource::Fixed(clients, _)) => {
+                clients.iter().filter(|client| client.id > after).take(limit).collect()
+            }
             None => Vec::new(),
         };
         page.into_iter().map(|client| convert::client(client)).collect()
@@ -61,9 +63,11 @@ impl views::Host for Host {
                 && query.stalled_for.is_none_or(|least| view.stalled_for >= least)
                 && query.status.is_none_or(|status| view.status == status)
         };
-        let page = match self.sight.as_deref() {
-            Some(Sight::Live(census, now)) => census.consumers(*now, query),
-            Some(Sight::Staged(_, consumers)) => consumers.iter().filter(matches).take(query.limit).cloned().collect(),
+        let page = match self.view_source.as_deref() {
+            Some(ViewSource::Live(clients, now)) => clients.consumers(*now, query),
+            Some(ViewSource::Fixed(_, consumers)) => {
+                consumers.iter().filter(matches).take(query.limit).cloned().collect()
+            }
             None => Vec::new(),
         };
         page.into_iter().map(consumer).collect()

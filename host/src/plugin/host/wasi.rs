@@ -19,7 +19,7 @@ use super::Host;
 use super::log::MAX_LINE_LEN;
 use crate::plugin::bindings::log::Level;
 use crate::plugin::fault::Fault;
-use crate::plugin::home::{Home, lock};
+use crate::plugin::shared::{SharedState, lock};
 use crate::plugin::stats::Cause;
 
 /// Handles and random bytes live in the host's memory, where the guest's cap does not reach.
@@ -40,9 +40,9 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    pub fn new(home: Arc<Home>) -> Self {
+    pub fn new(shared: Arc<SharedState>) -> Self {
         let printers =
-            [Level::Info, Level::Warn].map(|level| Printer { home: home.clone(), level, line: Arc::default() });
+            [Level::Info, Level::Warn].map(|level| Printer { shared: shared.clone(), level, line: Arc::default() });
         let [stdout, stderr] = printers.clone();
         let mut context = WasiCtx::builder();
         context.stdout(stdout).stderr(stderr).max_random_size(MAX_RANDOM_BYTES);
@@ -72,7 +72,7 @@ pub fn tried_to_sleep() -> Fault {
 
 impl monotonic_clock::Host for Host {
     fn now(&mut self) -> Result<u64> {
-        Ok(self.version.home.clock.now().as_nanos() as u64)
+        Ok(self.version.shared.clock.now().as_nanos() as u64)
     }
 
     fn resolution(&mut self) -> Result<u64> {
@@ -103,7 +103,7 @@ impl Pollable for Elapsed {
 /// Standard output or standard error, as lines in the log.
 #[derive(Clone)]
 struct Printer {
-    home: Arc<Home>,
+    shared: Arc<SharedState>,
     level: Level,
     line: Arc<Mutex<Vec<u8>>>,
 }
@@ -124,7 +124,7 @@ impl Printer {
     fn end_line(&self, line: &mut Vec<u8>) {
         let text = line.trim_ascii_end();
         if !text.is_empty() {
-            self.home.log.guest(self.level, &String::from_utf8_lossy(text));
+            self.shared.log.guest(self.level, &String::from_utf8_lossy(text));
         }
         line.clear();
     }

@@ -28,16 +28,16 @@ pub fn component(engine: &Engine, wasm: &[u8], digest: &str, in_background: bool
     ensure!(!wasm.is_empty(), "the file is empty");
     ensure!(wasm.starts_with(b"\0asm"), "it is not a WebAssembly binary");
     let entry = Entry::find(engine, digest);
-    if let Some(component) = entry.as_ref().and_then(Entry::read).and_then(|code| adopt(engine, &code).ok()) {
+    if let Some(component) = entry.as_ref().and_then(Entry::read).and_then(|code| deserialize(engine, &code).ok()) {
         return Ok(component);
     }
-    let from_child = in_child(wasm, in_background)?.and_then(|code| Some((adopt(engine, &code).ok()?, code)));
+    let from_child = in_child(wasm, in_background)?.and_then(|code| Some((deserialize(engine, &code).ok()?, code)));
     let (component, code) = match from_child {
         Some(compiled) => compiled,
         None => {
             tracing::debug!("cannot compile in a child process; compiling in this one");
             let code = compile(engine, wasm)?;
-            (adopt(engine, &code)?, code)
+            (deserialize(engine, &code)?, code)
         }
     };
     if let Some(entry) = entry {
@@ -47,7 +47,7 @@ pub fn component(engine: &Engine, wasm: &[u8], digest: &str, in_background: bool
 }
 
 #[allow(unsafe_code)]
-fn adopt(engine: &Engine, code: &[u8]) -> Result<Component> {
+fn deserialize(engine: &Engine, code: &[u8]) -> Result<Component> {
     // SAFETY: wasmtime runs `code` unchecked, so it must be wasmtime's own output. It comes from
     // `compile`, here or in a child that runs this same binary, or from a cache entry that only
     // this user can have written and whose checksum matched. Compiling on every start instead
@@ -102,7 +102,7 @@ fn in_child(wasm: &[u8], in_background: bool) -> Result<Option<Vec<u8>>> {
 
 /// The child's side: a plugin on standard input, its code or the reason on standard output.
 pub fn compile_for_parent(in_background: bool) -> Result<()> {
-    // These are courtesies, and the compiler works without them.
+    // Best effort: the compiler works without them.
     if in_background {
         let _ = rustix::process::nice(5);
     }

@@ -109,13 +109,13 @@ fn hex(bytes: &[u8]) -> String {
 
 /// What tells one state of a file from the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stamp {
+pub struct Fingerprint {
     inode: u64,
     size: u64,
     changed: (i64, i64),
 }
 
-impl Stamp {
+impl Fingerprint {
     /// None for a bundled plugin or a missing file.
     pub fn of(source: &Source) -> Option<Self> {
         let Source::File(path) = source else { return None };
@@ -123,7 +123,7 @@ impl Stamp {
     }
 }
 
-impl From<&Metadata> for Stamp {
+impl From<&Metadata> for Fingerprint {
     fn from(file: &Metadata) -> Self {
         Self { inode: file.ino(), size: file.size(), changed: (file.ctime(), file.ctime_nsec()) }
     }
@@ -138,6 +138,6 @@ fn read(path: &Path) -> Result<Vec<u8>> {
     ensure!(before.len() <= MAX_FILE_SIZE, "it is larger than {} MiB", MAX_FILE_SIZE >> 20);
     let mut wasm = Vec::with_capacity(before.len() as usize);
     (&file).take(MAX_FILE_SIZE).read_to_end(&mut wasm)?;
-    ensure!(Stamp::from(&file.metadata()?) == Stamp::from(&before), "it is still being written");
+    ensure!(Fingerprint::from(&file.metadata()?) == Fingerprint::from(&before), "it is still being written");
     Ok(wasm)
 }

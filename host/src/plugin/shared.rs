@@ -9,7 +9,7 @@ use super::host::metrics::Series;
 use super::host::store::Store;
 use super::stats::{Count, Stats};
 
-pub struct Home {
+pub struct SharedState {
     pub(super) name: String,
     pub(super) clock: Clock,
     pub(super) log: Log,
@@ -21,7 +21,7 @@ pub struct Home {
     versions: AtomicU64,
 }
 
-impl Home {
+impl SharedState {
     pub fn new(name: &str, workers: usize, clock: Clock) -> Arc<Self> {
         Self::with_log(name, workers, clock, Log::Live(name.into()))
     }

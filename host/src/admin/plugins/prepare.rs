@@ -1,4 +1,4 @@
-//! The first step of a change: all that is slow or can fail.
+//! The first phase of a change: all that is slow or can fail.
 
 use std::sync::Arc;
 use std::thread;
@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use crate::plugin::{Clock, Code, Home, Loader, PluginSpec, Seat, Slot, Stamp, Subscribed, Version};
+use crate::plugin::{ChainEntry, Clock, Code, Fingerprint, Loader, PluginSpec, SharedState, Slot, Subscribed, Version};
 
 const MAX_PLUGINS: usize = 64;
 /// Each compiler uses every core by itself; this only overlaps their serial parts.
@@ -20,7 +20,7 @@ pub struct Running {
     pub subscribed: Subscribed,
     pub since: Instant,
     /// Its file, as it was when last read.
-    pub stamp: Option<Stamp>,
+    pub fingerprint: Option<Fingerprint>,
 }
 
 impl Running {
@@ -29,8 +29,8 @@ impl Running {
     }
 }
 
-/// What is wanted for one place in the chain.
-pub enum Wish {
+/// What a change does at one place in the chain.
+pub enum Step {
     Keep(Box<Running>),
     /// A new version, even of the same file.
     Load(PluginSpec),
@@ -42,10 +42,10 @@ pub enum Wish {
 pub struct Change {
     pub running: Vec<Running>,
     /// For each worker.
-    pub seats: Vec<Vec<Seat>>,
+    pub entries: Vec<Vec<ChainEntry>>,
 }
 
-pub struct Workshop {
+pub struct Preparer {
     pub loader: Loader,
     pub workers: usize,
     pub epoch: Instant,
@@ -54,14 +54,14 @@ pub struct Workshop {
 /// A plugin, with a slot for each worker unless it is running already.
 type Prepared = (Running, Vec<Slot>);
 
-impl Workshop {
-    pub fn prepare(&self, wishes: Vec<Wish>, running: &[Running], under_traffic: bool) -> Result<Change> {
-        ensure!(wishes.len() <= MAX_PLUGINS, "there can be {MAX_PLUGINS} plugins at most");
-        let mut change = Change { running: Vec::new(), seats: (0..self.workers).map(|_| Vec::new()).collect() };
-        for batch in wishes.chunks(PARALLEL_LOADS) {
+impl Preparer {
+    pub fn prepare(&self, steps: Vec<Step>, running: &[Running], under_traffic: bool) -> Result<Change> {
+        ensure!(steps.len() <= MAX_PLUGINS, "there can be {MAX_PLUGINS} plugins at most");
+        let mut change = Change { running: Vec::new(), entries: (0..self.workers).map(|_| Vec::new()).collect() };
+        for batch in steps.chunks(PARALLEL_LOADS) {
             let outcomes: Vec<Result<Prepared>> = thread::scope(|scope| {
-                let begin = |wish| {
-                    thread::Builder::new().spawn_scoped(scope, move || self.fulfil(wish, running, under_traffic))
+                let begin = |step| {
+                    thread::Builder::new().spawn_scoped(scope, move || self.prepare_step(step, running, under_traffic))
                 };
                 let threads: Vec<_> = batch.iter().map(begin).collect();
                 threads
@@ -72,39 +72,39 @@ impl Workshop {
             for outcome in outcomes {
                 let (plugin, slots) = outcome?;
                 let mut slots = slots.into_iter().map(Box::new);
-                for seats in &mut change.seats {
-                    seats.push(slots.next().map_or_else(|| Seat::Kept(plugin.name().into()), Seat::New));
+                for entries in &mut change.entries {
+                    entries.push(slots.next().map_or_else(|| ChainEntry::Kept(plugin.name().into()), ChainEntry::New));
                 }
                 change.running.push(plugin);
             }
         }
         for (place, plugin) in change.running.iter().enumerate() {
-            let is_twin = |other: &&Running| other.name().replace('-', "_") == plugin.name().replace('-', "_");
-            if let Some(twin) = change.running[..place].iter().find(is_twin) {
-                bail!("the plugins {} and {} would have the same names for their metrics", twin.name(), plugin.name());
+            let collides = |other: &&Running| other.name().replace('-', "_") == plugin.name().replace('-', "_");
+            if let Some(other) = change.running[..place].iter().find(collides) {
+                bail!("the plugins {} and {} would have the same names for their metrics", other.name(), plugin.name());
             }
         }
         Ok(change)
     }
 
-    fn fulfil(&self, wish: &Wish, running: &[Running], under_traffic: bool) -> Result<Prepared> {
-        let spec = match wish {
-            Wish::Keep(plugin) => return Ok(((**plugin).clone(), Vec::new())),
-            Wish::Load(spec) | Wish::Refresh(spec) => spec,
-            Wish::Restore(version) => &version.spec,
+    fn prepare_step(&self, step: &Step, running: &[Running], under_traffic: bool) -> Result<Prepared> {
+        let spec = match step {
+            Step::Keep(plugin) => return Ok(((**plugin).clone(), Vec::new())),
+            Step::Load(spec) | Step::Refresh(spec) => spec,
+            Step::Restore(version) => &version.spec,
         };
         let old = running.iter().find(|plugin| plugin.name() == spec.name);
         // Taken first, so that a write during the load counts as a further change.
-        let stamp = Stamp::of(&spec.source);
-        let code = match wish {
-            Wish::Restore(version) => Ok(version.code.clone()),
+        let fingerprint = Fingerprint::of(&spec.source);
+        let code = match step {
+            Step::Restore(version) => Ok(version.code.clone()),
             _ => self.loader.load(&spec.source, &compiled(running), under_traffic),
         };
-        let prepared = code.and_then(|code| match (wish, old) {
-            (Wish::Refresh(_), Some(old)) if old.version.spec == *spec && old.version.code.digest == code.digest => {
-                Ok((Running { stamp, ..old.clone() }, Vec::new()))
+        let prepared = code.and_then(|code| match (step, old) {
+            (Step::Refresh(_), Some(old)) if old.version.spec == *spec && old.version.code.digest == code.digest => {
+                Ok((Running { fingerprint, ..old.clone() }, Vec::new()))
             }
-            _ => self.start(spec, code, old, stamp),
+            _ => self.start(spec, code, old, fingerprint),
         });
         prepared.with_context(|| format!("plugin {}", spec.name))
     }
@@ -114,17 +114,17 @@ impl Workshop {
         spec: &PluginSpec,
         code: Arc<Code>,
         old: Option<&Running>,
-        stamp: Option<Stamp>,
+        fingerprint: Option<Fingerprint>,
     ) -> Result<Prepared> {
         let previous = old.map(|old| old.version.clone());
-        let home = match &previous {
-            Some(version) => version.home.clone(),
-            None => Home::new(&spec.name, self.workers, Clock::Running(self.epoch)),
+        let shared = match &previous {
+            Some(version) => version.shared.clone(),
+            None => SharedState::new(&spec.name, self.workers, Clock::Running(self.epoch)),
         };
-        let version = Version::new(spec.clone(), code, home);
+        let version = Version::new(spec.clone(), code, shared);
         let slots = (0..self.workers).map(|worker| Slot::start(&version, worker)).collect::<Result<Vec<_>>>()?;
         let subscribed = slots.first().context("there is no worker")?.subscribed.clone();
-        Ok((Running { version, previous, subscribed, since: Instant::now(), stamp }, slots))
+        Ok((Running { version, previous, subscribed, since: Instant::now(), fingerprint }, slots))
     }
 }
 

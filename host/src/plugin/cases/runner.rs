@@ -1,4 +1,4 @@
-//! Stands in for the core: raises a case's event on a chain of one plugin.
+//! Stands in for the core: dispatches a case's event on a chain of one plugin.
 
 use std::sync::Arc;
 
@@ -11,18 +11,18 @@ use super::compare::{brief, mismatches};
 use super::format::{self, Case, Event};
 use super::outcome::{self, duration, merged, verdict};
 use super::wire::{self, short};
-use crate::plugin::home::lock;
-use crate::plugin::host::views::Sight;
-use crate::plugin::{Chain, Home, Seat, Slot};
+use crate::plugin::host::views::ViewSource;
+use crate::plugin::shared::lock;
+use crate::plugin::{Chain, ChainEntry, SharedState, Slot};
 
 const UPSTREAM: &str = "localhost:5672";
 
-pub struct Stage {
+pub struct Runner {
     chain: Chain,
-    home: Arc<Home>,
+    shared: Arc<SharedState>,
 }
 
-pub struct Played {
+pub struct CaseResult {
     /// Empty if the case passed.
     pub mismatches: Vec<String>,
     pub outcome: String,
@@ -30,33 +30,34 @@ pub struct Played {
     pub was_called: bool,
 }
 
-impl Stage {
+impl Runner {
     pub fn new(slot: Slot) -> Self {
-        Self { home: slot.version.home.clone(), chain: Chain::new(vec![Seat::New(Box::new(slot))]) }
+        Self { shared: slot.version.shared.clone(), chain: Chain::new(vec![ChainEntry::New(Box::new(slot))]) }
     }
 
-    pub fn play(&mut self, case: &Case) -> Result<Played> {
-        self.home.clock.advance(case.after.map(|span| span.0).unwrap_or_default());
-        self.chain.slots.iter_mut().for_each(|slot| slot.rehearse(case.client.id));
-        let (calls, faults) = (self.home.calls(), self.home.faults());
-        let mut outcome = self.raise(case)?;
+    pub fn run(&mut self, case: &Case) -> Result<CaseResult> {
+        self.shared.clock.advance(case.after.map(|span| span.0).unwrap_or_default());
+        self.chain.slots.iter_mut().for_each(|slot| slot.reset_for_test(case.client.id));
+        let (calls, faults) = (self.shared.calls(), self.shared.faults());
+        let mut outcome = self.dispatch(case)?;
         let mut actions: Vec<_> = std::iter::from_fn(|| self.chain.next_action()).filter_map(outcome::action).collect();
-        if self.home.faults() > faults {
-            outcome = json!({ "verdict": "fault", "text": self.home.last_fault() });
+        if self.shared.faults() > faults {
+            outcome = json!({ "verdict": "fault", "text": self.shared.last_fault() });
             actions.clear();
         }
-        let metrics = lock(&self.home.series).totals();
-        let (outcome, log) = (merged(outcome, json!({ "actions": actions, "metrics": metrics })), self.home.take_log());
+        let metrics = lock(&self.shared.series).totals();
+        let (outcome, log) =
+            (merged(outcome, json!({ "actions": actions, "metrics": metrics })), self.shared.take_log());
         let shown = outcome.as_object().into_iter().flatten().filter(|(_, value)| !is_empty(value));
-        Ok(Played {
+        Ok(CaseResult {
             mismatches: mismatches(&case.expect, &outcome, &log),
             outcome: shown.map(|(key, value)| format!("{key} = {}", brief(value))).collect::<Vec<_>>().join(", "),
             log,
-            was_called: self.home.calls() > calls,
+            was_called: self.shared.calls() > calls,
         })
     }
 
-    fn raise(&mut self, case: &Case) -> Result<Json> {
+    fn dispatch(&mut self, case: &Case) -> Result<Json> {
         let (chain, client, channel) = (&mut self.chain, &case.client, case.channel);
         Ok(match &case.event {
             Event::Login(_) => outcome::login(chain.login(client)),
@@ -135,7 +136,7 @@ impl Stage {
                 verdict("done")
             }
             Event::Tick(given) => {
-                chain.tick_with(self.home.clock.now(), &mut Some(Box::new(sight(case, given)?)));
+                chain.tick_with(self.shared.clock.now(), &mut Some(Box::new(view_source(case, given)?)));
                 verdict("done")
             }
         })
@@ -196,7 +197,7 @@ fn cause(kind: format::Cause, reply_code: Option<u16>, text: &str) -> Cause {
 }
 
 /// With no clients given, the tick sees the case's own.
-fn sight(case: &Case, given: &format::Tick) -> Result<Sight> {
+fn view_source(case: &Case, given: &format::Tick) -> Result<ViewSource> {
     let mut clients = given.clients.iter().zip(1..).map(|(client, id)| client.build(id)).collect::<Result<Vec<_>>>()?;
     clients.extend(given.clients.is_empty().then(|| case.client.clone()));
     clients.sort_by_key(|client| client.id);
@@ -217,5 +218,5 @@ fn sight(case: &Case, given: &format::Tick) -> Result<Sight> {
         cancel_notify: given.cancel_notify.unwrap_or(true),
         not_reading: given.not_reading,
     });
-    Ok(Sight::Staged(clients, consumers.collect()))
+    Ok(ViewSource::Fixed(clients, consumers.collect()))
 }

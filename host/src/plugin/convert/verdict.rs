@@ -8,7 +8,7 @@ use crate::plugin::bindings::messages::MessageVerdict;
 use crate::plugin::bindings::types::Reply;
 use crate::plugin::stats::Verdict;
 
-pub trait Ruling {
+pub trait GuestVerdict {
     /// None for a call that returns nothing.
     fn kind(&self) -> Option<Verdict>;
 
@@ -22,13 +22,13 @@ fn with(reply: &Reply) -> String {
     format!("with {} {}", reply.code, reply.text)
 }
 
-impl Ruling for () {
+impl GuestVerdict for () {
     fn kind(&self) -> Option<Verdict> {
         None
     }
 }
 
-impl Ruling for LoginVerdict {
+impl GuestVerdict for LoginVerdict {
     fn kind(&self) -> Option<Verdict> {
         Some(match self {
             Self::Allow => Verdict::Allow,
@@ -48,7 +48,7 @@ impl Ruling for LoginVerdict {
     }
 }
 
-impl Ruling for MethodVerdict {
+impl GuestVerdict for MethodVerdict {
     fn kind(&self) -> Option<Verdict> {
         Some(match self {
             Self::Forward => Verdict::Forward,
@@ -62,7 +62,7 @@ impl Ruling for MethodVerdict {
     }
 }
 
-impl Ruling for Option<Box<MessageVerdict>> {
+impl GuestVerdict for Option<Box<MessageVerdict>> {
     #[inline]
     fn kind(&self) -> Option<Verdict> {
         Some(match self.as_deref() {
@@ -82,7 +82,7 @@ impl Ruling for Option<Box<MessageVerdict>> {
     }
 }
 
-impl Ruling for CloseVerdict {
+impl GuestVerdict for CloseVerdict {
     fn kind(&self) -> Option<Verdict> {
         Some(match self {
             Self::Forward => Verdict::Forward,
@@ -92,13 +92,13 @@ impl Ruling for CloseVerdict {
     }
 }
 
-impl Ruling for CancelVerdict {
+impl GuestVerdict for CancelVerdict {
     fn kind(&self) -> Option<Verdict> {
         Some(if *self == Self::Forward { Verdict::Forward } else { Verdict::Hold })
     }
 }
 
-impl Ruling for Option<Recovery> {
+impl GuestVerdict for Option<Recovery> {
     fn kind(&self) -> Option<Verdict> {
         Some(if self.is_some() { Verdict::Recover } else { Verdict::Pass })
     }
@@ -108,7 +108,7 @@ impl Ruling for Option<Recovery> {
     }
 }
 
-impl Ruling for DialVerdict {
+impl GuestVerdict for DialVerdict {
     fn kind(&self) -> Option<Verdict> {
         Some(match self {
             Self::Pass => Verdict::Pass,

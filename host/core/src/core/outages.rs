@@ -32,7 +32,10 @@ impl<P: Policy> Core<P> {
         while let Some(client) = self.pools[id].first_waiter(Wait::Private, &mut self.clients) {
             let ((pool, links), session) = (self.pools.with_links(id), self.clients[client].session_mut());
             let waited = self.cx.now - session.membership().waiting_since();
-            if pool.claim_idle(session, links, &mut self.cx) {
+            if pool.open_links() == 0 && session.awaits_shared_dial() {
+                // A dial of its own would try a refused password twice. It asks again when its recovery goes on.
+                session.membership_mut().stop_waiting(Wait::Private);
+            } else if pool.claim_idle(session, links, &mut self.cx) {
                 self.cx.metrics().observe_wait("private_link", waited);
             } else if !self.dial(id, Some(client)) {
                 break;

@@ -105,6 +105,10 @@ impl Recovery {
         self.stage != Stage::Attaching
     }
 
+    pub fn awaits_broker(&self) -> bool {
+        matches!(self.stage, Stage::AwaitingBroker { .. })
+    }
+
     /// Only then does `Situation::has_publishes` matter, which is costly to find.
     pub fn may_wait_for_others(&self) -> bool {
         matches!(self.stage, Stage::Replaying | Stage::AwaitingOthers(_))

@@ -267,6 +267,11 @@ impl Session {
         self.recovery.is_some()
     }
 
+    /// It is held until its pool's one shared dial shows that the broker is back and takes the login.
+    pub fn awaits_shared_dial(&self) -> bool {
+        self.secret.is_none() && self.recovery().is_some_and(Recovery::awaits_broker)
+    }
+
     pub fn recovery(&self) -> Option<&Recovery> {
         self.recovery.as_deref()
     }

@@ -29,7 +29,11 @@ pub trait Hooks {
         MessageVerdict::Forward
     }
 
-    fn close(&mut self, _event: &CloseEvent) -> CloseVerdict {
+    /// A close that takes effect whatever a plugin thinks of it.
+    fn close(&mut self, _event: &CloseEvent) {}
+
+    /// A client's channel.close that repeats its own, or names a channel that is not open.
+    fn stray_close(&mut self, _event: &CloseEvent) -> CloseVerdict {
         CloseVerdict::Forward
     }
 

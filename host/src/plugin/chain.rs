@@ -214,7 +214,12 @@ impl Hooks for Chain {
         }
     }
 
-    fn close(&mut self, event: &CloseEvent) -> CloseVerdict {
+    /// The WIT has one function for both kinds of close, and says that its verdict is for a stray one.
+    fn close(&mut self, event: &CloseEvent) {
+        self.stray_close(event);
+    }
+
+    fn stray_close(&mut self, event: &CloseEvent) -> CloseVerdict {
         let about = || format!("of channel {}", event.channel);
         let context = CallContext { event: Event::Close, client: Some(event.client), about: &about };
         let mut first_opinion = CloseVerdict::Forward;

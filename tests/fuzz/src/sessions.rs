@@ -11,8 +11,10 @@ use amqplug_core::*;
 /// Keeps clients through lost links and repeated closes, so that more of the input counts.
 struct Forgiving;
 
-impl Policy for Forgiving {
-    fn close(&mut self, _: &CloseEvent) -> CloseVerdict {
+impl Policy for Forgiving {}
+
+impl Hooks for Forgiving {
+    fn stray_close(&mut self, _: &CloseEvent) -> CloseVerdict {
         CloseVerdict::Answer
     }
 

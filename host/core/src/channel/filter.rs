@@ -105,8 +105,13 @@ impl Subject<'_> {
         }
     }
 
-    pub fn show_close(self, origin: CloseOrigin, state: ChannelState, reply: &Reply, cx: &mut Context) -> CloseVerdict {
-        cx.policy.close(&CloseEvent { client: self.session.info(), channel: self.channel, origin, state, reply })
+    pub fn show_close(self, origin: CloseOrigin, state: ChannelState, reply: &Reply, cx: &mut Context) {
+        cx.policy.close(&CloseEvent { client: self.session.info(), channel: self.channel, origin, state, reply });
+    }
+
+    pub fn filter_stray_close(self, state: ChannelState, reply: &Reply, cx: &mut Context) -> CloseVerdict {
+        let (client, channel) = (self.session.info(), self.channel);
+        cx.policy.stray_close(&CloseEvent { client, channel, origin: CloseOrigin::Client, state, reply })
     }
 }
 

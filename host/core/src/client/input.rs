@@ -178,14 +178,19 @@ fn close_channel(client: &mut Client, id: Option<ChannelId>, frame: Frame, reply
         None => ChannelState::NeverOpened,
     };
     subject.show_method(Direction::ToBroker, frame.payload, env.cx);
-    let verdict = subject.show_close(CloseOrigin::Client, state, reply, env.cx);
-    let is_repeat = channel.is_none_or(|channel| channel.closing().is_closed_by_client());
-    let has_room = channel.is_none_or(|channel| channel.closing().has_room_for_close());
-    match id {
-        _ if is_repeat && (verdict == CloseVerdict::Forward || !has_room) => {
-            return Err(errors::channel_not_open(MethodId::CHANNEL_CLOSE));
+    if channel.is_some_and(|channel| !channel.closing().is_closed_by_client()) {
+        subject.show_close(CloseOrigin::Client, state, reply, env.cx);
+    } else {
+        let has_room = channel.is_none_or(|channel| channel.closing().has_room_for_close());
+        match subject.filter_stray_close(state, reply, env.cx) {
+            CloseVerdict::Answer if has_room => {}
+            CloseVerdict::Suppress => return Ok(()),
+            CloseVerdict::Answer | CloseVerdict::Forward => {
+                return Err(errors::channel_not_open(MethodId::CHANNEL_CLOSE));
+            }
         }
-        _ if is_repeat && verdict == CloseVerdict::Suppress => {}
+    }
+    match id {
         Some(id) => client.with_channel(id, env, Channel::close_by_client),
         None => client.session.send(frame.channel, &Method::ChannelCloseOk {}, env.cx),
     }

@@ -11,6 +11,8 @@ mod io;
 mod links;
 mod operate;
 mod outages;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 use std::time::Duration;

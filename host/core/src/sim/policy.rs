@@ -150,17 +150,20 @@ impl Hooks for TestPolicy {
         }
     }
 
-    fn close(&mut self, event: &CloseEvent) -> CloseVerdict {
+    fn close(&mut self, event: &CloseEvent) {
+        let is_stray = event.origin == CloseOrigin::Client && event.state != ChannelState::Open;
+        assert!(!is_stray || event.state == ChannelState::Closing, "the policy had no say in a stray close");
         self.maybe_order(event.client.id, event.channel);
-        match (event.origin, event.state) {
-            (CloseOrigin::Client, ChannelState::Closing | ChannelState::Closed) if self.scenario.dedups => {
-                CloseVerdict::Answer
-            }
-            (CloseOrigin::Client, ChannelState::Closing | ChannelState::Closed | ChannelState::NeverOpened) => {
-                NoPlugins.close(event)
-            }
-            _ if self.scenario.dedups => pick(&mut self.rng, &[CloseVerdict::Suppress, CloseVerdict::Answer]),
-            _ => NoPlugins.close(event),
+    }
+
+    fn stray_close(&mut self, event: &CloseEvent) -> CloseVerdict {
+        let is_stray = event.origin == CloseOrigin::Client && event.state != ChannelState::Open;
+        assert!(is_stray, "the policy was asked about a close that takes effect anyway");
+        self.maybe_order(event.client.id, event.channel);
+        if self.scenario.dedups && event.state != ChannelState::NeverOpened {
+            CloseVerdict::Answer
+        } else {
+            NoPlugins.stray_close(event)
         }
     }
 

@@ -175,7 +175,7 @@ impl Runner {
             },
             reply: &Reply::new(given.code.unwrap_or(code::SUCCESS), &given.text),
         };
-        verdict(match self.chain.close(&event) {
+        verdict(match self.chain.stray_close(&event) {
             CloseVerdict::Forward => "forward",
             CloseVerdict::Suppress => "suppress",
             CloseVerdict::Answer => "answer",

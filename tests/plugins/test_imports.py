@@ -6,6 +6,7 @@ import time
 import pytest
 
 from harness import ChannelClosed, eventually, stays
+from harness.codec import method_frame
 from harness.puppet import ROUTE, TRACE, WHOLE, chain, guest, lines, methods, reply, rule, script, seen, table, traced
 
 EVERY_CONSUMER = {"after": 0, "limit": 2}
@@ -154,6 +155,20 @@ def test_actions_close_a_channel_and_a_client(start_proxy, queue):
         first.delivery()
     second.publish(queue, type="for-client")
     assert str(client.expect_closed()) == "320 goodbye"
+
+
+def test_an_action_in_an_acks_event_comes_before_the_next_frame(start_proxy, relay, node, queue):
+    close = rule("method", {"close_channel": reply(406, "enough")})
+    client = start_proxy(table(script(close, methods=methods((60, 80))))).connect()
+    channel = client.channel()
+    node.fill(queue, [b"first", b"second"])
+    channel.consume(queue)
+    acks = [method_frame(channel.number, "basic.ack", delivery_tag=channel.delivery().delivery_tag) for _ in range(2)]
+    client.write(b"".join(acks))
+    with pytest.raises(ChannelClosed, match="406 enough"):
+        channel.delivery()
+    assert [ack.delivery_tag for ack in relay.sent("basic.ack")] == [1]
+    eventually(lambda: node.count(queue) == 1)
 
 
 @pytest.fixture

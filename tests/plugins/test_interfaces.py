@@ -233,6 +233,22 @@ def test_close_verdicts_decide_about_a_channel_that_is_not_open(start_proxy):
     assert [close["state"] for close in seen(proxy, "close", 4)[:4]] == ["Open", "Closed", "NeverOpened", "NeverOpened"]
 
 
+@pytest.mark.parametrize("verdict", ["Suppress", "Answer"])
+def test_no_verdict_stops_a_close_that_is_not_stray(start_proxy, node, queue, verdict):
+    proxy = start_proxy(TRACE + NO_DEDUP + table(script(rule("close", verdict=verdict), closes=True)))
+    client = proxy.connect()
+    client.channel().close()
+    with pytest.raises(ChannelClosed, match="404"):
+        client.channel().count(unique("missing"))
+    node.fill(queue, [b"job"])
+    channel = client.channel()
+    channel.consume(queue)
+    channel.delivery()
+    client.crash()
+    eventually(lambda: node.count(queue) == 1)
+    assert [close["origin"] for close in seen(proxy, "close", 3)] == ["Client", "Broker", "ClientGone"]
+
+
 def test_a_cancelled_consumer_is_told_or_held_and_resubscribed(start_proxy, node, queue):
     settings = script(
         rule("cancel", when="patient", verdict={"Hold": 600_000}),

@@ -67,7 +67,7 @@ impl<P: ?Sized> Context<P> {
         self.ready.pop_front()
     }
 
-    #[inline]
+    #[cfg(test)]
     pub fn has_tasks(&self) -> bool {
         !self.ready.is_empty()
     }

@@ -52,7 +52,7 @@ pub trait Hooks {
 
     fn restored(&mut self, _restoration: &Restoration) {}
 
-    /// What the calls so far asked for. The core drains this after each of them, so it is hot.
+    /// What the calls so far asked for. The core drains this after each frame, so it is hot.
     fn next_action(&mut self) -> Option<PluginAction> {
         None
     }

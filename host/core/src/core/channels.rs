@@ -1,7 +1,7 @@
 //! Runs a channel's commands in order: at once where it can, else from its backlog.
 //!
-//! A plugin that is shown a command may ask for actions on any client, so those are applied here,
-//! between the verdict and its effect.
+//! A plugin that is shown a command may ask for actions on any client, so those are applied here:
+//! before the next command, and for a request or a message before its verdict takes effect.
 
 use super::{Core, Policy};
 use crate::channel::handlers::{deliver, publish, request, run};
@@ -25,6 +25,7 @@ impl<P: Policy> Core<P> {
             Some(Input::Assembled(id, mut assembly)) => self.offer_publish(client, id, assembly.content()),
             Some(Input::Command(id, command)) => self.offer(client, id, command),
         }
+        self.apply_plugin_actions();
         true
     }
 
@@ -76,6 +77,7 @@ impl<P: Policy> Core<P> {
             match self.with_channel(id, run::next) {
                 Next::Run(command) => {
                     if self.execute(id, command) {
+                        self.apply_plugin_actions();
                         continue;
                     }
                 }

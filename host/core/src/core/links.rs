@@ -41,6 +41,7 @@ impl<P: Policy> Core<P> {
         if let Err(why) = handled {
             self.drop_link(id, &Cause::Dropped(format!("bad data from the broker: {why}")));
         }
+        self.apply_plugin_actions();
         true
     }
 
@@ -229,6 +230,7 @@ impl<P: Policy> Core<P> {
                 DelayedFrame::Filtered(mut message) => self.lane_message(id, message.content(), true),
             }
             self.with_channel(channel, |_, env| env.links.resume_reading(env.session, env.cx));
+            self.apply_plugin_actions();
         }
     }
 

@@ -138,9 +138,11 @@ impl<P: Policy> Core<P> {
 
     #[inline]
     fn run(&mut self) {
-        while self.cx.has_tasks() || self.apply_plugin_actions() {
-            if let Some(task) = self.cx.next_task().filter(|&task| self.exists(task)) {
+        self.apply_plugin_actions();
+        while let Some(task) = self.cx.next_task() {
+            if self.exists(task) {
                 self.run_task(task);
+                self.apply_plugin_actions();
             }
         }
     }
@@ -186,15 +188,12 @@ impl<P: Policy> Core<P> {
         }
     }
 
-    /// Says whether there were any.
+    /// Follows each frame, command and task, so that what a plugin asks for comes before the next.
     #[inline]
-    fn apply_plugin_actions(&mut self) -> bool {
-        let mut any = false;
+    fn apply_plugin_actions(&mut self) {
         while let Some(action) = self.cx.policy.next_action() {
             self.apply_plugin_action(action);
-            any = true;
         }
-        any
     }
 
     /// Plugins name things by number, and what they name may have gone.

@@ -8,7 +8,7 @@ use crate::frame::{Method, MethodId, PROTOCOL_HEADER, Table};
 use crate::id::Endpoint;
 use crate::policy::*;
 use crate::socket::Action;
-use crate::testing::{consume, frame, message, methods_in, names, settings, shared};
+use crate::testing::{PUBLISH, consume, frame, message, methods_in, names, settings, shared};
 
 const CLOSE: Method = Method::ChannelClose { code: 200, text: b"", class: 0, method: 0 };
 
@@ -117,4 +117,41 @@ fn a_verdict_is_asked_for_only_where_it_decides_and_then_it_is_honoured() {
         (ClientGone, Open, false),
     ];
     assert_eq!(script.core.policy().closes, expected);
+}
+
+fn ack(delivery_tag: u64) -> Vec<u8> {
+    frame(1, Method::BasicAck { delivery_tag, flags: 0 })
+}
+
+fn watching(direction: Direction, method: MethodId) -> Script {
+    let mut script = Script::new();
+    script.core.change_policy(|policy| policy.watches = Some((direction, method)));
+    script
+}
+
+#[test]
+fn an_action_for_a_clients_frame_comes_before_its_next_frame() {
+    let open = frame(2, Method::ChannelOpen { reserved: &[] });
+    for (watched, first, acks) in [(MethodId::BASIC_ACK, ack(1), 1), (MethodId::CHANNEL_OPEN, open, 0)] {
+        let mut script = watching(Direction::ToBroker, watched);
+        let sent = script.pass(script.client, &[first, ack(2), message(1, PUBLISH)], script.link);
+        assert_eq!(sent, [&["basic.ack"][..acks], &["channel.close"]].concat());
+    }
+}
+
+#[test]
+fn an_action_for_a_confirm_comes_before_the_brokers_next_frame() {
+    let mut script = watching(Direction::ToClient, MethodId::BASIC_ACK);
+    script.pass(script.client, &[message(1, PUBLISH), message(1, PUBLISH)], script.link);
+    assert_eq!(script.pass(script.link, &[ack(1), ack(2)], script.client), ["basic.ack", "connection.close"]);
+}
+
+#[test]
+fn an_action_for_an_ack_that_has_waited_comes_before_the_next_command() {
+    let mut script = watching(Direction::ToBroker, MethodId::BASIC_ACK);
+    let get = Method::BasicGet { ticket: 0, queue: b"jobs", flags: 0 };
+    let commands = [frame(1, Method::ChannelFlow { flags: 1 }), ack(1), frame(1, get)];
+    assert_eq!(script.pass(script.client, &commands, script.link), ["channel.flow"]);
+    let answer = [frame(1, Method::ChannelFlowOk { flags: 1 })];
+    assert_eq!(script.pass(script.link, &answer, script.link), ["basic.ack", "channel.close"]);
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::scenario::{Holding, Scenario, millis, one_in, pick};
+use super::scenario::{Holding, Scenario, millis, one_in};
 use crate::frame::{Method, MethodId, Properties, Table, Value};
 use crate::policy::*;
 use crate::{Clients, Policy, Time};

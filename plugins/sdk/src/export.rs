@@ -107,7 +107,7 @@ fn log_panic(panic: &std::panic::PanicHookInfo) {
 impl<S: Slot> lifecycle::Guest for Guest<S> {
     fn configure(json: String) -> Result<Subscriptions, String> {
         std::panic::set_hook(Box::new(log_panic));
-        let (plugin, subscriptions) = S::Plugin::configure(settings::from_json(&json)?)?;
+        let (plugin, subscriptions) = S::Plugin::configure(settings::from_proxy(&json)?)?;
         S::get().set(Some(plugin));
         Ok(subscriptions)
     }

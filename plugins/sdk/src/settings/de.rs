@@ -1,13 +1,14 @@
-//! Feeds a JSON value to serde, and keeps the path of whatever goes wrong.
+//! Feeds parsed JSON to serde, and keeps the path of whatever goes wrong.
 
 use std::fmt::{self, Display};
 use std::slice::Iter;
 
 use serde::de::value::{MapAccessDeserializer, StrDeserializer};
 use serde::de::{self, DeserializeSeed, Deserializer, Expected, MapAccess, SeqAccess, Unexpected, Visitor};
-use serde_json::{Value, map};
 
-// The SDK's own types ask for these by name, as `deserialize_any` links code for every type of value.
+use super::json::Json;
+
+// The SDK's own types ask for these by name instead of using `deserialize_any`, which links float parsing.
 /// A string or a number, visited as a string.
 pub const SCALAR: &str = "$amqplug::Scalar";
 /// A list or its only item, visited as a list.
@@ -94,22 +95,25 @@ fn expected(what: &str) -> Error {
     Error::new(format_args!("expected {what}"))
 }
 
-/// Unlike `Value`'s own deserializer, it refuses unknown keys and takes a lone item for a list.
-#[derive(Clone, Copy)]
-pub struct Setting<'a>(pub &'a Value);
-
-impl<'a> Setting<'a> {
-    fn entries(self) -> Result<Entries<'a>, Error> {
-        let table = self.0.as_object().ok_or_else(|| expected("a table"))?;
-        Ok(Entries { rest: table.iter(), current: None })
+impl Json<'_> {
+    fn entries(&self) -> Result<Entries<'_>, Error> {
+        match self {
+            Self::Table(entries) => Ok(Entries { rest: entries.iter(), current: None }),
+            _ => Err(expected("a table")),
+        }
     }
 
     /// The entries of a table that has no keys but these.
-    fn fields(self, known: &[&str]) -> Result<Entries<'a>, Error> {
-        match self.entries()?.rest.find(|(key, _)| !known.contains(&key.as_str())) {
+    fn fields(&self, known: &[&str]) -> Result<Entries<'_>, Error> {
+        let entries = self.entries()?;
+        match entries.rest.clone().find(|(key, _)| !known.contains(&key.as_str())) {
             Some((key, _)) => Err(Error::unknown("setting", key, known)),
-            None => self.entries(),
+            None => Ok(entries),
         }
+    }
+
+    fn number<T: std::str::FromStr>(&self) -> Option<T> {
+        if let Self::Number(digits) = self { digits.parse().ok() } else { None }
     }
 }
 
@@ -121,48 +125,49 @@ macro_rules! forward {
     )+};
 }
 
-impl<'de> Deserializer<'de> for Setting<'_> {
+/// Refuses unknown keys, and takes a lone item for a list.
+impl<'de> Deserializer<'de> for &Json<'_> {
     type Error = Error;
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        match self.0 {
-            Value::Null => visitor.visit_unit(),
-            Value::Bool(flag) => visitor.visit_bool(*flag),
-            Value::Number(number) if number.is_u64() => self.deserialize_u64(visitor),
-            Value::Number(number) if number.is_i64() => self.deserialize_i64(visitor),
-            Value::Number(_) => self.deserialize_f64(visitor),
-            Value::String(text) => visitor.visit_str(text),
-            Value::Array(_) => self.deserialize_seq(visitor),
-            Value::Object(_) => self.deserialize_map(visitor),
+        match self {
+            Json::Null => visitor.visit_unit(),
+            Json::Bool(flag) => visitor.visit_bool(*flag),
+            Json::Number(_) if self.number::<u64>().is_some() => self.deserialize_u64(visitor),
+            Json::Number(_) if self.number::<i64>().is_some() => self.deserialize_i64(visitor),
+            Json::Number(_) => self.deserialize_f64(visitor),
+            Json::Text(text) => visitor.visit_str(text),
+            Json::List(_) => self.deserialize_seq(visitor),
+            Json::Table(_) => self.deserialize_map(visitor),
         }
     }
 
     fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        visitor.visit_bool(self.0.as_bool().ok_or_else(|| expected("true or false"))?)
+        if let Json::Bool(flag) = self { visitor.visit_bool(*flag) } else { Err(expected("true or false")) }
     }
 
     fn deserialize_u64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        visitor.visit_u64(self.0.as_u64().ok_or_else(|| expected("a whole number that is not negative"))?)
+        visitor.visit_u64(self.number().ok_or_else(|| expected("a whole number that is not negative"))?)
     }
 
     fn deserialize_i64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        visitor.visit_i64(self.0.as_i64().ok_or_else(|| expected("a whole number"))?)
+        visitor.visit_i64(self.number().ok_or_else(|| expected("a whole number"))?)
     }
 
     fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        visitor.visit_f64(self.0.as_f64().ok_or_else(|| expected("a number"))?)
+        visitor.visit_f64(self.number().filter(|number: &f64| number.is_finite()).ok_or_else(|| expected("a number"))?)
     }
 
     fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        visitor.visit_str(self.0.as_str().ok_or_else(|| expected("a string"))?)
+        if let Json::Text(text) = self { visitor.visit_str(text) } else { Err(expected("a string")) }
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        if self.0.is_null() { visitor.visit_none() } else { visitor.visit_some(self) }
+        if let Json::Null = self { visitor.visit_none() } else { visitor.visit_some(self) }
     }
 
     fn deserialize_unit<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        if !self.0.is_null() {
+        if !matches!(self, Json::Null) {
             self.fields(&[])?;
         }
         visitor.visit_unit()
@@ -174,9 +179,9 @@ impl<'de> Deserializer<'de> for Setting<'_> {
 
     #[inline(always)] // so that the test of `name` folds away
     fn deserialize_newtype_struct<V: Visitor<'de>>(self, name: &str, visitor: V) -> Result<V::Value, Error> {
-        match (name, self.0) {
-            (SCALAR, Value::String(text)) => visitor.visit_str(text),
-            (SCALAR, Value::Number(number)) => visitor.visit_str(&number.to_string()),
+        match (name, self) {
+            (SCALAR, Json::Number(text)) => visitor.visit_str(text),
+            (SCALAR, Json::Text(text)) => visitor.visit_str(text),
             (SCALAR, _) => Err(de::Error::invalid_type(Unexpected::Unit, &visitor)),
             (ONE_OR_MANY, _) => self.deserialize_seq(visitor),
             _ => visitor.visit_newtype_struct(self),
@@ -184,13 +189,12 @@ impl<'de> Deserializer<'de> for Setting<'_> {
     }
 
     fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        let items = self.0.as_array().map_or(std::slice::from_ref(self.0), Vec::as_slice);
-        visitor.visit_seq(Items(items.iter().enumerate()))
+        visitor.visit_seq(Items::new(if let Json::List(items) = self { items } else { std::slice::from_ref(self) }))
     }
 
     fn deserialize_tuple<V: Visitor<'de>>(self, length: usize, visitor: V) -> Result<V::Value, Error> {
-        match self.0 {
-            Value::Array(items) if items.len() == length => self.deserialize_seq(visitor),
+        match self {
+            Json::List(items) if items.len() == length => self.deserialize_seq(visitor),
             _ => Err(Error::new(format_args!("expected a list of {length}"))),
         }
     }
@@ -208,9 +212,9 @@ impl<'de> Deserializer<'de> for Setting<'_> {
     }
 
     fn deserialize_enum<V: Visitor<'de>>(self, _: &str, known: &[&str], visitor: V) -> Result<V::Value, Error> {
-        match self.0 {
-            Value::String(name) => visitor.visit_enum(StrDeserializer::new(name)),
-            Value::Object(entries) if entries.len() == 1 => {
+        match self {
+            Json::Text(name) => visitor.visit_enum(StrDeserializer::new(name)),
+            Json::Table(entries) if entries.len() == 1 => {
                 visitor.visit_enum(MapAccessDeserializer::new(self.fields(known)?))
             }
             _ => Err(expected("a string")),
@@ -228,20 +232,26 @@ impl<'de> Deserializer<'de> for Setting<'_> {
     forward!(deserialize_any: deserialize_bytes deserialize_byte_buf);
 }
 
-struct Items<'a>(std::iter::Enumerate<Iter<'a, Value>>);
+struct Items<'a>(std::iter::Enumerate<Iter<'a, Json<'a>>>);
+
+impl<'a> Items<'a> {
+    fn new(items: &'a [Json<'a>]) -> Self {
+        Self(items.iter().enumerate())
+    }
+}
 
 impl<'de> SeqAccess<'de> for Items<'_> {
     type Error = Error;
 
     fn next_element_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Result<Option<T::Value>, Error> {
         let Some((index, item)) = self.0.next() else { return Ok(None) };
-        seed.deserialize(Setting(item)).map(Some).map_err(|error| error.inside(&format_args!("[{index}]")))
+        seed.deserialize(item).map(Some).map_err(|error| error.inside(&format_args!("[{index}]")))
     }
 }
 
 struct Entries<'a> {
-    rest: map::Iter<'a>,
-    current: Option<(&'a String, &'a Value)>,
+    rest: Iter<'a, (String, Json<'a>)>,
+    current: Option<&'a (String, Json<'a>)>,
 }
 
 impl<'de> MapAccess<'de> for Entries<'_> {
@@ -254,6 +264,6 @@ impl<'de> MapAccess<'de> for Entries<'_> {
 
     fn next_value_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Result<T::Value, Error> {
         let (key, value) = self.current.ok_or_else(|| expected("a key"))?;
-        seed.deserialize(Setting(value)).map_err(|error| error.inside(key))
+        seed.deserialize(value).map_err(|error| error.inside(key))
     }
 }

@@ -88,6 +88,17 @@ fn durations_and_sizes_have_their_usual_spellings() {
 }
 
 #[test]
+fn a_duration_that_overflows_is_refused() {
+    let max = u64::MAX;
+    for rest in ["1000ms", "500ms 500ms", "1000000000ns", "999999999ns 1ns", "0.5s 0.5s", "1s", "99999999999999999999y"]
+    {
+        for json in [format!(r#""{max}s {rest}""#), format!(r#""{rest} {max}s""#)] {
+            assert_eq!(from_json::<Span>(&json).unwrap_err(), "longer than 584 years", "{json}");
+        }
+    }
+}
+
+#[test]
 fn every_unit_of_time_is_read_in_either_case() {
     for (names, nanos) in [
         ("ns nsec nanos", 1),
@@ -159,6 +170,28 @@ fn numbers_keep_their_exact_value() {
     assert_eq!(from_json("3"), Ok(3.0));
     for number in [0.1, 2.638344616030823e-256, 51.248178375505404, f64::MAX] {
         assert_eq!(from_json(&format!("{number:?}")), Ok(number));
+    }
+}
+
+#[test]
+fn rare_spellings_are_read() {
+    assert_eq!(from_json("1.5e3"), Ok(Size(1500)));
+    assert_eq!(from_json(r#""1\u212aB""#), Ok(Size(1000)));
+    assert_eq!(from_json(r#""2000 microsec""#), Ok(Span::from_millis(2)));
+    assert_eq!(from_json::<Example>(r#"{"offset": 1, "name": "", "offset": 2}"#).unwrap().offset, 2);
+    assert!(from_json::<f64>("1e999").is_err());
+}
+
+#[test]
+fn nesting_is_limited() {
+    let nested = |depth| from_json::<serde::de::IgnoredAny>(&("[".repeat(depth) + &"]".repeat(depth)));
+    assert!(nested(127).is_ok() && nested(10_000).is_err());
+}
+
+#[test]
+fn no_settings_are_read_alike_without_the_parser() {
+    for json in ["{}", " { } ", "null", r#"{"a":1}"#, r#"{"é b":{"c":"d"},"ü":2}"#] {
+        assert_eq!(from_proxy::<()>(json), from_json(json), "{json}");
     }
 }
 

@@ -43,8 +43,9 @@ impl fmt::Display for Span {
 
 impl<'de> Deserialize<'de> for Span {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let parse = |text: &str| parse::duration(text).filter(|span| *span <= LONGEST).map(Self);
-        deserializer.deserialize_newtype_struct(SCALAR, Scalar("a duration such as \"500ms\" or \"10m\"", parse))
+        let scalar = Scalar("a duration such as \"500ms\" or \"10m\"", parse::duration);
+        let span = deserializer.deserialize_newtype_struct(SCALAR, scalar)?;
+        if span <= LONGEST { Ok(Self(span)) } else { Err(Error::custom("longer than 584 years")) }
     }
 }
 

@@ -26,6 +26,14 @@ def refusal(*arguments, **options):
         (["-p"], "--port"),
         (["-t", "soon", URL], '"soon" is not a duration'),
         (["-t", "-5", URL], '"-5" is not a duration'),
+        (["-t", "18446744073709551615s 1000ms", URL], "longer than ten years"),
+        (["-t", "500ms 18446744073709551615s 500ms", URL], "longer than ten years"),
+        (["-t", "99999999999999999999h", URL], "longer than ten years"),
+        (
+            ["plugin", "check", "reconnect", "--config", '{"give_up_after": "18446744073709551615s 1000ms"}'],
+            "give_up_after: longer than 584 years",
+        ),
+        (["plugin", "check", "close-dedup", "--config", '{"a": 1}'], "unknown setting `a`; expected none"),
         (["--workers", "0", URL], "workers must be from 1"),
         (["--max-upstream-channels", "65536", URL], "--max-upstream-channels"),
         (["-l", "0.0.0.0:5673", URL], "the port is a setting of its own"),
@@ -127,6 +135,34 @@ def test_an_unrelated_word_gets_no_suggestion(word, tmp_path):
         message = refusal("check", "-c", tmp_path / "bad.toml", URL)
         assert f"`{word}` (known here: " in message and listed in message and "did you mean" not in message
     assert "did you mean" not in refusal(word) + refusal("tap", "--method", word)
+
+
+@pytest.mark.parametrize(
+    "method", ["basic.frobnicate", "basci.frobnicate", "connection.banana", "channel.foo", "exchange.colour-ok"]
+)
+def test_a_shared_class_earns_no_suggestion(method):
+    assert "no such method; give a class or a method" in refusal("tap", "--method", method)
+
+
+@pytest.mark.parametrize("key", ["idle_banana", "xyz_timeout"])
+def test_a_shared_part_of_a_key_earns_no_suggestion(key, tmp_path):
+    (tmp_path / "bad.toml").write_text(f"[pool]\n{key} = 1")
+    assert f"`{key}` (known here: " in refusal("check", "-c", tmp_path / "bad.toml", URL)
+
+
+@pytest.mark.parametrize(
+    ("slip", "method"),
+    [
+        ("basic.gte", "basic.get"),
+        ("basic.ak", "basic.ack"),
+        ("basci.publish", "basic.publish"),
+        ("basicpublish", "basic.publish"),
+        ("queue.declareok", "queue.declare-ok"),
+        ("queue.declar-ok", "queue.declare-ok"),
+    ],
+)
+def test_a_slip_in_any_part_of_a_method_is_corrected(slip, method):
+    assert f"did you mean {method}?" in refusal("tap", "--method", slip)
 
 
 @pytest.mark.parametrize(("flag", "other"), [("-p", "-b"), ("-b", "-p")])

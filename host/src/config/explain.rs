@@ -8,8 +8,23 @@ const MIN_SIMILARITY: f64 = 0.8;
 /// The known word most like `word`, unless none is much like it.
 pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();
-    let scored = known.into_iter().map(|known| (strsim::jaro_winkler(&word, &known.to_lowercase()), known));
-    scored.filter(|(score, _)| *score >= MIN_SIMILARITY).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, known)| known)
+    let scored = known.into_iter().filter_map(|known| Some((similarity(&word, &known.to_lowercase())?, known)));
+    scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, known)| known)
+}
+
+/// The parts that differ must be alike too, or `basic.` and `_timeout` would make any two names similar.
+fn similarity(a: &str, b: &str) -> Option<f64> {
+    let [parts_a, parts_b] = [a, b].map(|name| name.split(['.', '_', '-']).collect::<Vec<_>>());
+    // After a separator that is missing or extra, the parts no longer line up.
+    let lined_up = |a: &str, b: &str| parts_a.len() == parts_b.len() || !(a.starts_with(b) || b.starts_with(a));
+    let mut differing = parts_a.iter().zip(&parts_b).filter(|(a, b)| a != b).take_while(|(a, b)| lined_up(a, b));
+    score(a, b).filter(|_| differing.all(|(a, b)| score(a, b).is_some()))
+}
+
+fn score(a: &str, b: &str) -> Option<f64> {
+    // Jaro sees no moved letter between words of three, such as `gte` and `get`, unless they are padded.
+    let pad = if a.len().max(b.len()) < 4 { " " } else { "" };
+    Some(strsim::jaro_winkler(&format!("{a}{pad}"), &format!("{b}{pad}"))).filter(|score| *score >= MIN_SIMILARITY)
 }
 
 pub(super) fn unknown(what: &str, word: &str, known: &[&str]) -> String {

@@ -14,7 +14,8 @@ use crate::id::{ChannelId, ClientId, Endpoint, LaneId, LinkId, PoolId, Time};
 use crate::link::Links;
 use crate::message::Content;
 use crate::policy::{ClientInfo, Hooks};
-use crate::pool::{Dial, Login, Pools};
+use crate::pool::dial::{self, Dial};
+use crate::pool::{Login, Pools};
 use crate::session::{ChannelTable, Session, Sessions};
 use crate::socket::{Action, Socket};
 use crate::{DEFAULT_GROUP, Group, Metrics, Policy, Settings, Shared, Upstream};
@@ -144,7 +145,8 @@ impl Fixture {
     }
 
     pub fn dial(&mut self) -> LinkId {
-        assert_eq!(self.pools.dial(self.pool(), None, &mut self.session, &mut self.cx), Dial::Started);
+        let pool = self.pool();
+        assert_eq!(dial::start(&mut self.pools, pool, None, &mut self.session, &mut self.cx), Dial::Started);
         let Some(Action::Dial(link, _)) = self.cx.actions.pop_back() else { panic!("no dial") };
         link
     }
@@ -157,7 +159,7 @@ impl Fixture {
             Method::ConnectionTune { channel_max: 4, frame_max: 0, heartbeat: 0 },
             Method::ConnectionOpenOk { reserved: &[] },
         ] {
-            assert!(self.pools.handshake(link, method, &mut self.session, &mut self.cx));
+            dial::handshake(&mut self.pools, link, method, &mut self.session, &mut self.cx).unwrap();
         }
         take_output(self.pools.links_mut()[link].socket_mut());
         link

@@ -4,6 +4,7 @@
 //! Things are removed only by their own task or frame, so a handler may hold ids throughout. An id that
 //! has waited, in the task queue, a timer or the caller's hands, is checked once, in `exists`.
 
+mod broker_input;
 mod channels;
 #[cfg(test)]
 mod invariants;
@@ -27,7 +28,7 @@ use crate::close_reason::CloseReason;
 use crate::context::Context;
 use crate::id::{ChannelId, ClientId, Endpoint, Task, Time};
 use crate::policy::{ActionKind, CloseOrigin, Hooks, PluginAction};
-use crate::pool::Pools;
+use crate::pool::{Pools, lifecycle};
 use crate::settings::Settings;
 use crate::shared::Shared;
 
@@ -172,7 +173,13 @@ impl<P: Policy> Core<P> {
         }
         self.with_client(id, Client::send_secret);
         self.with_client(id, restore::advance);
-        self.pools.review_private_link(id, self.clients[id].is_replaying(), &mut self.clients, &mut self.cx);
+        lifecycle::review_private_link(
+            &mut self.pools,
+            id,
+            self.clients[id].is_replaying(),
+            &mut self.clients,
+            &mut self.cx,
+        );
         if self.with_client(id, Client::advance_close) {
             self.with_client(id, |client, env| client.end_recovery("left", env));
             self.clients.remove(id).into_iter().for_each(|client| client.forget(&mut self.pools, &mut self.cx));

@@ -9,6 +9,7 @@ use crate::close_reason::CloseReason;
 use crate::frame::code;
 use crate::id::Task;
 use crate::inspect;
+use crate::pool::lifecycle;
 use crate::report::{ClientReport, ConsumerReport, LinkReport};
 use crate::settings::Settings;
 use crate::tap::Tapped;
@@ -72,7 +73,7 @@ impl<P: Policy> Core<P> {
     /// Moves clients off the upstreams whose `draining` flag is set, or that are no longer configured.
     pub fn drain_upstreams(&mut self) {
         for link in self.pools.links().select(|_| true) {
-            self.pools.drain_if_out_of_rotation(link, &mut self.clients, &mut self.cx);
+            lifecycle::drain_if_out_of_rotation(&mut self.pools, link, &mut self.clients, &mut self.cx);
         }
         self.review_pools();
     }
@@ -87,7 +88,7 @@ impl<P: Policy> Core<P> {
             self.with_client(id, |client, env| client.shut_down(env.cx.after(timeout), env));
         }
         for link in self.pools.links().select(|link| link.pool().is_none()) {
-            self.pools.close_link(link, &mut self.clients, &mut self.cx);
+            lifecycle::close_link(&mut self.pools, link, &mut self.clients, &mut self.cx);
         }
         self.review_pools();
     }

@@ -11,7 +11,8 @@ use crate::frame::{MethodId, code};
 use crate::id::{ClientId, LaneId, LinkId, PoolId, Task};
 use crate::link::Role;
 use crate::policy::{Cause, DialFailure, DialPlan, DialVerdict, Exposure, Loss};
-use crate::pool::Dial;
+use crate::pool::dial::{self, Dial};
+use crate::pool::lifecycle;
 use crate::recovery::Impact;
 use crate::session::{Phase, Secret, Wait};
 
@@ -27,7 +28,7 @@ impl<P: Policy> Core<P> {
             if !self.pools[id].is_dialling() {
                 self.dial(id, None);
             }
-            self.pools.probe_other_upstreams(id, &mut self.clients, &mut self.cx);
+            dial::probe_other_upstreams(&mut self.pools, id, &mut self.clients, &mut self.cx);
         }
         while let Some(client) = self.pools[id].first_waiter(Wait::Private, &mut self.clients) {
             let ((pool, links), session) = (self.pools.with_links(id), self.clients[client].session_mut());
@@ -42,12 +43,12 @@ impl<P: Policy> Core<P> {
             }
             self.pools[id].dequeue(Wait::Private, client);
         }
-        self.pools.tidy(id, &mut self.clients, &mut self.cx);
+        dial::tidy(&mut self.pools, id, &mut self.clients, &mut self.cx);
     }
 
     /// For `owner`, or for all who wait for a shared link. False if they wait on without a dial.
     fn dial(&mut self, pool: PoolId, owner: Option<ClientId>) -> bool {
-        let cause = match self.pools.dial(pool, owner, &mut self.clients, &mut self.cx) {
+        let cause = match dial::start(&mut self.pools, pool, owner, &mut self.clients, &mut self.cx) {
             Dial::Started => return true,
             Dial::Later => return false,
             Dial::Impossible(cause) => cause,
@@ -55,7 +56,7 @@ impl<P: Policy> Core<P> {
         self.refuse_waiters(pool, owner, "", &cause, true);
         let waits = owner.is_none_or(|client| self.clients[client].session().membership().waits_for(Wait::Private));
         if waits {
-            self.pools.retry_later(pool, &mut self.cx);
+            dial::retry_later(&self.pools, pool, &mut self.cx);
         }
         !waits
     }
@@ -68,7 +69,7 @@ impl<P: Policy> Core<P> {
         let owner = self.pools.links_mut().take_owner(id, &mut self.clients, &mut self.cx);
         let mut impact = Impact::new(&upstream.name, cause);
         self.assess(id, owner, &mut impact);
-        self.pools.note_loss(id, cause, owner.is_some(), &self.cx);
+        lifecycle::note_loss(&mut self.pools, id, cause, owner.is_some(), &self.cx);
         if let Some(client) = owner {
             // One that is leaving may have waited for nothing but this link.
             self.cx.schedule(Task::Client(client));
@@ -107,7 +108,7 @@ impl<P: Policy> Core<P> {
         if self.pools.of_link(id).is_some_and(|pool| pool.open_links() == 0) {
             // Clients without a lane have lost their broker too, and perhaps what they declared.
             members.for_each(|session| _ = impact.add(session.id()));
-        } else if let Some(restart) = self.pools.possible_restart_before(id) {
+        } else if let Some(restart) = lifecycle::possible_restart_before(&self.pools, id) {
             members
                 .filter(|session| session.may_have_lost_topology(restart))
                 .for_each(|it| impact.add_in_doubt(it.id()));
@@ -199,7 +200,7 @@ impl<P: Policy> Core<P> {
     }
 
     pub(super) fn upstream_unreachable(&mut self, id: LinkId, cause: &Cause) {
-        self.pools.requeue_owner(id, &mut self.clients, &mut self.cx);
+        dial::requeue_owner(&mut self.pools, id, &mut self.clients, &mut self.cx);
         let (upstream, now) = (self.pools.links()[id].upstream().clone(), self.cx.now);
         let attempt = self.pools.dialer_mut().note_failure(&upstream, now);
         if attempt == 1 && !self.cx.stopping {
@@ -234,8 +235,8 @@ impl<P: Policy> Core<P> {
     pub(super) fn login_refused(&mut self, id: LinkId, cause: &Cause) {
         let link = &self.pools.links()[id];
         let (Some(pool), role, upstream) = (link.pool(), link.role(), link.upstream().clone()) else { return };
-        self.pools.note_refusal(id, cause, &self.cx);
-        let owner = self.pools.requeue_owner(id, &mut self.clients, &mut self.cx);
+        dial::note_refusal(&mut self.pools, id, cause, &self.cx);
+        let owner = dial::requeue_owner(&mut self.pools, id, &mut self.clients, &mut self.cx);
         let code = if let Cause::Closed(reply) = cause { Some(reply.code) } else { None };
         let secret = owner.and_then(|client| self.clients[client].session_mut().secret_mut());
         let tries_again = code == Some(code::ACCESS_REFUSED) && secret.is_some_and(Secret::try_other_password);

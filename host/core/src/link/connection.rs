@@ -143,6 +143,10 @@ impl Link {
         &self.upstream
     }
 
+    pub fn leads_to_any(&self, upstreams: &[Arc<Upstream>]) -> bool {
+        upstreams.iter().any(|upstream| Arc::ptr_eq(upstream, &self.upstream))
+    }
+
     pub fn local_address(&self) -> Option<SocketAddr> {
         self.local_address
     }

@@ -3,13 +3,195 @@
 mod alarm;
 mod backoff;
 mod declares;
+pub mod dial;
 mod dialer;
+pub mod lifecycle;
 mod login;
 mod login_pool;
-mod pools;
 mod server_properties;
 
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
+
 pub use declares::Signature;
+use dialer::Dialer;
+use foldhash::HashMap;
 pub use login::Login;
+use login::PoolKey;
 pub use login_pool::Pool;
-pub use pools::{Dial, Ending, Pools};
+use server_properties::ServerProperties;
+use slotmap::SlotMap;
+
+use crate::context::Context;
+use crate::id::{ClientId, LinkId, PoolId, Task};
+use crate::link::Links;
+use crate::session::{Session, Wait};
+use crate::upstream::Upstream;
+
+/// A worker's pools and their links. `dial` and `lifecycle` handle what happens to a link.
+pub struct Pools {
+    all: SlotMap<PoolId, Pool>,
+    by_key: HashMap<PoolKey, PoolId>,
+    salt: u64,
+    links: Links,
+    dialer: Dialer,
+    server_properties: ServerProperties,
+    blocked_links: usize,
+}
+
+impl Index<PoolId> for Pools {
+    type Output = Pool;
+
+    fn index(&self, id: PoolId) -> &Pool {
+        &self.all[id]
+    }
+}
+
+impl IndexMut<PoolId> for Pools {
+    fn index_mut(&mut self, id: PoolId) -> &mut Pool {
+        &mut self.all[id]
+    }
+}
+
+impl Pools {
+    pub fn new(salt: u64) -> Self {
+        Self {
+            all: SlotMap::default(),
+            by_key: HashMap::default(),
+            salt,
+            links: Links::default(),
+            dialer: Dialer::default(),
+            server_properties: ServerProperties::default(),
+            blocked_links: 0,
+        }
+    }
+
+    pub fn contains(&self, id: PoolId) -> bool {
+        self.all.contains_key(id)
+    }
+
+    pub fn ids(&self) -> Vec<PoolId> {
+        self.all.keys().collect()
+    }
+
+    #[inline]
+    pub fn links(&self) -> &Links {
+        &self.links
+    }
+
+    #[inline]
+    pub fn links_mut(&mut self) -> &mut Links {
+        &mut self.links
+    }
+
+    #[inline]
+    pub fn with_links(&mut self, id: PoolId) -> (&mut Pool, &mut Links) {
+        (&mut self.all[id], &mut self.links)
+    }
+
+    pub fn of(&self, session: &Session) -> Option<&Pool> {
+        session.membership().pool().map(|id| &self.all[id])
+    }
+
+    pub fn of_link(&self, id: LinkId) -> Option<&Pool> {
+        self.links[id].pool().map(|id| &self.all[id])
+    }
+
+    pub fn dialer_mut(&mut self) -> &mut Dialer {
+        &mut self.dialer
+    }
+
+    pub fn server_properties(&self) -> &ServerProperties {
+        &self.server_properties
+    }
+
+    pub fn join(&mut self, login: Login, session: &mut Session, cx: &mut Context) {
+        if let Some(left) = session.membership_mut().join(self.enter(login)) {
+            self.leave(left, cx);
+        }
+    }
+
+    fn enter(&mut self, login: Login) -> PoolId {
+        let key = PoolKey::of(&login, self.salt);
+        let id = self.by_key.get(&key).copied().unwrap_or_else(|| {
+            let auth_pool = login.vhost.is_some().then(|| self.enter(Login { vhost: None, ..login.clone() }));
+            let id = self.all.insert_with_key(|id| Pool::new(id, key, login, auth_pool));
+            self.by_key.insert(key, id);
+            id
+        });
+        self.all[id].add_client();
+        id
+    }
+
+    pub fn leave(&mut self, id: PoolId, cx: &mut Context) {
+        self.all[id].remove_client();
+        cx.schedule(Task::Pool(id));
+    }
+
+    /// Records what the broker has just said of the pool's password.
+    fn set_verified(&mut self, id: PoolId, accepted: bool, cx: &Context) {
+        let until = accepted.then(|| cx.after(cx.settings.auth.recheck_after));
+        for id in [id].into_iter().chain(self.all[id].auth_pool()) {
+            self.all[id].set_verified_until(until);
+        }
+    }
+
+    /// The client is woken when its pool has an open link.
+    pub fn wait_for_broker(&mut self, session: &mut Session, cx: &mut Context) {
+        if let Some(pool) = session.membership().pool() {
+            self.all[pool].enqueue(Wait::Shared, session, cx);
+        }
+    }
+
+    /// The client is woken when they are known, or when it is clear that they will not be.
+    pub fn await_server_properties(&mut self, client: ClientId, cx: &mut Context) {
+        if self.server_properties.wait(client) {
+            let dial = self.dial_for_server_properties(true, cx);
+            self.server_properties.wait_for(dial, cx);
+        }
+    }
+
+    fn dial_for_server_properties(&mut self, even_if_down: bool, cx: &mut Context) -> Option<LinkId> {
+        let upstream = self.dialer.most_promising(ServerProperties::sources(&cx.settings))?.clone();
+        let may_dial = (even_if_down || !upstream.is_down()) && !cx.stopping;
+        (may_dial && cx.shared.reserve_link(cx.limits().links)).then(|| self.start_dial(upstream, false, cx))
+    }
+
+    /// The caller has reserved the link, and claimed the probe if it is one.
+    fn start_dial(&mut self, upstream: Arc<Upstream>, is_probe: bool, cx: &mut Context) -> LinkId {
+        self.dialer.note_dial(&upstream);
+        self.links.dial(upstream, is_probe, cx)
+    }
+
+    /// Runs once for each dial, however it ends.
+    fn dial_ended(&mut self, id: LinkId, outcome: &str, cx: &mut Context) {
+        let link = &mut self.links[id];
+        link.end_probe();
+        self.dialer.note_dial_ended(link.upstream());
+        cx.metrics().dials.with_label_values(&[outcome]).inc();
+        if let Some(pool) = link.pool() {
+            self.all[pool].dial_ended(link.role());
+            cx.schedule(Task::Pool(pool));
+        }
+    }
+}
+
+#[cfg(test)]
+impl Pools {
+    /// `clients` is how many sessions name the pool.
+    pub fn check(&self, id: PoolId, clients: usize) {
+        let pool = &self.all[id];
+        assert_eq!(self.by_key.get(pool.key()), Some(&id), "a pool cannot be found by its login");
+        let dependants = self.all.values().filter(|other| other.auth_pool() == Some(id)).count();
+        pool.check(clients + dependants, &self.links);
+        assert_eq!(
+            self.blocked_links,
+            self.links.select(|link| link.is_blocked()).len(),
+            "the count of blocked links is off"
+        );
+    }
+
+    pub fn leftovers(&self) -> usize {
+        self.by_key.len() + self.blocked_links
+    }
+}

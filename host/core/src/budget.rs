@@ -32,6 +32,7 @@ impl Budget {
     }
 
     /// Small changes are not worth a write to shared memory.
+    #[inline]
     pub fn report_large_change(&mut self) {
         if buffer::held().abs_diff(self.reported) > HARMLESS_BYTES {
             self.report();
@@ -46,11 +47,13 @@ impl Budget {
     }
 
     /// The shared figure must come to rest at the truth, and spare buffers must be freed.
+    #[inline]
     pub fn needs_housekeeping(&self) -> bool {
         self.reported > 0 || buffer::has_surplus()
     }
 
     /// The limit is passed and this worker holds more than its share.
+    #[inline]
     pub fn must_shed(&self, limit: usize, now: Time) -> bool {
         let held = buffer::held();
         held > HARMLESS_BYTES

@@ -118,7 +118,7 @@ impl Outbox {
     }
 
     /// Lets `fill` append to a buffer that has room for `need` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, need: usize, fill: impl FnOnce(&mut BytesMut)) {
         if self.chunks.back().is_none_or(|last| last.capacity() - last.len() < need) {
             self.chunks.push_back(take(if self.chunks.is_empty() { need } else { need.max(LARGE) }));

@@ -38,7 +38,7 @@ impl Sessions for Clients {
 impl Index<ClientId> for Clients {
     type Output = Client;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, id: ClientId) -> &Client {
         &self.all[id]
     }
@@ -93,7 +93,7 @@ impl Clients {
         &self.channels
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with_channels(&mut self, id: ClientId) -> (&mut Client, &mut Channels) {
         (&mut self.all[id], &mut self.channels)
     }

@@ -102,16 +102,19 @@ impl Ledger {
         client
     }
 
+    #[inline]
     fn find(&self, side: Side, tag: u64) -> Option<usize> {
         let at = self.runs.partition_point(|run| run.last(side) < tag);
         self.runs.get(at).is_some_and(|run| run.first(side) <= tag).then_some(at)
     }
 
+    #[inline]
     pub fn contains(&self, side: Side, tag: u64) -> bool {
         self.find(side, tag).is_some()
     }
 
     /// Removes `tag`, and with `multiple` all before it. Returns the highest run removed.
+    #[inline]
     pub fn settle(&mut self, side: Side, tag: u64, multiple: bool, mut removed: impl FnMut(Run)) -> Option<Run> {
         let mut highest = None;
         let mut remove = |run: Run| {

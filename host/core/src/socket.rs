@@ -70,40 +70,45 @@ impl Socket {
         self.frame_max = frame_max;
     }
 
-    #[inline]
-    fn write(&mut self, actions: &mut Actions, fill: impl FnOnce(&mut Outbox)) {
-        if !self.writable {
-            return;
-        }
-        if self.outbox.is_empty() {
+    /// False if nothing is to be written.
+    #[inline(always)]
+    fn start_write(&self, actions: &mut Actions) -> bool {
+        if self.writable && self.outbox.is_empty() {
             actions.push_back(Action::Write(self.endpoint));
         }
-        fill(&mut self.outbox);
+        self.writable
     }
 
+    #[inline]
+    fn write(&mut self, actions: &mut Actions, need: usize, fill: impl FnOnce(&mut BytesMut)) {
+        if self.start_write(actions) {
+            self.outbox.write(need, fill);
+        }
+    }
+
+    #[inline]
     pub fn send(&mut self, actions: &mut Actions, channel: u16, method: &Method) {
         // Only a table makes a method longer than this, and then the buffer grows.
         const USUAL_LEN: usize = 1024;
-        self.write(actions, |outbox| {
-            outbox.write(USUAL_LEN, |out| {
-                let start = out.len();
-                out.extend_from_slice(&[0; PREFIX_LEN]);
-                method.encode(out);
-                let prefix = frame::prefix(Kind::Method, channel, out.len() - start - PREFIX_LEN);
-                out[start..start + PREFIX_LEN].copy_from_slice(&prefix);
-                out.extend_from_slice(&[FRAME_END]);
-            });
+        self.write(actions, USUAL_LEN, |out| {
+            let start = out.len();
+            out.extend_from_slice(&[0; PREFIX_LEN]);
+            method.encode(out);
+            let prefix = frame::prefix(Kind::Method, channel, out.len() - start - PREFIX_LEN);
+            out[start..start + PREFIX_LEN].copy_from_slice(&prefix);
+            out.extend_from_slice(&[FRAME_END]);
         });
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn send_content(&mut self, actions: &mut Actions, channel: u16, content: Content) {
-        let frame_max = self.frame_max;
-        self.write(actions, |outbox| content.write_to(outbox, channel, frame_max));
+        if self.start_write(actions) {
+            content.write_to(&mut self.outbox, channel, self.frame_max);
+        }
     }
 
     pub fn send_bytes(&mut self, actions: &mut Actions, bytes: &[u8]) {
-        self.write(actions, |outbox| outbox.write(bytes.len(), |out| out.extend_from_slice(bytes)));
+        self.write(actions, bytes.len(), |out| out.extend_from_slice(bytes));
     }
 
     /// The length of its output.
@@ -116,10 +121,12 @@ impl Socket {
         self.outbox.slices(slices)
     }
 
+    #[inline]
     pub fn sent(&mut self, count: usize) {
         self.outbox.consume(count);
     }
 
+    #[inline]
     pub fn is_writable(&self) -> bool {
         self.writable
     }
@@ -162,6 +169,7 @@ impl Socket {
         self.paused
     }
 
+    #[inline]
     pub fn set_paused(&mut self, paused: bool) {
         self.paused = paused;
     }
@@ -177,6 +185,7 @@ impl Socket {
         self.schedule_tick(now);
     }
 
+    #[inline]
     pub fn heard(&mut self) {
         self.silent_ticks = 0;
     }
@@ -200,7 +209,7 @@ impl Socket {
         self.silent_ticks = if self.paused { 0 } else { self.silent_ticks.saturating_add(1) };
         if self.outbox.is_empty() {
             let beat = Frame { kind: Kind::Heartbeat, channel: 0, payload: &[] };
-            self.write(actions, |outbox| outbox.write(OVERHEAD, |out| beat.encode(out)));
+            self.write(actions, OVERHEAD, |out| beat.encode(out));
         }
     }
 

@@ -38,7 +38,7 @@ pub struct Subject<'a> {
 }
 
 impl Subject<'_> {
-    #[inline]
+    #[inline(always)]
     fn ask(self, direction: Direction, payload: &[u8], cx: &mut Context) -> MethodVerdict {
         if !cx.interests.wants(direction, MethodId::of(payload)) {
             return MethodVerdict::Forward;
@@ -48,7 +48,7 @@ impl Subject<'_> {
     }
 
     /// For the methods that can be refused and not replaced.
-    #[inline]
+    #[inline(always)]
     pub fn filter_method(self, direction: Direction, payload: &[u8], cx: &mut Context) -> Checked {
         match self.ask(direction, payload, cx) {
             MethodVerdict::Refuse(reply) => Err(CloseReason::new(reply, MethodId::of(payload))),
@@ -77,7 +77,7 @@ impl Subject<'_> {
     }
 
     /// `delivery` is None for a publish.
-    #[inline]
+    #[inline(always)]
     pub fn filter_message(
         self,
         content: &Content,

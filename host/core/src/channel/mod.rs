@@ -182,6 +182,7 @@ impl Channel {
     }
 
     /// Sends the client a method. If a plugin refuses that, the client is sent nothing more but a close.
+    #[inline]
     pub fn send(&mut self, method: &Method, env: &mut Env) {
         if !env.session.phase().takes_answers() || !self.closing.takes_methods() {
             return;
@@ -196,7 +197,7 @@ impl Channel {
     }
 
     /// None if a plugin refuses the method, which closes the channel.
-    #[inline]
+    #[inline(always)]
     fn filter_or_close(&mut self, direction: Direction, payload: &[u8], env: &mut Env) -> Option<()> {
         let filtered = self.subject(env.session).filter_method(direction, payload, env.cx);
         let close = if direction == Direction::ToBroker { Self::fail } else { Self::close };

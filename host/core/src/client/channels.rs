@@ -42,7 +42,7 @@ pub struct Channels {
 impl Index<ChannelId> for Channels {
     type Output = Channel;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, id: ChannelId) -> &Channel {
         &self.all[id]
     }

@@ -103,6 +103,7 @@ impl Client {
         self.session.socket().buffered_bytes() + self.session.usage().total() + handshake
     }
 
+    #[inline]
     pub fn may_read(&self, links: &Links, cx: &Context) -> bool {
         match self.session.phase() {
             Phase::Handshake => !self.handshake.as_ref().is_some_and(|handshake| handshake.is_full()),

@@ -195,7 +195,8 @@ impl<P: Policy> Core<P> {
             });
         }
         let (arrival, verdict) = self.with_channel(id, |channel, env| {
-            deliver::accept(channel, lane, method, env).map(|it| (it, deliver::filter(channel, it, &content, env)))
+            deliver::accept(channel, lane, method, env)
+                .map(|it| (it, deliver::filter(channel, it, method, &content, env)))
         })?;
         if verdict.is_some() {
             self.apply_plugin_actions();

@@ -8,7 +8,7 @@ use crate::channel::handlers::{deliver, publish, request, run};
 use crate::channel::{Channel, Command, Next};
 use crate::client::input::{self, Input};
 use crate::close_reason::CloseReason;
-use crate::frame::code;
+use crate::frame::{Publish, code};
 use crate::id::{ChannelId, ClientId, Task};
 use crate::message::{Content, Message};
 use crate::policy::Direction;
@@ -123,11 +123,12 @@ impl<P: Policy> Core<P> {
     /// Returns the message if it has to wait.
     #[inline(always)]
     fn publish(&mut self, id: ChannelId, content: Content, is_filtered: bool) -> Option<Box<Message>> {
+        let publish = Publish::parse(content.method).ok()?;
         if is_filtered || (!self.cx.interests.publishes && self.cx.interests.methods.is_empty()) {
-            return self.with_channel(id, |channel, env| publish::forward(channel, content, env));
+            return self.with_channel(id, |channel, env| publish::forward(channel, publish, content, env));
         }
-        let verdict = self.with_channel(id, |channel, env| publish::filter(channel, &content, env))?;
+        let verdict = self.with_channel(id, |channel, env| publish::filter(channel, publish, &content, env))?;
         self.apply_plugin_actions();
-        self.with_channel(id, |channel, env| publish::apply_verdict(channel, verdict, content, env))
+        self.with_channel(id, |channel, env| publish::apply_verdict(channel, verdict, publish, content, env))
     }
 }

@@ -134,7 +134,8 @@ impl<P: Policy> Core<P> {
 
     #[inline(always)]
     fn with_channel<T>(&mut self, id: ChannelId, act: impl FnOnce(&mut Channel, &mut channel::Env) -> T) -> T {
-        self.with_client(self.clients.channels()[id].client(), |client, env| client.with_channel(id, env, act))
+        let (client, channels) = self.clients.with_channels(self.clients.channels()[id].client());
+        client.with_channel(id, &mut client::Env { channels, pools: &mut self.pools, cx: &mut self.cx }, act)
     }
 
     #[inline]
@@ -196,7 +197,7 @@ impl<P: Policy> Core<P> {
     }
 
     /// Follows each frame, command and task, so that what a plugin asks for comes before the next.
-    #[inline]
+    #[inline(always)]
     fn apply_plugin_actions(&mut self) {
         while let Some(action) = self.cx.policy.next_action() {
             self.apply_plugin_action(action);
@@ -204,6 +205,7 @@ impl<P: Policy> Core<P> {
     }
 
     /// Plugins name things by number, and what they name may have gone.
+    #[cold]
     fn apply_plugin_action(&mut self, action: PluginAction) -> Option<()> {
         let client = self.clients.find_by_number(action.client)?;
         let (session, channels) = (self.clients[client].session(), self.clients.channels());

@@ -261,7 +261,8 @@ impl<'a> Method<'a> {
     }
 
     pub fn to_vec(self) -> Vec<u8> {
-        let mut payload = Vec::new();
+        // Most methods fit, and growing would cost more than the rest.
+        let mut payload = Vec::with_capacity(64);
         self.encode(&mut payload);
         payload
     }

@@ -41,7 +41,7 @@ macro_rules! index {
         impl Index<$id> for Links {
             type Output = $output;
 
-            #[inline]
+            #[inline(always)]
             fn index(&self, id: $id) -> &$output {
                 &self.$field[id]
             }
@@ -125,6 +125,7 @@ impl Links {
     }
 
     /// Whether its owner has room for more deliveries.
+    #[inline]
     pub fn may_read_private(&self, id: LinkId, owner: &Session, cx: &Context) -> bool {
         !owner.is_open()
             || !self.links[id].socket().is_writable()
@@ -147,10 +148,11 @@ impl Links {
     #[inline]
     pub fn stall_if_congested(&mut self, lane: LaneId, session: &mut Session) -> bool {
         let (lane, link) = self.with_link(lane);
-        if link.is_congested() && session.flow_mut().stall_on(lane.link()) {
+        let is_congested = link.is_congested();
+        if is_congested && session.flow_mut().stall_on(lane.link()) {
             link.add_stalled(session.id());
         }
-        link.is_congested()
+        is_congested
     }
 
     pub fn is_stalling(&self, session: &Session) -> bool {
@@ -159,6 +161,7 @@ impl Links {
     }
 
     /// Each gets one read now, whoever fills the link first. That is what shares it fairly.
+    #[inline]
     pub fn release_stalled(&mut self, id: LinkId, sessions: &mut dyn Sessions, cx: &mut Context) {
         for client in self.links[id].take_stalled() {
             let Some(session) = sessions.find_session(client) else { continue };

@@ -84,7 +84,7 @@ impl Pools {
         &mut self.links
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn with_links(&mut self, id: PoolId) -> (&mut Pool, &mut Links) {
         (&mut self.all[id], &mut self.links)
     }

@@ -306,6 +306,7 @@ impl Session {
         }
     }
 
+    #[inline]
     pub fn send(&mut self, channel: u16, method: &Method, cx: &mut Context) {
         if cx.tap.is_on() {
             self.tap(channel, Direction::ToClient, &method.to_vec(), None, cx);
@@ -334,6 +335,7 @@ impl Session {
         self.socket.unsent()
     }
 
+    #[inline]
     pub fn sent(&mut self, count: usize, now: Time) {
         self.socket.sent(count);
         self.usage.sent(count, self.socket.unsent());

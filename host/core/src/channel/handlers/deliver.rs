@@ -51,7 +51,14 @@ fn withhold(channel: &mut Channel, lane: LaneId, arrival: Arrival, env: &mut Env
 }
 
 /// None if a plugin has closed the channel over it.
-pub fn filter(channel: &mut Channel, arrival: Arrival, content: &Content, env: &mut Env) -> Option<Verdict> {
+#[inline]
+pub fn filter(
+    channel: &mut Channel,
+    arrival: Arrival,
+    method: Method,
+    content: &Content,
+    env: &mut Env,
+) -> Option<Verdict> {
     let delivery_tag = channel.deliveries.next_tag();
     if env.cx.interests.wants(Direction::ToClient, MethodId::of(content.method)) {
         let mut shown = Vec::new();
@@ -59,7 +66,7 @@ pub fn filter(channel: &mut Channel, arrival: Arrival, content: &Content, env: &
         // One without acks reaches the client even so, and must pass every filter.
         channel.filter_or_close(Direction::ToClient, &shown, env).or(arrival.no_ack.then_some(()))?;
     }
-    let (consumer_tag, flags, route) = match Method::parse(content.method).ok()? {
+    let (consumer_tag, flags, route) = match method {
         Method::BasicDeliver { tag, flags, exchange, routing_key, .. } => (Some(tag), flags, (exchange, routing_key)),
         Method::BasicGetOk { flags, exchange, routing_key, .. } => (None, flags, (exchange, routing_key)),
         _ => return None,

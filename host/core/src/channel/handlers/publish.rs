@@ -1,5 +1,7 @@
 //! Publishes on their way to the broker, and their confirms and returns on the way back.
 
+use std::time::Duration;
+
 use crate::buffer;
 use crate::channel::Channel;
 use crate::channel::env::Env;
@@ -38,22 +40,28 @@ pub fn refuse(channel: &mut Channel, reason: Box<CloseReason>, env: &mut Env) {
 }
 
 /// None if a plugin has closed the channel over it.
-#[inline]
-pub fn filter(channel: &mut Channel, content: &Content, env: &mut Env) -> Option<Verdict> {
-    let publish = Publish::parse(content.method).ok()?;
+#[inline(always)]
+pub fn filter(channel: &mut Channel, publish: Publish, content: &Content, env: &mut Env) -> Option<Verdict> {
     channel.filter_or_close(Direction::ToBroker, content.method, env)?;
     Some(channel.subject(env.session).filter_message(content, (publish.exchange, publish.routing_key), None, env.cx))
 }
 
 /// Returns the message if it has to wait.
-#[inline]
-pub fn apply_verdict(channel: &mut Channel, verdict: Verdict, content: Content, env: &mut Env) -> Option<Box<Message>> {
+#[inline(always)]
+pub fn apply_verdict(
+    channel: &mut Channel,
+    verdict: Verdict,
+    publish: Publish,
+    content: Content,
+    env: &mut Env,
+) -> Option<Box<Message>> {
     match verdict {
         _ if channel.closing.is_released() => {}
+        Verdict::Pass(None, Duration::ZERO) => return forward(channel, publish, content, env),
         Verdict::Pass(edit, delay) => {
             let content = content.edited(edit.as_deref());
             if delay.is_zero() || env.cx.stopping {
-                return forward(channel, content, env);
+                return forward(channel, Publish::parse(content.method).ok()?, content, env);
             }
             channel.pause_until(env.cx.now + delay, env);
             return Some(content.into_owned());
@@ -69,8 +77,8 @@ pub fn apply_verdict(channel: &mut Channel, verdict: Verdict, content: Content, 
 /// The usual publish goes from the bytes just read to its link's output with one copy. Returns the
 /// message if it has to wait.
 #[inline]
-pub fn forward(channel: &mut Channel, content: Content, env: &mut Env) -> Option<Box<Message>> {
-    let pin = Pin::for_publish(env.session.info(), Publish::parse(content.method).ok()?, content.properties);
+pub fn forward(channel: &mut Channel, publish: Publish, content: Content, env: &mut Env) -> Option<Box<Message>> {
+    let pin = Pin::for_publish(env.session.info(), publish, content.properties);
     if let Some(pin) = pin {
         channel.placement.add_pin(pin, env);
     }

@@ -21,12 +21,12 @@ use crate::session::{Secret, Session};
 use crate::shared::Status;
 
 /// Holds a client through the loss of a link, as the policy has asked.
-pub fn hold(client: &mut Client, reason: &Reply, timeout: Duration, env: &mut Env) {
+pub fn hold(client: &mut Client, reason: &Reply, timeout: Duration, may_have_restarted: bool, env: &mut Env) {
     let session = &client.session;
-    // A private link that is still open shows that the broker has forgotten nothing.
+    // Unless it came after a restart, a private link that is still open shows that the broker has forgotten nothing.
     let needs_replay = (session.is_open() || env.channels.have_waiting_publishes(session))
         && session.membership().private_link().is_none_or(|link| env.pools.links()[link].is_dialling());
-    start(client, reason, timeout, true, needs_replay, env);
+    start(client, reason, timeout, true, needs_replay || may_have_restarted, env);
 }
 
 /// Starts a recovery, or starts one again with its first deadline.

@@ -58,15 +58,20 @@ impl<P: Policy> Core<P> {
     /// Ask before each read. After a no, an `Action::Read` follows when it is worth asking again.
     pub fn may_read(&mut self, from: Endpoint) -> bool {
         let links = self.pools.links();
-        let may = self.is_connected(from)
-            && match from {
-                Endpoint::Client(id) => self.clients[id].may_read(links, &self.cx),
-                Endpoint::Link(id) => links[id]
-                    .owner()
-                    .is_none_or(|owner| links.may_read_private(id, self.clients[owner].session(), &self.cx)),
-            };
-        self.socket_mut(from).into_iter().for_each(|socket| socket.set_paused(!may));
-        may
+        match from {
+            _ if !self.is_connected(from) => false,
+            Endpoint::Client(id) => {
+                let may = self.clients[id].may_read(links, &self.cx);
+                self.clients[id].session_mut().socket_mut().set_paused(!may);
+                may
+            }
+            Endpoint::Link(id) => {
+                let owner = links[id].owner().map(|owner| self.clients[owner].session());
+                let may = owner.is_none_or(|owner| links.may_read_private(id, owner, &self.cx));
+                self.pools.links_mut()[id].set_paused(!may);
+                may
+            }
+        }
     }
 
     /// Takes all of `bytes`.

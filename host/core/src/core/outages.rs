@@ -14,7 +14,7 @@ use crate::policy::{Cause, DialFailure, DialPlan, DialVerdict, Exposure, Loss};
 use crate::pool::dial::{self, Dial};
 use crate::pool::lifecycle;
 use crate::recovery::Impact;
-use crate::session::{Phase, Secret, Wait};
+use crate::session::{Phase, Secret, Session, Wait};
 
 /// No plugin can make the proxy dial in a tight loop.
 const LEAST_RETRY: Duration = Duration::from_millis(10);
@@ -108,10 +108,13 @@ impl<P: Policy> Core<P> {
         if self.pools.of_link(id).is_some_and(|pool| pool.open_links() == 0) {
             // Clients without a lane have lost their broker too, and perhaps what they declared.
             members.for_each(|session| _ = impact.add(session.id()));
-        } else if let Some(restart) = lifecycle::possible_restart_before(&self.pools, id) {
-            members
-                .filter(|session| session.may_have_lost_topology(restart))
-                .for_each(|it| impact.add_in_doubt(it.id()));
+        } else if let Some(gap) = lifecycle::possible_restart(&self.pools, id) {
+            // A private link from before the gap speaks for its own client.
+            let is_in_doubt = |session: &&Session| {
+                session.journal().is_some_and(|journal| journal.since() < gap.end)
+                    && session.membership().private_link().is_none_or(|link| links[link].dialled_at() > gap.start)
+            };
+            members.filter(is_in_doubt).for_each(|session| impact.add_in_doubt(session.id()));
         }
     }
 
@@ -156,7 +159,8 @@ impl<P: Policy> Core<P> {
         closed.iter().for_each(|&id| self.give_up(id, &reason));
         let plan = plan?;
         for id in held {
-            self.with_client(id, |client, env| restore::hold(client, &reason.reply, plan.give_up_after, env));
+            let (timeout, is_in_doubt) = (plan.give_up_after, impact.is_in_doubt(id));
+            self.with_client(id, |client, env| restore::hold(client, &reason.reply, timeout, is_in_doubt, env));
         }
         Some(plan.dial)
     }

@@ -79,6 +79,8 @@ pub struct Link {
     channel_max: u16,
     dialled_at: Time,
     heard_at: Time,
+    /// `heard_at` when we first stopped reading it. What is read later may have been sent long before.
+    heard_before_pause: Option<Time>,
     /// Of the dial, the idle time, the drain or the close.
     deadline: Time,
     /// It is the one dial that may try its upstream.
@@ -112,6 +114,7 @@ impl Link {
             channel_max: 0,
             dialled_at: cx.now,
             heard_at: cx.now,
+            heard_before_pause: None,
             deadline: cx.after(cx.settings.pool.connect_timeout),
             is_probe,
             offers_plain: true,
@@ -207,6 +210,18 @@ impl Link {
 
     pub fn heard(&mut self, now: Time) {
         self.heard_at = now;
+    }
+
+    /// The last time at which its broker is known to have been there.
+    pub fn known_alive_at(&self) -> Time {
+        self.heard_before_pause.unwrap_or(self.heard_at)
+    }
+
+    pub fn set_paused(&mut self, paused: bool) {
+        self.socket.set_paused(paused);
+        if paused {
+            self.heard_before_pause.get_or_insert(self.heard_at);
+        }
     }
 
     pub fn deadline(&self) -> Time {

@@ -1,5 +1,6 @@
 //! What happens to a link once it is open: it idles, is blocked or drained, and ends.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -237,20 +238,20 @@ pub fn note_loss(pools: &mut Pools, id: LinkId, cause: &Cause, was_private: bool
     }
 }
 
-/// After a silent restart, new links are open by the time that the last dead one is found. Returns
-/// when the oldest of the pool's links to that broker opened, if none has been with it since the lost
-/// one last heard from it.
-pub fn possible_restart_before(pools: &Pools, lost: LinkId) -> Option<Time> {
-    let (lost, mut oldest) = (&pools.links[lost], Time::MAX);
+/// After a silent restart, new links are open by the time that the last dead one is found. Returns the time
+/// in which the pool had no link to that broker: from the lost one's last sign of life to the oldest's dial.
+pub fn possible_restart(pools: &Pools, lost: LinkId) -> Option<Range<Time>> {
+    let lost = &pools.links[lost];
+    let mut gap = lost.known_alive_at()..Time::MAX;
     for (_, link) in pools.links.iter().filter(|(_, link)| link.is_open() && link.pool() == lost.pool()) {
         if Arc::ptr_eq(link.upstream(), lost.upstream()) {
-            oldest = oldest.min(link.dialled_at());
+            gap.end = gap.end.min(link.dialled_at());
         }
-        if oldest <= lost.heard_at() {
+        if gap.is_empty() {
             return None;
         }
     }
-    Some(oldest)
+    Some(gap)
 }
 
 /// Parts an ended link that has no lanes from its owner and its pool.
@@ -281,6 +282,20 @@ mod tests {
         let endings = [open, open, dialling].map(|link| end_link(pools, link, &cause, session, cx));
         assert_eq!(endings, [Some(Ending::Lost(Cause::Silent)), None, Some(Ending::Unreachable)]);
         assert_eq!((cx.shared.links.load(Relaxed), cx.metrics().links.get()), (0, 0));
+    }
+
+    #[test]
+    fn what_is_read_after_a_pause_does_not_show_that_the_broker_stayed_up() {
+        for (was_paused, gap) in [(false, None), (true, Some(ms(0)..ms(5)))] {
+            let mut fixture = Fixture::with_links(0, settings());
+            let old = fixture.open_link();
+            fixture.pools.links[old].set_paused(was_paused);
+            fixture.cx.now = ms(5);
+            fixture.open_link();
+            fixture.pools.links[old].heard(ms(9));
+            end_link(&mut fixture.pools, old, &Cause::Silent, &mut fixture.session, &mut fixture.cx);
+            assert_eq!(possible_restart(&fixture.pools, old), gap);
+        }
     }
 
     #[test]

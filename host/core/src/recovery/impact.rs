@@ -1,6 +1,6 @@
 //! Whom the loss of a link concerns, what each had at risk, and what they are told.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use crate::close_reason::CloseReason;
 use crate::frame::code;
@@ -11,13 +11,13 @@ pub struct Impact<'a> {
     upstream: &'a str,
     cause: &'a Cause,
     exposures: BTreeMap<ClientId, Exposure>,
-    /// They may have lost nothing, so they are held or else left alone.
-    in_doubt: BTreeSet<ClientId>,
+    /// Those whose broker may have restarted unseen, each with whether it is here for that alone.
+    in_doubt: BTreeMap<ClientId, bool>,
 }
 
 impl<'a> Impact<'a> {
     pub fn new(upstream: &'a str, cause: &'a Cause) -> Self {
-        Self { upstream, cause, exposures: BTreeMap::new(), in_doubt: BTreeSet::new() }
+        Self { upstream, cause, exposures: BTreeMap::new(), in_doubt: BTreeMap::new() }
     }
 
     pub fn upstream(&self) -> &'a str {
@@ -35,19 +35,22 @@ impl<'a> Impact<'a> {
 
     /// For a client whose broker may have restarted unseen.
     pub fn add_in_doubt(&mut self, client: ClientId) {
-        if !self.exposures.contains_key(&client) {
-            self.add(client);
-            self.in_doubt.insert(client);
-        }
+        self.in_doubt.insert(client, !self.exposures.contains_key(&client));
+        self.add(client);
+    }
+
+    /// Its journal is to be replayed, whatever links it still has.
+    pub fn is_in_doubt(&self, client: ClientId) -> bool {
+        self.in_doubt.contains_key(&client)
     }
 
     pub fn exposures(&self) -> impl Iterator<Item = (ClientId, Exposure)> {
         self.exposures.iter().map(|(&client, &exposure)| (client, exposure))
     }
 
-    /// Whether the client is to be closed if it is not held.
+    /// Whether the client is to be closed if it is not held. Otherwise it may have lost nothing.
     pub fn is_certain(&self, client: ClientId) -> bool {
-        !self.in_doubt.contains(&client)
+        self.in_doubt.get(&client) != Some(&true)
     }
 
     /// Always a 320, which is what libraries recover from.
@@ -79,7 +82,7 @@ mod tests {
         impact.add(id(1)).unacked = 3;
         [1, 2].into_iter().for_each(|client| impact.add_in_doubt(id(client)));
         let seen = impact.exposures().map(|(client, exposure)| (impact.is_certain(client), exposure.unacked));
-        assert!(seen.eq([(true, 3), (false, 0)]));
+        assert!(seen.eq([(true, 3), (false, 0)]) && impact.is_in_doubt(id(1)));
     }
 
     #[test]

@@ -245,11 +245,6 @@ impl Session {
         !self.journal().is_some_and(Journal::has_overflowed)
     }
 
-    /// A private link speaks for its own client. Any other has lost what it declared before a restart.
-    pub fn may_have_lost_topology(&self, restart: Time) -> bool {
-        self.membership.private_link().is_none() && self.journal().is_some_and(|journal| journal.since() < restart)
-    }
-
     /// Its exclusive queues and its updated secret went with the link.
     pub fn note_private_link_lost(&mut self) {
         self.journal_mut().into_iter().for_each(Journal::lose_exclusive_queues);

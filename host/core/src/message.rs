@@ -122,14 +122,18 @@ impl<'a> Content<'a> {
         if !one_body_frame || body_len > (frame_max as usize).min(buffer::LARGE / 8) {
             return self.reframe(outbox, channel, frame_max);
         }
-        outbox.write(self.method.len() + OVERHEAD + frames.len(), |out| {
-            Frame { kind: Kind::Method, channel, payload: self.method }.encode(out);
-            let start = out.len();
-            out.extend_from_slice(frames);
-            for frame in [start, start + header_end] {
-                out[frame + 1..frame + 3].copy_from_slice(&channel.to_be_bytes());
-            }
-        });
+        outbox.write(
+            self.method.len() + OVERHEAD + frames.len(),
+            #[inline(always)]
+            |out| {
+                Frame { kind: Kind::Method, channel, payload: self.method }.encode(out);
+                let start = out.len();
+                out.extend_from_slice(frames);
+                for frame in [start, start + header_end] {
+                    out[frame + 1..frame + 3].copy_from_slice(&channel.to_be_bytes());
+                }
+            },
+        );
     }
 
     /// Bodies are cut to `frame_max`. A header cannot be cut, so like the broker we send it whole.

@@ -127,7 +127,11 @@ impl<P: Policy> Core<P> {
         if is_filtered || (!self.cx.interests.publishes && self.cx.interests.methods.is_empty()) {
             return self.with_channel(id, |channel, env| publish::forward(channel, publish, content, env));
         }
-        let verdict = self.with_channel(id, |channel, env| publish::filter(channel, publish, &content, env))?;
+        let verdict = self.with_channel(
+            id,
+            #[inline(always)]
+            |channel, env| publish::filter(channel, publish, &content, env),
+        )?;
         self.apply_plugin_actions();
         self.with_channel(id, |channel, env| publish::apply_verdict(channel, verdict, publish, content, env))
     }

@@ -252,8 +252,9 @@ impl Links {
         }
     }
 
+    /// Says whether the link is congested now.
     #[inline(always)]
-    pub fn send_publish(&mut self, id: LaneId, content: Content, is_hazard: bool, cx: &mut Context) {
+    pub fn send_publish(&mut self, id: LaneId, content: Content, is_hazard: bool, cx: &mut Context) -> bool {
         let (lane, link) = self.with_link(id);
         let was_far_behind = lane.pending().is_far_behind();
         lane.pending_mut().note_publish(content.size, is_hazard, cx.now);
@@ -265,12 +266,14 @@ impl Links {
         {
             cx.timers.arm(Task::Lane(id), due);
         }
+        let is_congested = link.is_congested();
         if lane.pending().needs_fence_by_volume() && matches!(link.role(), Role::Shared(_)) {
-            if was_far_behind || link.is_congested() {
+            if was_far_behind || is_congested {
                 link.note_saturation(id, cx.now);
             }
             self.fence(id, cx);
         }
+        is_congested
     }
 
     /// Makes sure that some answer is coming which covers every publish so far.

@@ -76,7 +76,7 @@ pub fn apply_verdict(
 
 /// The usual publish goes from the bytes just read to its link's output with one copy. Returns the
 /// message if it has to wait.
-#[inline]
+#[inline(always)]
 pub fn forward(channel: &mut Channel, publish: Publish, content: Content, env: &mut Env) -> Option<Box<Message>> {
     let pin = Pin::for_publish(env.session.info(), publish, content.properties);
     if let Some(pin) = pin {
@@ -88,9 +88,10 @@ pub fn forward(channel: &mut Channel, publish: Publish, content: Content, env: &
     require_fit(content.header_len(), MethodId::BASIC_PUBLISH, lane, env)?;
     channel.publishes.note_sent(|| env.links[lane].take_publish_number());
     env.session.count_message(Direction::ToBroker, content.size, env.cx);
-    env.links.send_publish(lane, content, pin.is_some(), env.cx);
     // Only those who add to a congestion wait for it, not those who published there earlier.
-    env.links.stall_if_congested(lane, env.session);
+    if env.links.send_publish(lane, content, pin.is_some(), env.cx) {
+        env.links.stall_if_congested(lane, env.session);
+    }
     None
 }
 

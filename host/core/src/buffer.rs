@@ -64,6 +64,12 @@ pub fn held() -> usize {
     HELD.get()
 }
 
+/// Lets the simulator run several workers on one thread.
+#[cfg(test)]
+pub fn swap_held(bytes: usize) -> usize {
+    HELD.replace(bytes)
+}
+
 /// Bytes that count toward `limits.buffer_total` until this is dropped.
 #[derive(Debug, Default)]
 pub struct Charge(usize);

@@ -1,18 +1,11 @@
 //! Messages, confirms and acks pass through a core in steady use without a call to the allocator.
 
-use std::sync::Arc;
-
 use super::wire::{content, frame};
 use crate::frame::{Kind, Method, PROTOCOL_HEADER, Properties, Table};
+use crate::testing::{NoPlugins, settings, shared};
 use crate::*;
 
 const BATCH: u64 = 500;
-
-struct NoPlugins;
-
-impl Hooks for NoPlugins {}
-
-impl Policy for NoPlugins {}
 
 /// One client whose channel 1 has a lane with the same number.
 struct Session {
@@ -24,10 +17,7 @@ struct Session {
 impl Session {
     /// Ends with the client's `request` and the broker's `answer`.
     fn start(request: Method, answer: Method) -> Self {
-        let upstreams = vec![Arc::new(Upstream::new("broker".into(), true))];
-        let settings = Settings { groups: vec![Group { name: DEFAULT_GROUP.into(), upstreams }], ..Default::default() };
-        let shared = Shared::new(Metrics::register(&prometheus::Registry::new()).unwrap());
-        let mut core = Core::new(settings.into(), shared.into(), NoPlugins, 0);
+        let mut core = Core::new(settings().into(), shared(), NoPlugins, 0);
         let client = Endpoint::Client(core.accept(Peer::default()));
         core.receive(client, PROTOCOL_HEADER);
         let Some(Action::Dial(id, _)) = core.next_action() else { panic!("no dial") };

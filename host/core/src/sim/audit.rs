@@ -1,8 +1,10 @@
 //! What must come true once the faults have stopped, and once the clients have gone.
 
-use super::faults::Fault;
+use super::incidents::Cause;
+use super::topology::{Effect, Item};
 use super::wire::text;
 use super::world::World;
+use crate::{Core, Time};
 
 impl World {
     /// Every client that is still there has all that it was promised, and the broker has no more.
@@ -14,17 +16,59 @@ impl World {
         }
     }
 
-    /// A leak does not show from outside, so the core is asked.
+    /// A leak does not show from outside, so the cores are asked.
     pub fn audit_emptiness(&self) -> Result<(), String> {
+        let policies = self.workers.iter().map(|worker| worker.view(|core| core.policy().present.len()));
         let outside = [
             ("open client sockets", self.apps.iter().filter(|app| !app.is_gone() || !app.wire.core_closed).count()),
-            ("clients known to the policy", self.core.policy().present.len()),
+            ("clients known to a policy", policies.sum()),
             ("open link sockets", self.broker.connections.iter().filter(|it| !it.wire.core_closed).count()),
         ];
-        if let Some((what, count)) = outside.into_iter().chain(self.core.leftovers()).find(|&(_, count)| count > 0) {
+        let inside = self.workers.iter().flat_map(|worker| worker.view(Core::leftovers));
+        if let Some((what, count)) = outside.into_iter().chain(inside).find(|&(_, count)| count > 0) {
             return Err(format!("there are still {count} {what}"));
         }
-        assert_eq!(self.core.is_finished(), self.oracle.had(&[Fault::Shutdown]), "is_finished is wrong");
+        for worker in &self.workers {
+            assert_eq!(worker.view(Core::is_finished), self.is_shutting_down(), "is_finished is wrong");
+        }
         Ok(())
+    }
+
+    /// Counts what `audit_service` has just found in order.
+    pub fn note_coverage(&mut self) {
+        let served = |worker| self.apps.iter().filter(|app| app.wire.worker == worker && !app.is_gone()).count();
+        let (first, second) = (served(0), served(1));
+        if first > 0 && second > 0 {
+            self.oracle.saw("clients served on two workers");
+        }
+        if first + second >= 20 {
+            self.oracle.saw("twenty clients served");
+        }
+        let (oracle, mut seen) = (&self.oracle, Vec::new());
+        let (topology, had) =
+            (&oracle.topology, |app, cause, since| oracle.incidents.find(app, &[cause], since..=oracle.now, |_| true));
+        for (index, app) in self.apps.iter().enumerate() {
+            for (item, since) in app.promised(oracle).filter(|&(_, since)| had(index, Cause::Restart, since)) {
+                let expired = |item: &Item| topology.happened(item, Effect::Expires, since..=oracle.now);
+                let is_remote = |client: usize| self.apps[client].wire.worker != app.wire.worker;
+                let by_others = |end: &Item| {
+                    expired(end)
+                        && topology.promised_since(end, index).is_none()
+                        && topology.standing(end).iter().any(|it| it.client.is_some_and(is_remote))
+                };
+                seen.extend(expired(&item).then_some("exchange back after a restart"));
+                seen.extend(item.ends().iter().any(expired).then_some("binding back after a restart"));
+                seen.extend(item.ends().iter().any(by_others).then_some("binding back on another worker's exchange"));
+            }
+        }
+        for item in topology.items().filter(|item| topology.is_removed(item, &oracle.incidents)) {
+            let last = topology.requests(item, Effect::Removes).map(|it| it.answered).max().unwrap_or(Time::MAX);
+            let mut owners = topology.requests(item, Effect::Creates).filter_map(|it| it.client);
+            seen.extend(
+                (last < Time::MAX && owners.any(|app| had(app, Cause::Held, last)))
+                    .then_some("removal outlasted a recovery"),
+            );
+        }
+        seen.into_iter().for_each(|what| self.oracle.saw(what));
     }
 }

@@ -5,13 +5,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::broker::{Node, WORK_QUEUES};
+use super::incidents::{Cause, Scope};
+use super::network::index_at;
 use super::scenario::{millis, one_in, pick};
+use super::topology::{Effect, Item};
 use super::world::World;
+use crate::Core;
 use crate::frame::code;
 
-pub const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(5);
+pub const LONGEST_DELAY: Duration = Duration::from_millis(600);
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     Delay,
     ChannelClose,
@@ -67,51 +72,78 @@ impl World {
         trace!("  FAULT {fault:?}, connection {victim:?} or node {node}");
         match (fault, victim) {
             (Fault::Delay, _) => {
-                let until = oracle.now + millis(&mut oracle.rng, &[1, 30, 300, 600]);
-                let wires = self.apps.iter_mut().map(|app| &mut app.wire);
-                let wires = wires.chain(broker.connections.iter_mut().map(|connection| &mut connection.wire));
-                wires.filter(|_| one_in(&mut oracle.rng, 3)).for_each(|wire| wire.delayed_until = until);
+                let until = oracle.now + millis(&mut oracle.rng, &[1, 30, 300, LONGEST_DELAY.as_millis() as u64]);
+                for (index, app) in self.apps.iter_mut().enumerate().filter(|_| one_in(&mut oracle.rng, 3)) {
+                    app.wire.delayed_until = until;
+                    oracle.incidents.record_period(index, Scope::Connection, Cause::SlowWire, oracle.now..=until);
+                }
+                let links = broker.connections.iter_mut().filter(|_| one_in(&mut oracle.rng, 3));
+                links.for_each(|connection| connection.wire.delayed_until = until);
             }
             (Fault::ChannelClose, Some(victim)) => broker.time_out_a_channel(victim, oracle),
             (Fault::QueueDeleted, _) => {
                 let name = pick(&mut oracle.rng, &WORK_QUEUES);
                 broker.queues.delete(name);
+                oracle.topology.record(&Item::Queue(name.to_vec()), None, Effect::Removes, oracle.now..=until);
                 self.repairs.push((until, Repair::Queue(name)));
             }
             (Fault::Alarm, _) => {
-                broker.alarm = true;
+                broker.alarm_since.get_or_insert(oracle.now);
                 self.repairs.push((until, Repair::Alarm));
             }
             (Fault::Reset, Some(victim)) => broker.connections[victim].reset(oracle),
             (Fault::ForcedClose, Some(victim)) => broker.force_close(victim, code::CONNECTION_FORCED, oracle),
             (Fault::InternalError, Some(victim)) => broker.force_close(victim, code::INTERNAL_ERROR, oracle),
             (Fault::Silence, Some(victim)) => broker.connections[victim].fall_silent(oracle),
-            (Fault::Garbage, Some(victim)) => broker.connections[victim].babble(),
+            (Fault::Garbage, Some(victim)) => broker.connections[victim].send_garbage(),
             (Fault::Outage, _) => {
                 let state = pick(&mut oracle.rng, &[Node::Refusing, Node::Refusing, Node::Ignoring, Node::Mute]);
+                let is_restart = broker.nodes == [Node::Up];
                 broker.stop_node(node, state, oracle);
                 self.repairs.push((until, Repair::Node(node)));
+                if is_restart {
+                    self.held_publishes = None;
+                    self.note_restart();
+                }
             }
             (Fault::Drain, _) => {
                 self.set_draining(node, true);
                 self.repairs.push((until, Repair::Rotation(node)));
             }
             (Fault::Eviction, _) => {
-                let reports = self.core.client_reports(0, usize::MAX);
-                oracle.rng.choice(reports).map(|client| self.core.close_client(client.id));
+                let reports = self.workers.iter().flat_map(|it| it.view(|core| core.client_reports(0, usize::MAX)));
+                let Some(client) = oracle.rng.choice(reports.collect::<Vec<_>>()) else { return };
+                let app = index_at(&client.address);
+                oracle.incidents.record(app, Scope::Connection, Cause::Evicted);
+                let owner = self.apps[app].wire.worker;
+                for worker in 0..self.workers.len() {
+                    let found = self.step(worker, |core| core.close_client(client.id));
+                    assert_eq!(found, worker == owner, "a client's number does not name that client alone");
+                }
             }
-            (Fault::Shutdown, _) if one_in(&mut oracle.rng, 3) => self.core.shut_down(SHUTDOWN_PATIENCE),
-            _ => return,
+            (Fault::Shutdown, _) if one_in(&mut oracle.rng, 3) => self.shut_down(),
+            _ => {}
         }
-        self.oracle.happened.insert(fault);
+    }
+
+    pub fn shut_down(&mut self) {
+        self.set_global(Cause::Shutdown, true);
+        self.step_all(|core| core.shut_down(SHUTDOWN_GRACE));
     }
 
     fn set_draining(&mut self, node: usize, draining: bool) {
         self.settings.groups[0].upstreams[node].draining.store(draining, Relaxed);
+        self.broker
+            .connections
+            .iter_mut()
+            .for_each(|connection| connection.drained |= draining && connection.node == node);
+        let none_left = self.settings.upstreams().all(|upstream| upstream.draining.load(Relaxed));
+        self.set_global(Cause::NoUpstream, none_left);
         if self.oracle.rng.bool() {
-            self.core.drain_upstreams();
+            self.step_all(Core::drain_upstreams);
         } else {
-            self.core.reconfigure(Arc::clone(&self.settings));
+            let settings = Arc::clone(&self.settings);
+            self.step_all(|core| core.reconfigure(settings.clone()));
         }
     }
 
@@ -121,8 +153,14 @@ impl World {
             trace!("  REPAIR {repair:?}");
             match repair {
                 Repair::Queue(name) => self.broker.queues.ensure_durable(name),
-                Repair::Alarm => self.broker.alarm = false,
-                Repair::Node(node) => self.broker.nodes[node] = Node::Up,
+                Repair::Alarm => self.broker.alarm_since = None,
+                Repair::Node(node) => {
+                    if std::mem::replace(&mut self.broker.nodes[node], Node::Up) != Node::Up
+                        && self.broker.nodes.len() == 1
+                    {
+                        self.note_held_publishes();
+                    }
+                }
                 Repair::Rotation(node) => self.set_draining(node, false),
             }
         }

@@ -1,4 +1,4 @@
-//! A seeded simulator: random clients and faults around the core, and a model broker behind it.
+//! A seeded simulator: random clients and faults around one or two workers, and a model broker behind them.
 //!
 //! Any broken promise is a panic. `AMQPLUG_SIM_SEED=7` replays one seed with a trace, and
 //! `AMQPLUG_SIM_SEEDS=0..100000` runs another range.
@@ -17,10 +17,17 @@ mod app;
 mod audit;
 mod broker;
 mod faults;
+mod held_publishes;
+mod impact;
+mod incidents;
+mod limits;
+mod network;
 mod oracle;
 mod policy;
 mod scenario;
+mod topology;
 mod wire;
+mod worker;
 mod world;
 
 use std::cell::Cell;
@@ -28,10 +35,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
-use std::{env, panic, thread};
+use std::{env, thread};
 
 use crate::testing::CLOSES_TWICE;
-use oracle::Sightings;
+use oracle::Coverage;
 
 const SEEDS: Range<u64> = 0..3000;
 /// A seed takes milliseconds, so this only ends a loop inside the core.
@@ -41,14 +48,18 @@ thread_local! {
     static TRACING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Each seed with what it saw or why it failed. `prepare` runs first on the simulator's thread.
-fn simulate(seeds: Range<u64>, prepare: fn()) -> impl Iterator<Item = (u64, Result<Sightings, String>)> {
+/// Each seed with what it saw or why it failed. `prepare` runs first on the seed's thread.
+fn simulate(seeds: Range<u64>, prepare: fn()) -> impl Iterator<Item = (u64, Result<Coverage, String>)> {
     let (sender, results) = mpsc::sync_channel(64);
     let mut work = seeds.clone();
     thread::spawn(move || {
-        prepare();
         work.try_for_each(|seed| {
-            let outcome = panic::catch_unwind(|| world::World::new(seed).run()).map_err(|cause| {
+            // Spare buffers belong to a thread, and would make a seed depend on those before it.
+            let run = thread::spawn(move || {
+                prepare();
+                world::World::new(seed).run()
+            });
+            let outcome = run.join().map_err(|cause| {
                 let text = cause.downcast_ref::<String>().map(String::as_str);
                 text.or(cause.downcast_ref::<&str>().copied()).unwrap_or("a panic").to_owned()
             });
@@ -75,10 +86,10 @@ fn the_core_keeps_its_promises() {
         world::World::new(seed.parse().expect("AMQPLUG_SIM_SEED is a number")).run();
         return;
     }
-    let (mut seen, mut failures) = (Sightings::new(), BTreeMap::<String, (u64, String, usize)>::new());
+    let (mut seen, mut failures) = (Coverage::new(), BTreeMap::<String, (u64, String, usize)>::new());
     for (seed, outcome) in simulate(chosen_seeds().unwrap_or(SEEDS), || ()) {
         match outcome {
-            Ok(sightings) => sightings.into_iter().for_each(|(what, count)| *seen.entry(what).or_default() += count),
+            Ok(coverage) => coverage.into_iter().for_each(|(what, count)| *seen.entry(what).or_default() += count),
             Err(why) => {
                 let kind = why.chars().filter(|c| !c.is_ascii_digit()).take(70).collect();
                 failures.entry(kind).or_insert((seed, why, 0)).2 += 1;

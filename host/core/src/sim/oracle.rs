@@ -1,21 +1,21 @@
 //! The truth that neither side of the proxy sees whole: who sent what, and what became of it.
 
-use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::LazyLock;
 
 use fastrand::Rng;
 
-use super::faults::Fault;
+use super::incidents::{Cause, Incidents, Period, Scope};
 use super::scenario::Scenario;
+use super::topology::{Effect, Item, Topology};
 use super::wire::Unit;
-use crate::Time;
+use crate::{Limits, Time};
 
-pub type Sightings = BTreeMap<&'static str, u64>;
+pub type Coverage = BTreeMap<&'static str, u64>;
 
 /// Without these the checks would pass for want of anything to check.
-pub const MUST_BE_SEEN: [&str; 17] = [
+pub const MUST_BE_SEEN: &[&str] = &[
     "publish acked",
     "publish nacked",
     "publish returned",
@@ -33,6 +33,23 @@ pub const MUST_BE_SEEN: [&str; 17] = [
     "reading paused",
     "secret updated",
     "stream read",
+    "clients served on two workers",
+    "twenty clients served",
+    "routed through an exchange",
+    "exchange auto-deleted",
+    "exchange declared again",
+    "queue declared again",
+    "queue bound again",
+    "exchange bound again",
+    "exchange back after a restart",
+    "binding back after a restart",
+    "binding back on another worker's exchange",
+    "bound under a new queue name",
+    "removal outlasted a recovery",
+    "loss spared a client of its pool",
+    "closed at a limit",
+    "memory taken back",
+    "held publish waited for topology",
 ];
 
 pub const LARGEST_BODY: usize = 700_000;
@@ -44,7 +61,10 @@ pub struct Message {
     /// 0 for one that did not come through the proxy.
     pub author: Ticket,
     pub size: usize,
-    pub in_broker: bool,
+    /// The exchange and the routing key, unless it is for the default exchange.
+    pub route: Option<(Vec<u8>, Vec<u8>)>,
+    pub sent_at: Time,
+    pub stored_at: Option<Time>,
     /// The broker or the proxy has nacked it.
     pub refused: bool,
     /// All of its transaction, once the commit has been sent.
@@ -58,7 +78,15 @@ pub enum Outcome {
     Dropped,
 }
 
+impl Message {
+    pub fn is_stored(&self) -> bool {
+        self.stored_at.is_some()
+    }
+}
+
 pub struct Delivery {
+    /// When it was sent, or when the proxy gave up its link if that was earlier.
+    pub at: Time,
     pub message: usize,
     pub to: Ticket,
     /// Empty for basic.get.
@@ -70,24 +98,39 @@ pub struct Delivery {
     pub outcome: Option<Outcome>,
 }
 
+/// Which of a client's channels a ticket names, and for how long.
+struct ChannelLife {
+    app: usize,
+    number: u16,
+    from: Time,
+    until: Time,
+}
+
+#[derive(Clone, Copy)]
+pub struct Subscription {
+    pub channel: Ticket,
+    /// The one that it began under.
+    pub prefetch: u16,
+    pub since: Time,
+}
+
 /// What every actor is handed at its turn.
 pub struct Oracle {
     pub rng: Rng,
     pub now: Time,
     pub scenario: Scenario,
+    pub limits: Limits,
+    /// The broker's.
+    pub channel_max: u16,
     pub messages: Vec<Message>,
     pub deliveries: Vec<Delivery>,
-    /// The client of each ticket.
-    tickets: Vec<usize>,
+    tickets: Vec<ChannelLife>,
     last_handled: BTreeMap<Ticket, usize>,
-    /// By tag: the channel, and the prefetch that it began under.
-    pub consumers: BTreeMap<Vec<u8>, (Ticket, u16)>,
-    pub happened: BTreeSet<Fault>,
-    /// The broker has closed some channel, and so has dropped what followed on it.
-    pub channel_failed: bool,
-    /// The clients that the policy chose not to hold.
-    pub let_go: Rc<RefCell<BTreeSet<usize>>>,
-    pub sightings: Sightings,
+    /// By tag.
+    pub consumers: BTreeMap<Vec<u8>, Subscription>,
+    pub incidents: Rc<Incidents>,
+    pub topology: Topology,
+    pub coverage: Coverage,
 }
 
 pub fn user_of(app: usize) -> &'static [u8] {
@@ -95,58 +138,105 @@ pub fn user_of(app: usize) -> &'static [u8] {
 }
 
 impl Oracle {
-    pub fn new(rng: Rng, scenario: Scenario) -> Self {
+    pub fn new(rng: Rng, scenario: Scenario, limits: Limits) -> Self {
         Self {
             rng,
             now: Time::ZERO,
+            incidents: Rc::new(Incidents::new(scenario.apps)),
             scenario,
+            limits,
+            channel_max: 0,
             messages: Vec::new(),
             deliveries: Vec::new(),
-            tickets: vec![usize::MAX],
+            tickets: vec![ChannelLife { app: usize::MAX, number: 0, from: Time::ZERO, until: Time::ZERO }],
             last_handled: BTreeMap::new(),
             consumers: BTreeMap::new(),
-            happened: BTreeSet::new(),
-            channel_failed: false,
-            let_go: Rc::default(),
-            sightings: Sightings::new(),
+            topology: Topology::default(),
+            coverage: Coverage::new(),
         }
     }
 
     pub fn saw(&mut self, what: &'static str) {
-        *self.sightings.entry(what).or_default() += 1;
+        *self.coverage.entry(what).or_default() += 1;
     }
 
-    pub fn had(&self, faults: &[Fault]) -> bool {
-        faults.iter().any(|fault| self.happened.contains(fault))
+    /// For the channel that has the ticket.
+    pub fn record(&self, ticket: Ticket, cause: Cause) {
+        let life = &self.tickets[usize::from(ticket)];
+        // The broker can fail a channel whose number the client has long since used again.
+        let at = self.now.min(life.until);
+        self.incidents.record_period(life.app, Scope::Channel(life.number), cause, at..=at);
     }
 
-    pub fn lost_a_link(&self) -> bool {
-        use Fault::*;
-        self.had(&[Reset, ForcedClose, InternalError, Silence, Garbage, Outage, Drain])
+    /// Whether one of `causes` touched the channel or one of its consumers within `period`.
+    pub fn channel_had(&self, ticket: Ticket, causes: &[Cause], period: Period) -> bool {
+        let life = &self.tickets[usize::from(ticket)];
+        let period = life.from.max(*period.start())..=life.until.min(*period.end());
+        ticket != 0
+            && self.incidents.find(life.app, causes, period, |scope| match scope {
+                Scope::Consumer(tag) => self.consumers.get(tag).is_some_and(|it| it.channel == ticket),
+                scope => *scope == Scope::Channel(life.number),
+            })
     }
 
-    /// Nothing has happened that may cost a client anything that it sent.
-    pub fn is_peaceful(&self) -> bool {
-        let ended = self.had(&[Fault::Shutdown, Fault::Eviction]);
-        !(ended || self.lost_a_link() || self.channel_failed || self.scenario.meddles || self.scenario.cramped)
+    pub fn was_reaped(&self, tag: &[u8]) -> bool {
+        self.consumers.get(tag).is_some_and(|it| {
+            let is_it = |scope: &Scope| matches!(scope, Scope::Consumer(other) if other == tag);
+            self.incidents.find(self.app_of(it.channel), &[Cause::Reaped], it.since..=self.now, is_it)
+        })
     }
 
-    /// Deliveries may have gone back to their queue behind a client's back.
-    pub fn may_have_requeued(&self) -> bool {
-        !self.is_peaceful() || self.scenario.reaps || self.scenario.shares_consumers
+    /// The policy rejected the publish.
+    pub fn was_rejected(&self, message: usize) -> bool {
+        self.had_rejected(self.messages[message].author, &Scope::Publish(message))
     }
 
-    pub fn new_ticket(&mut self, app: usize) -> Ticket {
-        self.tickets.push(app);
+    /// The policy rejected the delivery.
+    pub fn was_withheld(&self, serial: usize) -> bool {
+        self.had_rejected(self.deliveries[serial].to, &Scope::Delivery(serial))
+    }
+
+    fn had_rejected(&self, ticket: Ticket, what: &Scope) -> bool {
+        self.incidents
+            .find(self.app_of(ticket), &[Cause::MessageRejected], Time::ZERO..=self.now, |scope| scope == what)
+    }
+
+    /// A fault had taken the queue away.
+    pub fn was_deleted(&self, queue: &[u8], period: Period) -> bool {
+        let item = Item::Queue(queue.to_vec());
+        queue.starts_with(b"work-") && self.topology.happened(&item, Effect::Removes, period)
+    }
+
+    pub fn new_ticket(&mut self, app: usize, number: u16) -> Ticket {
+        if let Some(last) = self.last_ticket(app, number) {
+            self.tickets[usize::from(last)].until = self.now;
+        }
+        self.tickets.push(ChannelLife { app, number, from: self.now, until: Time::MAX });
         (self.tickets.len() - 1) as Ticket
     }
 
+    pub fn last_ticket(&self, app: usize, number: u16) -> Option<Ticket> {
+        self.tickets.iter().rposition(|life| life.app == app && life.number == number).map(|at| at as Ticket)
+    }
+
+    pub fn opened_at(&self, ticket: Ticket) -> Time {
+        self.tickets[usize::from(ticket)].from
+    }
+
     pub fn app_of(&self, ticket: Ticket) -> usize {
-        self.tickets[usize::from(ticket)]
+        self.tickets[usize::from(ticket)].app
     }
 
     pub fn new_message(&mut self, author: Ticket, size: usize) -> usize {
-        self.messages.push(Message { author, size, in_broker: false, refused: false, committed_with: Vec::new() });
+        self.messages.push(Message {
+            author,
+            size,
+            route: None,
+            sent_at: self.now,
+            stored_at: None,
+            refused: false,
+            committed_with: Vec::new(),
+        });
         self.messages.len() - 1
     }
 
@@ -169,7 +259,7 @@ impl Oracle {
     /// The tail of a link that the proxy has given up can arrive after what was sent on the next one.
     pub fn store(&mut self, id: usize, link_is_lost: bool) {
         let message = &mut self.messages[id];
-        assert!(!std::mem::replace(&mut message.in_broker, true), "message {id} reached the broker twice");
+        assert!(message.stored_at.replace(self.now).is_none(), "message {id} reached the broker twice");
         if !link_is_lost && let Some(before) = self.last_handled.insert(message.author, id) {
             assert!(before < id, "message {id} was overtaken by message {before} of its channel");
         }
@@ -179,8 +269,8 @@ impl Oracle {
     pub fn check_settlement(&self, serial: usize, outcome: Outcome) {
         let by_policy = match outcome {
             Outcome::Acked => false,
-            Outcome::Requeued => self.scenario.reaps || self.scenario.meddles,
-            Outcome::Dropped => self.scenario.meddles && !self.deliveries[serial].received,
+            Outcome::Requeued => self.was_reaped(&self.deliveries[serial].consumer) || self.was_withheld(serial),
+            Outcome::Dropped => self.was_withheld(serial) && !self.deliveries[serial].received,
         };
         let asked = &self.deliveries[serial].asked;
         assert!(by_policy || asked.contains(&outcome), "delivery {serial} was {outcome:?}; its client said {asked:?}");

@@ -1,34 +1,36 @@
-//! A native stand-in for the plugins, from none at all to one that decides everything by dice.
+//! A native stand-in for the plugins, from none at all to one that decides everything at random.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::scenario::{Holding, Scenario, millis, one_in};
+use super::incidents::{Cause, Incidents, Scope};
+use super::oracle::user_of;
+use super::scenario::{Holding, SMALL_MESSAGE_LIMIT, Scenario, millis, one_in};
 use crate::frame::{Method, MethodId, Properties, Table, Value};
-use crate::policy::*;
+use crate::policy::{self, *};
+use crate::testing::NoPlugins;
 use crate::{Clients, Policy, Time};
 
 const TICK: Duration = Duration::from_millis(400);
 const HOLDS: [u64; 4] = [0, 1, 50, 1500];
-
-struct NoPlugins;
-
-impl Hooks for NoPlugins {}
 
 pub struct TestPolicy {
     rng: Rng,
     scenario: Scenario,
     interests: Interests,
     next_tick: Option<Time>,
-    orders: VecDeque<PluginAction>,
+    actions: VecDeque<PluginAction>,
     /// From the core's number for a client to the simulator's.
     pub present: BTreeMap<u64, usize>,
-    let_go: Rc<RefCell<BTreeSet<usize>>>,
+    /// The clients that it has been told of in a loss, and when, until the world has checked them.
+    pub exposed: RefCell<Vec<(usize, Time)>>,
+    held: Vec<usize>,
+    incidents: Rc<Incidents>,
 }
 
 fn refusal() -> Reply {
@@ -36,42 +38,89 @@ fn refusal() -> Reply {
 }
 
 impl TestPolicy {
-    pub fn new(mut rng: Rng, scenario: Scenario, let_go: Rc<RefCell<BTreeSet<usize>>>) -> Self {
-        let curious = scenario.meddles || scenario.dawdles;
-        let ways = [Direction::ToBroker, Direction::ToClient].into_iter().filter(|_| curious && rng.bool());
+    pub fn new(mut rng: Rng, scenario: Scenario, incidents: Rc<Incidents>) -> Self {
+        let inspects = scenario.refuses || scenario.delays;
+        let ways = [Direction::ToBroker, Direction::ToClient].into_iter().filter(|_| inspects && rng.bool());
         let methods = ways.map(|way| (way, MethodId(0, 0))).collect();
-        let logins = curious || rng.bool();
+        let logins = inspects || rng.bool();
         let interests =
-            Interests { logins, publishes: curious && rng.bool(), deliveries: curious && rng.bool(), methods };
-        let next_tick = (curious || scenario.reaps || scenario.resubscribes).then_some(TICK);
-        Self { rng, scenario, interests, next_tick, orders: VecDeque::new(), present: BTreeMap::new(), let_go }
+            Interests { logins, publishes: inspects && rng.bool(), deliveries: inspects && rng.bool(), methods };
+        let next_tick = (inspects || scenario.reaps || scenario.resubscribes).then_some(TICK);
+        Self {
+            rng,
+            scenario,
+            interests,
+            next_tick,
+            actions: VecDeque::new(),
+            present: BTreeMap::new(),
+            exposed: RefCell::default(),
+            held: Vec::new(),
+            incidents,
+        }
     }
 
-    pub fn calm_down(&mut self) {
-        (self.scenario.meddles, self.scenario.dawdles, self.scenario.reaps) = (false, false, false);
+    pub fn stop_refusing_and_delaying(&mut self) {
+        (self.scenario.refuses, self.scenario.delays, self.scenario.reaps) = (false, false, false);
         self.interests = Interests { logins: self.interests.logins, ..Interests::default() };
     }
 
-    fn meddles(&mut self, chances: u32) -> bool {
-        self.scenario.meddles && one_in(&mut self.rng, chances)
+    fn refuses(&mut self, chances: u32) -> bool {
+        self.scenario.refuses && one_in(&mut self.rng, chances)
     }
 
-    fn dawdles(&mut self, chances: u32) -> bool {
-        self.scenario.dawdles && one_in(&mut self.rng, chances)
+    fn delays(&mut self, chances: u32) -> bool {
+        self.scenario.delays && one_in(&mut self.rng, chances)
     }
 
-    fn order(&mut self, client: u64, kind: ActionKind) {
-        trace!("    the policy orders for client {client}: {kind:?}");
-        self.orders.push_back(PluginAction { client, kind });
+    fn record(&self, client: u64, scope: Scope, cause: Cause) {
+        self.record_for(client, scope, cause, Duration::ZERO);
     }
 
-    /// Any event can bring any order, about any client.
-    fn maybe_order(&mut self, client: u64, channel: u16) {
-        if self.dawdles(60) {
-            let wait = millis(&mut self.rng, &HOLDS);
-            self.order(client, ActionKind::Slow(wait));
+    fn record_for(&self, client: u64, scope: Scope, cause: Cause, length: Duration) {
+        if let Some(&app) = self.present.get(&client) {
+            let now = self.incidents.now();
+            self.incidents.record_period(app, scope, cause, now..=now + length);
         }
-        if !self.meddles(40) {
+    }
+
+    fn begin_hold(&mut self, app: usize, length: Duration) {
+        let deadline = self.incidents.now() + length;
+        let last_second = deadline.saturating_sub(Duration::from_secs(1)).max(self.incidents.now())..=deadline;
+        self.incidents.begin(app, Cause::Held);
+        self.incidents.record_period(app, Scope::Connection, Cause::HoldEnding, last_second);
+        self.incidents.record_period(app, Scope::Connection, Cause::GivenUp, deadline..=Time::MAX);
+        self.held.push(app);
+    }
+
+    fn end_hold(&mut self, app: usize) {
+        self.held.retain(|&other| other != app);
+        [Cause::Held, Cause::HoldEnding, Cause::GivenUp].into_iter().for_each(|cause| self.incidents.end(app, cause));
+    }
+
+    fn request(&mut self, client: u64, kind: ActionKind) {
+        trace!("    the policy asks, for client {client}: {kind:?}");
+        match &kind {
+            ActionKind::CloseClient { .. } => self.record(client, Scope::Connection, Cause::Refused),
+            ActionKind::CloseChannel { channel, .. } => self.record(client, Scope::Channel(*channel), Cause::Refused),
+            ActionKind::SetPrefetch { channel, .. } => {
+                self.record(client, Scope::Channel(*channel), Cause::PrefetchSet)
+            }
+            ActionKind::CancelConsumer { tag, .. } => {
+                self.record(client, Scope::Consumer(tag.clone().into()), Cause::Reaped)
+            }
+            ActionKind::Slow(wait) => self.record_for(client, Scope::Connection, Cause::Delayed, *wait),
+            ActionKind::Resubscribe { .. } => {}
+        }
+        self.actions.push_back(PluginAction { client, kind });
+    }
+
+    /// Any event can bring any action, about any client.
+    fn maybe_act(&mut self, client: u64, channel: u16) {
+        if self.delays(60) {
+            let wait = millis(&mut self.rng, &HOLDS);
+            self.request(client, ActionKind::Slow(wait));
+        }
+        if !self.refuses(40) {
             return;
         }
         let client = self.rng.choice(self.present.keys()).copied().filter(|_| self.rng.bool()).unwrap_or(client);
@@ -84,7 +133,7 @@ impl TestPolicy {
             4 => ActionKind::Resubscribe { channel, tag },
             _ => ActionKind::CancelConsumer { channel, tag, reason: refusal() },
         };
-        self.order(client, kind);
+        self.request(client, kind);
     }
 
     fn dial_plan(&mut self) -> DialPlan {
@@ -92,13 +141,31 @@ impl TestPolicy {
         DialPlan { after: millis(&mut self.rng, &[0, 50, 500, 500]), prefer }
     }
 
+    fn record_rejection(&self, event: &MessageEvent) {
+        let properties = Properties::parse(event.properties).unwrap();
+        let message = match event.delivery {
+            Some(_) => Scope::Delivery(properties.timestamp.unwrap() as usize),
+            None => Scope::Publish(usize::from_be_bytes(properties.message_id.unwrap().try_into().unwrap())),
+        };
+        for scope in [message, Scope::Channel(event.channel)] {
+            self.record(event.client.id, scope, Cause::MessageRejected);
+        }
+    }
+
     fn rewrite(&mut self, event: &MessageEvent) -> Box<Rewrite> {
         let properties = Properties { app_id: Some(b"policy"), ..Properties::parse(event.properties).unwrap() };
+        let is_malformed = self.refuses(5);
+        let body = self.rng.bool().then(|| event.body.to_vec());
+        let is_too_large =
+            self.scenario.tight_limits && body.as_ref().is_some_and(|body| body.len() > SMALL_MESSAGE_LIMIT);
+        if is_malformed || is_too_large {
+            self.record_rejection(event);
+        }
         Box::new(Rewrite {
             exchange: event.exchange.to_vec(),
             routing_key: event.routing_key.to_vec(),
-            properties: if self.meddles(5) { vec![0xff] } else { properties.to_vec() },
-            body: self.rng.bool().then(|| event.body.to_vec()),
+            properties: if is_malformed { vec![0xff] } else { properties.to_vec() },
+            body,
         })
     }
 }
@@ -111,10 +178,11 @@ impl Hooks for TestPolicy {
     fn login(&mut self, client: &Arc<ClientInfo>) -> LoginVerdict {
         let Some(Value::Int(app)) = Table(&client.properties).get("app") else { panic!("client properties were lost") };
         assert!(self.present.insert(client.id, app as usize).is_none(), "the policy saw one login twice");
-        self.maybe_order(client.id, 0);
-        if self.meddles(20) {
+        self.maybe_act(client.id, 0);
+        if self.refuses(20) {
+            self.record(client.id, Scope::Connection, Cause::Refused);
             LoginVerdict::Refuse(refusal())
-        } else if self.dawdles(4) {
+        } else if self.delays(4) {
             LoginVerdict::Allow { delay: millis(&mut self.rng, &HOLDS), group: None }
         } else {
             NoPlugins.login(client)
@@ -122,16 +190,21 @@ impl Hooks for TestPolicy {
     }
 
     fn gone(&mut self, client: &Arc<ClientInfo>) {
-        assert!(self.present.remove(&client.id).is_some(), "the policy saw a client go that was not there");
-        self.maybe_order(client.id, 1);
+        let app = self.present.remove(&client.id).expect("the policy saw a client go that was not there");
+        self.end_hold(app);
+        self.maybe_act(client.id, 1);
     }
 
     fn method(&mut self, event: &MethodEvent) -> MethodVerdict {
         Method::parse_checked(event.payload, 64).expect("the policy was shown a malformed method");
-        self.maybe_order(event.client.id, event.channel);
-        if self.meddles(50) {
+        self.maybe_act(event.client.id, event.channel);
+        let ends_all = event.channel == 0 || MethodId::of(event.payload) == MethodId::CHANNEL_OPEN;
+        let scope = if ends_all { Scope::Connection } else { Scope::Channel(event.channel) };
+        if self.refuses(50) {
+            self.record(event.client.id, scope, Cause::Refused);
             MethodVerdict::Refuse(refusal())
-        } else if self.meddles(50) {
+        } else if self.refuses(50) {
+            self.record(event.client.id, scope, Cause::Refused);
             MethodVerdict::Replace(event.payload[..self.rng.usize(..=event.payload.len())].to_vec())
         } else {
             NoPlugins.method(event)
@@ -139,12 +212,15 @@ impl Hooks for TestPolicy {
     }
 
     fn message(&mut self, event: &MessageEvent) -> MessageVerdict {
-        self.maybe_order(event.client.id, event.channel);
-        if self.meddles(12) {
+        self.maybe_act(event.client.id, event.channel);
+        if self.refuses(12) {
+            self.record_rejection(event);
             MessageVerdict::Reject { reply: refusal(), requeue: self.rng.bool() }
-        } else if self.dawdles(6) || self.meddles(12) {
+        } else if self.delays(6) || self.refuses(12) {
             let rewrite = self.rng.bool().then(|| self.rewrite(event));
-            MessageVerdict::Amend { rewrite, hold: millis(&mut self.rng, &HOLDS) }
+            let hold = millis(&mut self.rng, &HOLDS);
+            self.record_for(event.client.id, Scope::Connection, Cause::Delayed, hold);
+            MessageVerdict::Amend { rewrite, hold }
         } else {
             NoPlugins.message(event)
         }
@@ -153,13 +229,13 @@ impl Hooks for TestPolicy {
     fn close(&mut self, event: &CloseEvent) {
         let is_stray = event.origin == CloseOrigin::Client && event.state != ChannelState::Open;
         assert!(!is_stray || event.state == ChannelState::Closing, "the policy had no say in a stray close");
-        self.maybe_order(event.client.id, event.channel);
+        self.maybe_act(event.client.id, event.channel);
     }
 
     fn stray_close(&mut self, event: &CloseEvent) -> CloseVerdict {
         let is_stray = event.origin == CloseOrigin::Client && event.state != ChannelState::Open;
         assert!(is_stray, "the policy was asked about a close that takes effect anyway");
-        self.maybe_order(event.client.id, event.channel);
+        self.maybe_act(event.client.id, event.channel);
         if self.scenario.dedups && event.state != ChannelState::NeverOpened {
             CloseVerdict::Answer
         } else {
@@ -168,46 +244,76 @@ impl Hooks for TestPolicy {
     }
 
     fn cancel(&mut self, event: &CancelEvent) -> Option<Duration> {
-        self.maybe_order(event.client.id, event.channel);
-        if self.scenario.resubscribes { Some(millis(&mut self.rng, &[0, 1000, 5000])) } else { NoPlugins.cancel(event) }
+        self.maybe_act(event.client.id, event.channel);
+        if !self.scenario.resubscribes {
+            return NoPlugins.cancel(event);
+        }
+        let hold = millis(&mut self.rng, &[0, 1000, 5000]);
+        self.record_for(event.client.id, Scope::Channel(event.channel), Cause::ConsumerHeld, hold);
+        Some(hold)
     }
 
     fn link_lost(&mut self, loss: &Loss) -> Option<RecoveryPlan> {
+        let give_up_after = match self.scenario.holding {
+            Holding::Random => millis(&mut self.rng, &[0, 100, 3000, 60_000]),
+            _ => Duration::from_secs(600),
+        };
         let mut hold = Vec::new();
         for exposure in loss.clients {
-            self.maybe_order(exposure.client, 1);
-            match self.scenario.holding {
-                Holding::Faithful if exposure.unconfirmed == 0 => hold.push(exposure.client),
-                Holding::Fickle if !one_in(&mut self.rng, 5) => hold.push(exposure.client),
-                _ => self.let_go.borrow_mut().extend(self.present.get(&exposure.client)),
+            let app = self.present[&exposure.client];
+            self.exposed.get_mut().push((app, self.incidents.now()));
+            self.maybe_act(exposure.client, 1);
+            let holds = match self.scenario.holding {
+                Holding::Nobody => false,
+                Holding::Everyone => true,
+                Holding::Safe => exposure.unconfirmed == 0,
+                Holding::Random => !one_in(&mut self.rng, 5),
+            };
+            if !holds {
+                self.incidents.record(app, Scope::Connection, Cause::NotHeld);
+                continue;
+            }
+            hold.push(exposure.client);
+            // A second loss keeps the deadline of the first.
+            if !exposure.held || !self.held.contains(&app) {
+                self.begin_hold(app, give_up_after);
             }
         }
         trace!("    the policy holds {hold:?} of {:?}", loss.clients);
-        let give_up_after = match self.scenario.holding {
-            Holding::Nobody => return NoPlugins.link_lost(loss),
-            Holding::Faithful => Duration::from_secs(600),
-            Holding::Fickle => millis(&mut self.rng, &[0, 100, 3000, 60_000]),
-        };
-        Some(RecoveryPlan { hold, give_up_after, dial: self.dial_plan() })
+        match self.scenario.holding {
+            Holding::Nobody => NoPlugins.link_lost(loss),
+            _ => Some(RecoveryPlan { hold, give_up_after, dial: self.dial_plan() }),
+        }
     }
 
     fn dial_failed(&mut self, failure: &DialFailure) -> DialVerdict {
-        match self.scenario.holding {
-            Holding::Fickle if one_in(&mut self.rng, 8) => DialVerdict::GiveUp,
-            _ if matches!(failure.cause, Cause::Closed(reply) if reply.code != 320) && self.scenario.cramped => {
+        let verdict = match self.scenario.holding {
+            Holding::Random if one_in(&mut self.rng, 8) => DialVerdict::GiveUp,
+            _ if matches!(failure.cause, policy::Cause::Closed(reply) if reply.code != 320)
+                && self.scenario.tight_limits =>
+            {
                 DialVerdict::GiveUp
             }
             _ if self.rng.bool() => DialVerdict::Retry(self.dial_plan()),
             _ => NoPlugins.dial_failed(failure),
-        }
+        };
+        let is_meant = |&&app: &&usize| {
+            verdict == DialVerdict::GiveUp && failure.user.is_none_or(|user| user.as_bytes() == user_of(app))
+        };
+        self.held
+            .iter()
+            .filter(is_meant)
+            .for_each(|&app| self.incidents.record(app, Scope::Connection, Cause::GivenUp));
+        verdict
     }
 
     fn restored(&mut self, restoration: &Restoration) {
-        self.maybe_order(restoration.client.id, 1);
+        self.end_hold(self.present[&restoration.client.id]);
+        self.maybe_act(restoration.client.id, 1);
     }
 
     fn next_action(&mut self) -> Option<PluginAction> {
-        self.orders.pop_front()
+        self.actions.pop_front()
     }
 }
 
@@ -216,19 +322,19 @@ impl Policy for TestPolicy {
         self.next_tick.filter(|_| !self.present.is_empty())
     }
 
-    fn tick(&mut self, now: Time, census: &mut Clients) {
+    fn tick(&mut self, now: Time, clients: &mut Clients) {
         self.next_tick = Some(now + TICK);
-        for view in census.consumers(now, ConsumerQuery { limit: usize::MAX, ..ConsumerQuery::default() }) {
+        for view in clients.consumers(now, ConsumerQuery { limit: usize::MAX, ..ConsumerQuery::default() }) {
             let (channel, tag) = (view.channel, view.tag);
-            self.maybe_order(view.client, channel);
+            self.maybe_act(view.client, channel);
             match view.status {
-                ConsumerStatus::Held => self.order(view.client, ActionKind::Resubscribe { channel, tag }),
+                ConsumerStatus::Held => self.request(view.client, ActionKind::Resubscribe { channel, tag }),
                 ConsumerStatus::Active if self.scenario.reaps && view.stalled_for > TICK => {
                     let kind = match view.not_reading {
                         true => ActionKind::CloseClient { reason: refusal() },
                         false => ActionKind::CancelConsumer { channel, tag, reason: refusal() },
                     };
-                    self.order(view.client, kind);
+                    self.request(view.client, kind);
                 }
                 _ => {}
             }

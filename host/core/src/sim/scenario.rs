@@ -7,37 +7,47 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::faults::Fault;
+use crate::frame::flag;
 use crate::{DEFAULT_GROUP, Group, Settings, Upstream};
 
 pub const SMALL_MESSAGE_LIMIT: usize = 3000;
+const EXCHANGE_SHAPES: [&str; 6] =
+    ["direct-durable", "fanout-durable", "direct-transient", "fanout-transient", "direct-auto", "fanout-auto"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Holding {
     Nobody,
     /// Everyone with no unconfirmed publish at risk, for longer than any outage.
-    Faithful,
+    Safe,
+    /// Also those with such publishes.
+    Everyone,
     /// Anyone, for any time.
-    Fickle,
+    Random,
 }
 
 #[derive(Clone, Debug)]
 pub struct Scenario {
+    pub workers: usize,
     pub apps: usize,
     pub nodes: usize,
     pub faults: Vec<Fault>,
+    /// Clients mostly declare and bind, and faults come when there is something to lose.
+    pub topology_heavy: bool,
+    /// The endings of the exchanges' names. They are few, so that clients meet on the shared ones.
+    pub exchange_shapes: [&'static str; 2],
     /// Messages large enough to congest a link.
-    pub bulky: bool,
+    pub large_messages: bool,
     /// Limits that well-behaved clients run into.
-    pub cramped: bool,
+    pub tight_limits: bool,
     pub shares_consumers: bool,
     pub dedups: bool,
     pub holding: Holding,
     pub reaps: bool,
     pub resubscribes: bool,
     /// The policy delays, holds and rewrites at random.
-    pub dawdles: bool,
-    /// The policy refuses and gives orders at random.
-    pub meddles: bool,
+    pub delays: bool,
+    /// The policy refuses, closes and cancels at random.
+    pub refuses: bool,
 }
 
 pub fn one_in(rng: &mut Rng, chances: u32) -> bool {
@@ -52,28 +62,57 @@ pub fn millis(rng: &mut Rng, options: &[u64]) -> Duration {
     Duration::from_millis(pick(rng, options))
 }
 
+/// An exchange's name says its type and flags, so that all who declare it agree.
+pub fn exchange_shape(name: &[u8]) -> (&'static [u8], u8) {
+    let kind = if name.split(|&byte| byte == b'-').any(|part| part == b"fanout") { b"fanout" } else { b"direct" };
+    let flags = match name.rsplit(|&byte| byte == b'-').next() {
+        Some(b"transient") => 0,
+        Some(b"auto") => flag::EXCHANGE_AUTO_DELETE,
+        _ => flag::DURABLE,
+    };
+    (kind, flags)
+}
+
+pub fn is_auto_delete(exchange: &[u8]) -> bool {
+    exchange_shape(exchange).1 == flag::EXCHANGE_AUTO_DELETE
+}
+
 impl Scenario {
     pub fn new(rng: &mut Rng) -> Self {
         let (has_policy, has_faults) = (!one_in(rng, 6), !one_in(rng, 4));
-        let holdings = [Holding::Nobody, Holding::Faithful, Holding::Faithful, Holding::Faithful, Holding::Fickle];
+        let holdings = [Holding::Nobody, Holding::Safe, Holding::Safe, Holding::Safe, Holding::Random];
         // Shutdowns and evictions end the clients, so some seeds keep to what clients live through.
         let lasting =
             [Fault::Reset, Fault::ForcedClose, Fault::Outage, Fault::Drain, Fault::Alarm, Fault::QueueDeleted];
         let (faults, chances) = if one_in(rng, 3) { (&lasting[..], 2) } else { (&Fault::ALL[..], 4) };
+        let tight_limits = one_in(rng, 7);
+        let topology_heavy = has_policy && has_faults && one_in(rng, 3);
+        let restarts = topology_heavy && !one_in(rng, 4);
+        let faults = faults.iter().copied().filter(|_| has_faults && one_in(rng, chances));
+        let faults = faults.chain([Fault::Outage; 3].into_iter().filter(|_| restarts)).collect();
+        let holdings =
+            if topology_heavy { &[Holding::Everyone, Holding::Everyone, Holding::Safe][..] } else { &holdings };
         Self {
-            apps: rng.usize(1..=5),
-            nodes: pick(rng, &[1, 1, 2, 3]),
-            faults: faults.iter().copied().filter(|_| has_faults && one_in(rng, chances)).collect(),
-            bulky: one_in(rng, 15),
-            cramped: one_in(rng, 7),
+            workers: pick(rng, &[1, 2, 2, 2]),
+            apps: if one_in(rng, 4) { rng.usize(10..=40) } else { rng.usize(1..=8) },
+            nodes: if restarts { 1 } else { pick(rng, &[1, 1, 2, 3]) },
+            faults,
+            topology_heavy,
+            exchange_shapes: [(); 2].map(|()| pick(rng, &EXCHANGE_SHAPES)),
+            large_messages: one_in(rng, if tight_limits { 4 } else { 15 }),
+            tight_limits,
             shares_consumers: one_in(rng, 4),
             dedups: has_policy && !one_in(rng, 4),
-            holding: if has_policy { pick(rng, &holdings) } else { Holding::Nobody },
+            holding: if has_policy { pick(rng, holdings) } else { Holding::Nobody },
             reaps: has_policy && one_in(rng, 4),
             resubscribes: has_policy && one_in(rng, 3),
-            dawdles: has_policy && one_in(rng, 4),
-            meddles: has_policy && one_in(rng, 5),
+            delays: has_policy && one_in(rng, 4),
+            refuses: has_policy && one_in(rng, 5),
         }
+    }
+
+    pub fn holds_anyone(&self) -> bool {
+        matches!(self.holding, Holding::Everyone | Holding::Random)
     }
 
     pub fn settings(&self, rng: &mut Rng) -> Settings {
@@ -86,13 +125,13 @@ impl Scenario {
         pool.heartbeat = pick(rng, &[2, 10]);
         pool.idle_timeout = millis(rng, &[0, 300, 5000, 5000]);
         pool.max_channels = pick(rng, &[1, 2, u16::MAX, u16::MAX]);
-        if self.cramped {
-            limits.clients = pick(rng, &[2, 100, 100]);
-            limits.links = pick(rng, &[1, 2, 3, 100]);
+        if self.tight_limits {
+            limits.clients = pick(rng, &[2, self.apps.div_ceil(2), 100, 100]);
+            limits.links = pick(rng, &[1, 2, 3, self.apps, 100]);
             limits.channels_per_client = pick(rng, &[2, 100, 100]);
             limits.message_size = pick(rng, &[SMALL_MESSAGE_LIMIT as u64, limits.message_size]);
             limits.buffer_per_client = pick(rng, &[300, 5000, 100_000]);
-            limits.buffer_total = pick(rng, &[200_000, limits.buffer_total]);
+            limits.buffer_total = pick(rng, &[200_000, 600_000, 1_500_000, limits.buffer_total]);
         }
         settings
     }

@@ -1,8 +1,9 @@
 //! A simulated socket, and the framing that the clients and the broker share.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
 
-use bytes::{Buf, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 
 use crate::frame::{ContentHeader, Frame, Kind, Method, MethodId, OVERHEAD, Parsed, Properties, describe};
 use crate::{Endpoint, Time};
@@ -10,18 +11,30 @@ use crate::{Endpoint, Time};
 const TABLE_DEPTH: u32 = 64;
 
 pub struct Wire {
+    /// An endpoint means something only to its own worker.
+    pub worker: usize,
     pub endpoint: Endpoint,
     pub to_core: BytesMut,
     pub from_core: BytesMut,
     /// The most that `from_core` takes.
     pub window: usize,
     pub read_by_core: usize,
+    pub written_by_core: usize,
+    /// The most that the core has had waiting for it.
+    pub most_unread: usize,
+    /// When `read_by_core` reached each value.
+    reads: Vec<(usize, Time)>,
+    /// When the core's output, written or not, reached each length.
+    output_times: VecDeque<(usize, Time)>,
+    parsed: usize,
+    read_before_pause: Option<Time>,
     /// Set only by `Action::Write` and cleared only by `Action::Read`, so a lost wake-up hangs.
     pub wants_write: bool,
     pub paused: bool,
     pub delayed_until: Time,
     pub peer_closed: bool,
     pub core_closed: bool,
+    pub closed_at: Time,
     unfinished: BTreeMap<u16, (Unit, Option<u64>)>,
 }
 
@@ -72,21 +85,75 @@ pub fn content(channel: u16, properties: Properties, body: &[u8], frame_max: u32
     [frame(Kind::Header, channel, &header)].into_iter().chain(pieces).collect()
 }
 
+impl fmt::Display for Wire {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "w{}.{:?}", self.worker, self.endpoint)
+    }
+}
+
 impl Wire {
-    pub fn new(endpoint: Endpoint, window: usize) -> Self {
+    pub fn new(worker: usize, endpoint: Endpoint, window: usize) -> Self {
         Self {
+            worker,
             endpoint,
             to_core: BytesMut::new(),
             from_core: BytesMut::new(),
             window,
             read_by_core: 0,
+            written_by_core: 0,
+            most_unread: 0,
+            reads: Vec::new(),
+            output_times: VecDeque::new(),
+            parsed: 0,
+            read_before_pause: None,
             wants_write: false,
             paused: false,
             delayed_until: Time::ZERO,
             peer_closed: false,
             core_closed: false,
+            closed_at: Time::MAX,
             unfinished: BTreeMap::new(),
         }
+    }
+
+    pub fn close_for_core(&mut self, now: Time) {
+        (self.core_closed, self.closed_at) = (true, self.closed_at.min(now));
+    }
+
+    pub fn take_input(&mut self, count: usize, now: Time) -> Bytes {
+        self.read_by_core += count;
+        self.reads.push((self.read_by_core, now));
+        self.to_core.copy_to_bytes(count)
+    }
+
+    /// When the core had read that many bytes.
+    pub fn read_at(&self, count: usize) -> Option<Time> {
+        self.reads.iter().find(|&&(read, _)| read >= count).map(|&(_, at)| at)
+    }
+
+    pub fn pause(&mut self) {
+        self.paused = true;
+        self.read_before_pause = Some(self.heard_at());
+    }
+
+    /// When the core last knew the peer to be there. What it reads after a pause may be old.
+    pub fn heard_at(&self) -> Time {
+        self.read_before_pause.or(self.reads.last().map(|&(_, at)| at)).unwrap_or_default()
+    }
+
+    /// Before the clock moves on.
+    pub fn note_output(&mut self, waiting: usize, now: Time) {
+        self.most_unread = self.most_unread.max(waiting);
+        let end = self.written_by_core + waiting;
+        if end > self.output_times.back().map_or(self.parsed, |&(end, _)| end) {
+            self.output_times.push_back((end, now));
+        }
+    }
+
+    /// When the core sent the unit that `next_unit` has just returned.
+    pub fn sent_at(&mut self, now: Time) -> Time {
+        while self.output_times.pop_front_if(|(end, _)| *end < self.parsed).is_some() {}
+        self.output_times.front().map_or(now, |&(_, at)| at)
     }
 
     pub fn put(&mut self, bytes: &[u8]) {
@@ -96,7 +163,7 @@ impl Wire {
     }
 
     pub fn send(&mut self, channel: u16, method: Method) {
-        trace!("    {:?} says on {channel}: {}", self.endpoint, show(&method));
+        trace!("    {self} says on {channel}: {}", show(&method));
         self.put(&frame(Kind::Method, channel, &method.to_vec()));
     }
 
@@ -113,8 +180,9 @@ impl Wire {
             let Parsed::Frame(frame, _) = parsed else { return None };
             let (unit, len) = (self.assemble(frame), frame.payload.len() + OVERHEAD);
             input.advance(len);
+            self.parsed += len;
             if let Some(unit) = unit {
-                trace!("    {:?} hears on {}: {}", self.endpoint, unit.channel, show(&unit.method()));
+                trace!("    {self} hears on {}: {}", unit.channel, show(&unit.method()));
                 return Some(unit);
             }
         }

@@ -1,37 +1,55 @@
-//! The clock and the network: gives each actor its turns, and moves bytes as the real workers do.
+//! One seed's run: the clock, and whose turn it is.
 
-use std::io::IoSlice;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Buf;
 use fastrand::Rng;
 
 use super::app::App;
-use super::broker::{Broker, Connection, Node};
-use super::faults::{Fault, Repair, SHUTDOWN_PATIENCE};
-use super::oracle::{Oracle, Sightings};
+use super::broker::{Broker, Connection};
+use super::faults::Repair;
+use super::held_publishes::HeldPublishes;
+use super::impact::Ongoing;
+use super::network::Dial;
+use super::oracle::{Coverage, Oracle};
 use super::policy::TestPolicy;
 use super::scenario::{Scenario, millis, one_in, pick};
-use super::wire::Wire;
-use crate::{Action, Core, Endpoint, LinkId, Metrics, Peer, Settings, Shared, Time};
+use super::worker::Worker;
+use crate::{Core, Settings, Time, testing};
 
 const MOST_ROUNDS: u64 = 300_000;
-const LONGEST_CHAOS: Duration = Duration::from_secs(40);
+const LONGEST_FAULT_PHASE: Duration = Duration::from_secs(40);
 /// Longer than any chain of the core's own time-outs.
-const PATIENCE: Duration = Duration::from_secs(200);
+const AUDIT_TIMEOUT: Duration = Duration::from_secs(200);
+
+#[derive(Clone, Copy)]
+pub enum Actor {
+    Reader,
+    Writer,
+    Broker,
+    Client,
+}
 
 pub struct World {
-    pub core: Core<TestPolicy>,
+    pub workers: Vec<Worker>,
     pub settings: Arc<Settings>,
     pub oracle: Oracle,
     pub broker: Broker,
     pub apps: Vec<App>,
     pub repairs: Vec<(Time, Repair)>,
+    pub dials: Vec<Dial>,
+    /// Those that get no answer.
+    pub hanging_dials: Vec<Dial>,
+    pub ongoing: Ongoing,
+    /// When each worker may last have looked for memory to free.
+    pub shed_at: [Time; 2],
+    pub held_after_turn: [usize; 2],
+    pub held_publishes: Option<HeldPublishes>,
+    /// A core has asked for something in this round.
+    pub acted: bool,
     /// When each client that has yet to connect does so, the next one last.
     arrivals: Vec<Time>,
-    dials: Vec<(LinkId, usize)>,
-    /// In how many of four rounds the core reads, the core writes, the broker acts and a client acts.
+    /// In how many of four rounds each `Actor` takes its turn.
     pace: [u8; 4],
     rounds: u64,
 }
@@ -42,71 +60,107 @@ impl World {
         let scenario = Scenario::new(&mut rng);
         let settings = Arc::new(scenario.settings(&mut rng));
         trace!("{scenario:?}\n{:?}\n{:?}", settings.pool, settings.limits);
-        let shared = Arc::new(Shared::new(Metrics::register(&prometheus::Registry::new()).unwrap()));
-        let mut oracle = Oracle::new(rng.fork(), scenario.clone());
-        let policy = TestPolicy::new(rng.fork(), scenario.clone(), oracle.let_go.clone());
+        let shared = testing::shared();
+        let mut oracle = Oracle::new(rng.fork(), scenario.clone(), settings.limits.clone());
         let mut arrivals: Vec<_> = (0..scenario.apps).map(|_| millis(&mut rng, &[0, 0, 0, 3, 700, 2000])).collect();
         arrivals.sort_by(|a, b| b.cmp(a));
-        let mut core = Core::new(settings.clone(), shared, policy, seed);
-        core.set_tapping(one_in(&mut rng, 10));
+        let start_worker = |_| {
+            let policy = TestPolicy::new(rng.fork(), scenario.clone(), oracle.incidents.clone());
+            let mut worker = Worker::new(settings.clone(), shared.clone(), policy, rng.u64(..));
+            worker.step(|core| core.set_tapping(one_in(&mut rng, 10)));
+            worker
+        };
         Self {
-            core,
+            workers: (0..scenario.workers).map(start_worker).collect(),
             settings,
             broker: Broker::new(&mut oracle),
             oracle,
             apps: Vec::new(),
             repairs: Vec::new(),
-            arrivals,
             dials: Vec::new(),
+            hanging_dials: Vec::new(),
+            ongoing: Ongoing::default(),
+            shed_at: [Time::ZERO; 2],
+            held_after_turn: [0; 2],
+            held_publishes: None,
+            acted: false,
+            arrivals,
             pace: [(); 4].map(|()| rng.u8(1..=4)),
             rounds: 0,
         }
     }
 
-    pub fn run(mut self) -> Sightings {
+    pub fn run(mut self) -> Coverage {
         let (mut faults, mut gap) = (pick(&mut self.oracle.rng, &[1, 3, 8, 20]), 80);
-        while self.oracle.now < LONGEST_CHAOS && (!self.arrivals.is_empty() || self.apps.iter().any(App::has_plans)) {
-            if faults > 0 && self.rounds > 20 && one_in(&mut self.oracle.rng, gap) {
+        let is_late = self.oracle.scenario.topology_heavy || one_in(&mut self.oracle.rng, 5);
+        let first_round = if is_late { pick(&mut self.oracle.rng, &[150, 400, 1000]) } else { 20 };
+        while self.oracle.now < LONGEST_FAULT_PHASE
+            && (!self.arrivals.is_empty() || self.apps.iter().any(App::has_plans))
+        {
+            if faults > 0 && self.rounds > first_round && one_in(&mut self.oracle.rng, gap) {
                 // A short gap lands the next fault in the recovery from this one.
                 (faults, gap) = (faults - 1, pick(&mut self.oracle.rng, &[4, 15, 60, 150]));
                 self.inject_fault();
-                self.take_actions();
             }
             if one_in(&mut self.oracle.rng, 30) {
                 self.broker.feed_a_queue(&mut self.oracle);
             }
             if !self.round() {
-                self.skip_ahead(LONGEST_CHAOS);
+                self.skip_ahead(LONGEST_FAULT_PHASE);
             }
         }
 
-        trace!("CALM");
-        self.core.change_policy(TestPolicy::calm_down);
-        self.apps.iter_mut().for_each(App::calm_down);
+        if is_late && self.oracle.now < LONGEST_FAULT_PHASE {
+            self.inject_fault();
+        }
+        trace!("FAULTS END");
+        self.step_all(|core| core.change_policy(TestPolicy::stop_refusing_and_delaying));
+        self.apps.iter_mut().for_each(App::stop_acting);
         self.run_until(Self::audit_service);
+        self.note_coverage();
 
         trace!("LEAVING");
         if one_in(&mut self.oracle.rng, 4) {
-            self.oracle.happened.insert(Fault::Shutdown);
-            self.core.shut_down(SHUTDOWN_PATIENCE);
+            self.shut_down();
         } else {
             self.apps.iter_mut().for_each(|app| app.leave(&mut self.oracle));
         }
         self.run_until(Self::audit_emptiness);
-        self.apps.iter().for_each(|app| app.check_legacy(&self.oracle));
-        self.oracle.sightings.insert("rounds", self.rounds);
-        self.oracle.sightings
+        self.apps.iter().for_each(|app| app.check_forwarded(&self.oracle));
+        self.oracle.coverage.insert("rounds", self.rounds);
+        self.oracle.coverage
+    }
+
+    /// Calls into one core, and carries out what it asks for.
+    pub fn step<T>(&mut self, worker: usize, call: impl FnOnce(&mut Core<TestPolicy>) -> T) -> T {
+        let result = self.workers[worker].step(call);
+        self.take_actions(worker);
+        if self.oracle.scenario.tight_limits {
+            self.note_limits();
+        }
+        result
+    }
+
+    pub fn step_all(&mut self, call: impl Fn(&mut Core<TestPolicy>)) {
+        self.workers_in_turn().for_each(|worker| self.step(worker, &call));
+    }
+
+    /// Either may be first.
+    fn workers_in_turn(&mut self) -> impl Iterator<Item = usize> + use<> {
+        let (count, first) = (self.workers.len(), self.oracle.rng.usize(..self.workers.len()));
+        (first..first + count).map(move |worker| worker % count)
     }
 
     fn run_until(&mut self, audit: fn(&Self) -> Result<(), String>) {
-        let deadline = self.oracle.now + PATIENCE;
-        self.take_actions();
+        let deadline = self.oracle.now + AUDIT_TIMEOUT;
         loop {
             while self.round() {}
             match audit(self) {
                 Ok(()) if self.repairs.is_empty() => return,
                 Err(why) if self.oracle.now >= deadline => {
-                    trace!("{:#?}\n{:#?}", self.core.client_reports(0, usize::MAX), self.core.link_reports());
+                    for worker in &self.workers {
+                        trace!("{:#?}", worker.view(|core| (core.client_reports(0, usize::MAX), core.link_reports())));
+                    }
                     panic!("long after the last fault, {why}")
                 }
                 _ => self.skip_ahead(deadline),
@@ -119,181 +173,70 @@ impl World {
         let apps = self.apps.iter().flat_map(App::wake_times);
         let others = apps.chain(self.broker.connections.iter().flat_map(Connection::wake_times));
         let others = others.chain(self.repairs.iter().map(|&(at, _)| at)).chain(self.arrivals.last().copied());
-        let next = others.filter(|&at| at > now).chain(self.core.next_deadline()).fold(limit, Time::min);
-        self.oracle.now = now.max(next);
-        trace!("{:?}", self.oracle.now);
-        self.core.advance(self.oracle.now);
+        let deadlines = self.workers.iter().filter_map(|worker| worker.view(Core::next_deadline));
+        let next = others.filter(|&at| at > now).chain(deadlines).fold(limit, Time::min);
+        self.advance(now.max(next));
+    }
+
+    fn advance(&mut self, now: Time) {
+        self.note_output();
+        self.note_delays(now);
+        self.oracle.now = now;
+        self.oracle.incidents.set_time(now);
+        trace!("{now:?}");
+        for worker in self.workers_in_turn() {
+            if self.workers[worker].view(Core::next_deadline).is_some_and(|due| due <= now) {
+                self.step_watching(worker, None, |core| core.advance(now));
+            } else {
+                self.step(worker, |core| core.advance(now));
+            }
+        }
     }
 
     /// Gives everyone a chance to act, and says whether anyone had something to do.
     fn round(&mut self) -> bool {
         self.rounds += 1;
         assert!(self.rounds < MOST_ROUNDS, "the traffic never comes to rest");
-        self.oracle.now += Duration::from_micros(self.oracle.rng.u64(..100));
-        trace!("{:?}", self.oracle.now);
-        self.core.advance(self.oracle.now);
+        let now = self.oracle.now + Duration::from_micros(self.oracle.rng.u64(..100));
+        self.advance(now);
         self.make_repairs();
-        if self.arrivals.pop_if(|at| *at <= self.oracle.now).is_some() {
-            let wire = Wire::new(Endpoint::Client(self.core.accept(Peer::default())), self.window());
-            self.apps.push(App::new(self.apps.len(), wire, &mut self.oracle));
+        if self.arrivals.pop_if(|at| *at <= now).is_some() {
+            self.accept_client();
         }
-        self.take_actions();
-        let mut busy = self.answer_a_dial() || self.arrivals.last().is_some_and(|&at| at <= self.oracle.now);
+        let mut busy = self.answer_a_dial() || self.arrivals.last().is_some_and(|&at| at <= now);
         for at in 0..self.apps.len() + self.broker.connections.len() {
             busy |= self.read(at) | self.write(at);
         }
         for at in 0..self.broker.connections.len() {
-            if self.broker.has_work(at, self.oracle.now) {
+            if self.broker.has_work(at, now) {
                 busy = true;
-                if self.takes_turn(2) {
+                if self.takes_turn(Actor::Broker) {
                     self.broker.work(at, &mut self.oracle);
                 }
             }
         }
         for at in 0..self.apps.len() {
-            if self.apps[at].has_work(self.oracle.now) {
+            if self.apps[at].has_work(now) {
                 busy = true;
-                if self.takes_turn(3) {
+                if self.takes_turn(Actor::Client) {
                     self.apps[at].work(&self.broker, &mut self.oracle);
                 }
             }
         }
         if one_in(&mut self.oracle.rng, 200) {
             // None of these may panic in any state.
-            drop((self.core.client_reports(0, 9), self.core.link_reports(), self.core.consumer_reports()));
-            self.core.take_tapped();
+            self.step_all(|core| {
+                drop((core.client_reports(0, 9), core.link_reports(), core.consumer_reports(), core.take_tapped()));
+            });
         }
-        self.core.end_turn();
-        self.core.check_invariants();
-        self.take_actions() || busy
+        self.note_output();
+        self.workers_in_turn().for_each(|worker| self.end_turn(worker));
+        self.review_losses();
+        self.check_held_publishes();
+        std::mem::take(&mut self.acted) || busy
     }
 
-    fn takes_turn(&mut self, actor: usize) -> bool {
-        self.oracle.rng.u8(..4) < self.pace[actor]
-    }
-
-    fn window(&mut self) -> usize {
-        let windows = if self.oracle.scenario.bulky { [30_000, 200_000] } else { [200, 200_000] };
-        pick(&mut self.oracle.rng, &windows)
-    }
-
-    /// The clients' wires, then the broker's.
-    fn wire(&mut self, at: usize) -> &mut Wire {
-        match at.checked_sub(self.apps.len()) {
-            None => &mut self.apps[at].wire,
-            Some(at) => &mut self.broker.connections[at].wire,
-        }
-    }
-
-    fn wire_of(&mut self, endpoint: Endpoint) -> Option<&mut Wire> {
-        let wires = self.apps.iter_mut().map(|app| &mut app.wire);
-        let mut wires = wires.chain(self.broker.connections.iter_mut().map(|connection| &mut connection.wire));
-        wires.find(|wire| wire.endpoint == endpoint)
-    }
-
-    fn take_actions(&mut self) -> bool {
-        let mut any = false;
-        while let Some(action) = self.core.next_action() {
-            any = true;
-            match action {
-                Action::Dial(link, upstream) => {
-                    trace!("  the core dials node {} for {link:?}", upstream.name);
-                    self.dials.push((link, upstream.name.parse().unwrap()));
-                }
-                Action::Write(to) => self.wire_of(to).into_iter().for_each(|wire| wire.wants_write = true),
-                Action::Read(from) => self.wire_of(from).into_iter().for_each(|wire| wire.paused = false),
-                Action::Close(endpoint) => {
-                    trace!("  the core closes {endpoint:?}");
-                    self.dials.retain(|&(link, _)| Endpoint::Link(link) != endpoint);
-                    self.wire_of(endpoint).into_iter().for_each(|wire| wire.core_closed = true);
-                }
-            }
-        }
-        any
-    }
-
-    fn answer_a_dial(&mut self) -> bool {
-        if self.dials.is_empty() || !self.takes_turn(2) {
-            return !self.dials.is_empty();
-        }
-        let (link, node) = self.dials.swap_remove(self.oracle.rng.usize(..self.dials.len()));
-        match self.broker.nodes[node] {
-            Node::Refusing => self.core.ended(Endpoint::Link(link), "connection refused"),
-            Node::Ignoring => {}
-            Node::Up | Node::Mute => {
-                trace!("  {link:?} is connection {}", self.broker.connections.len());
-                let wire = Wire::new(Endpoint::Link(link), self.window());
-                self.broker.accept(node, wire);
-                self.core.connected(link, None);
-            }
-        }
-        self.take_actions();
-        true
-    }
-
-    /// Mostly all of `len`, else any part of it.
-    fn portion(&mut self, len: usize) -> usize {
-        if len > 0 && one_in(&mut self.oracle.rng, 4) { self.oracle.rng.usize(1..=len) } else { len }
-    }
-
-    fn read(&mut self, at: usize) -> bool {
-        let now = self.oracle.now;
-        let wire = self.wire(at);
-        let (endpoint, len) = (wire.endpoint, wire.to_core.len());
-        if wire.core_closed || wire.paused || wire.delayed_until > now || (len == 0 && !wire.peer_closed) {
-            return false;
-        }
-        if !self.takes_turn(0) {
-            return true;
-        }
-        if !self.core.may_read(endpoint) {
-            trace!("  the core does not read {endpoint:?}");
-            self.oracle.saw("reading paused");
-            self.wire(at).paused = true;
-        } else if len == 0 {
-            trace!("  the core sees the end of {endpoint:?}");
-            self.wire(at).core_closed = true;
-            self.core.ended(endpoint, "connection reset");
-        } else {
-            let count = self.portion(len.min(256 * 1024));
-            trace!("  the core reads {count} of {len} from {endpoint:?}");
-            let bytes = self.wire(at).to_core.copy_to_bytes(count);
-            self.wire(at).read_by_core += count;
-            self.core.receive(endpoint, &bytes);
-        }
-        self.take_actions();
-        true
-    }
-
-    fn write(&mut self, at: usize) -> bool {
-        let now = self.oracle.now;
-        let wire = self.wire(at);
-        let (endpoint, broken) = (wire.endpoint, wire.peer_closed);
-        let room = wire.window.saturating_sub(wire.from_core.len());
-        if wire.core_closed || !wire.wants_write || wire.delayed_until > now || (room == 0 && !broken) {
-            return false;
-        }
-        if !self.takes_turn(1) {
-            return true;
-        }
-        if broken && (room == 0 || self.oracle.rng.bool()) {
-            trace!("  a write to {endpoint:?} fails");
-            self.wire(at).wants_write = false;
-            self.core.write_failed(endpoint);
-        } else {
-            let waiting = self.core.output_len(endpoint);
-            let (most, mut bytes) = (self.portion(waiting.min(room)), Vec::new());
-            let mut slices = [IoSlice::new(&[]); 4];
-            let used = self.core.output(endpoint, &mut slices);
-            for slice in &slices[..used] {
-                bytes.extend_from_slice(&slice[..slice.len().min(most - bytes.len())]);
-            }
-            let wire = self.wire(at);
-            wire.from_core.extend_from_slice(&bytes);
-            wire.wants_write = bytes.len() < waiting;
-            self.core.sent(endpoint, bytes.len());
-        }
-        self.take_actions();
-        true
+    pub fn takes_turn(&mut self, actor: Actor) -> bool {
+        self.oracle.rng.u8(..4) < self.pace[actor as usize]
     }
 }

@@ -5,12 +5,14 @@ use fastrand::Rng;
 use super::{App, Channel, Consumer, Detail, Mode, Queue};
 use crate::frame::{Method, MethodId, Properties, Table, TableBuilder, Value, code, flag};
 use crate::sim::broker::{STREAM, STREAM_OFFSET, WORK_QUEUES};
-use crate::sim::oracle::{LARGEST_BODY, Oracle, Outcome};
-use crate::sim::scenario::{SMALL_MESSAGE_LIMIT, millis, one_in, pick};
+use crate::sim::incidents::Cause;
+use crate::sim::oracle::{LARGEST_BODY, Oracle, Outcome, Subscription};
+use crate::sim::scenario::{millis, one_in, pick};
+use crate::sim::topology::{Effect, Item};
 use crate::sim::wire::content;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verb {
+pub enum Operation {
     Open,
     Publish,
     Burst,
@@ -20,6 +22,10 @@ pub enum Verb {
     Declare,
     Inspect,
     Delete,
+    DeclareExchange,
+    DeleteExchange,
+    Bind,
+    Unbind,
     Consume,
     Stream,
     Cancel,
@@ -30,16 +36,16 @@ pub enum Verb {
     CloseTwice,
     UpdateSecret,
     StopReading,
-    Slip,
+    ChannelError,
     Mistake,
     Leave,
 }
 
-impl Verb {
-    /// A client's habits, each as often as it is likely.
-    pub fn repertoire(rng: &mut Rng) -> Vec<Self> {
-        use Verb::*;
-        let habits: [(u32, &[Self]); 18] = [
+impl Operation {
+    /// What one client does, each operation as often as it is likely.
+    pub fn mix(rng: &mut Rng, topology_heavy: bool) -> Vec<Self> {
+        use Operation::*;
+        let groups: [(u32, &[Self]); 21] = [
             (100, &[Open, Close]),
             (80, &[Publish, Publish, Publish, Publish, Publish, Burst]),
             (50, &[Confirm, Confirm, Confirm]),
@@ -47,6 +53,9 @@ impl Verb {
             (50, &[Qos, Qos]),
             (50, &[Declare, Declare, Inspect, Inspect]),
             (20, &[Delete]),
+            (50, &[DeclareExchange, Bind, Bind, Bind]),
+            (25, &[Unbind]),
+            (15, &[DeleteExchange]),
             (55, &[Consume, Consume, Consume, Settle, Settle, Settle]),
             (15, &[Stream, Settle]),
             (30, &[Cancel]),
@@ -55,11 +64,14 @@ impl Verb {
             (20, &[CloseTwice]),
             (10, &[UpdateSecret]),
             (15, &[StopReading]),
-            (15, &[Slip]),
+            (15, &[ChannelError]),
             (15, &[Mistake]),
             (25, &[Leave]),
         ];
-        habits.into_iter().filter(|(percent, _)| rng.u32(..100) < *percent).flat_map(|(_, it)| it).copied().collect()
+        let topology = [Declare, Declare, DeclareExchange, Bind, Bind, Bind, Bind, Bind, Unbind, Publish, Close];
+        let scale = if topology_heavy { 400 } else { 100 };
+        let chosen = groups.into_iter().filter(|(percent, _)| rng.u32(..scale) < *percent).flat_map(|(_, it)| it);
+        chosen.chain(topology.iter().filter(|_| topology_heavy)).copied().collect()
     }
 }
 
@@ -71,72 +83,90 @@ impl App {
         }
         self.next_action = oracle.now + millis(&mut oracle.rng, &[0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 3, 30, 510, 1100]);
         let usable = self.channels.iter().filter(|(_, channel)| channel.closes == 0).map(|(&number, _)| number);
-        let (usable, verb) = (usable.collect::<Vec<_>>(), pick(&mut oracle.rng, &self.verbs));
-        let Some(number) = oracle.rng.choice(usable).filter(|_| verb != Verb::Open) else {
+        let (usable, operation) = (usable.collect::<Vec<_>>(), pick(&mut oracle.rng, &self.operations));
+        let Some(number) = oracle.rng.choice(usable).filter(|_| operation != Operation::Open) else {
             if let Some(number) = (1..=3).find(|number| !self.channels.contains_key(number)) {
                 self.open(number, oracle);
             }
             return;
         };
-        match verb {
-            Verb::Open => {}
-            Verb::Publish | Verb::Burst => {
-                for _ in 0..if verb == Verb::Burst { oracle.rng.u8(2..12) } else { 1 } {
-                    let key = if one_in(&mut oracle.rng, 8) { b"nowhere".to_vec() } else { self.any_queue(oracle) };
-                    self.publish(number, b"", &key, oracle);
+        match operation {
+            Operation::Open => {}
+            Operation::Publish | Operation::Burst => {
+                for _ in 0..if operation == Operation::Burst { oracle.rng.u8(2..12) } else { 1 } {
+                    let (exchange, key) = self.any_route(oracle);
+                    self.publish(number, &exchange, &key, oracle);
                 }
             }
-            Verb::Confirm if self.channel(number).mode != Mode::Transaction => {
+            Operation::Confirm if self.channel(number).mode != Mode::Transaction => {
                 self.ask(number, Method::ConfirmSelect { flags: one_in(&mut oracle.rng, 4).into() }, Detail::Nothing);
                 self.channel(number).mode = Mode::Confirm;
             }
-            Verb::Confirm => {}
-            Verb::Transact => self.transact(number, oracle),
-            Verb::Qos => {
+            Operation::Confirm => {}
+            Operation::Transact => self.transact(number, oracle),
+            Operation::Qos => {
                 let (prefetch, global) = (pick(&mut oracle.rng, &[0, 1, 3, 100]), one_in(&mut oracle.rng, 6));
                 self.ask(
                     number,
                     Method::BasicQos { prefetch_size: 0, prefetch, flags: global.into() },
                     Detail::Nothing,
                 );
+                self.channel(number).had_global_prefetch |= global;
                 if !global {
                     self.channel(number).prefetch = prefetch;
                 }
             }
-            Verb::Declare => self.declare(number, oracle),
-            Verb::Inspect => self.inspect(number, oracle),
-            Verb::Delete => self.delete(number),
-            Verb::Consume => self.consume(number, oracle),
-            Verb::Stream => self.consume_stream(number),
-            Verb::Cancel => {
+            Operation::Declare => self.declare(number, oracle),
+            Operation::Inspect => self.inspect(number, oracle),
+            Operation::Delete
+            | Operation::DeclareExchange
+            | Operation::DeleteExchange
+            | Operation::Bind
+            | Operation::Unbind
+                if self.is_changing_topology() => {}
+            Operation::Delete => self.delete(number, oracle),
+            Operation::DeclareExchange => self.declare_any_exchange(number, oracle),
+            Operation::DeleteExchange => self.delete_exchange(number, oracle),
+            Operation::Bind => self.bind(number, oracle),
+            Operation::Unbind => self.unbind(number, oracle),
+            Operation::Consume => self.consume(number, oracle),
+            Operation::Stream => {
+                self.move_consumers(number, oracle);
+                self.consume_stream(number);
+            }
+            Operation::Cancel => {
                 if let Some(consumer) = self.channel(number).consumers.iter_mut().find(|consumer| !consumer.ending) {
                     consumer.ending = true;
                     let (tag, flags) = (consumer.tag.clone(), one_in(&mut oracle.rng, 4).into());
                     self.ask(number, Method::BasicCancel { tag: &tag, flags }, Detail::Named(tag.clone()));
                 }
             }
-            Verb::Get => {
+            Operation::Get => {
+                self.move_consumers(number, oracle);
                 let (queue, no_ack) = (self.use_queue(number, oracle), one_in(&mut oracle.rng, 3));
                 let (ticket, flags) = (self.channel(number).ticket, no_ack.into());
                 self.ask(number, Method::BasicGet { ticket, queue: &queue, flags }, Detail::Get { no_ack });
             }
-            Verb::Settle => self.settle(number, oracle),
-            Verb::Recover if self.channel(number).streams => {}
-            Verb::Recover => {
+            Operation::Settle => self.settle(number, oracle),
+            Operation::Recover if self.channel(number).streams => {}
+            Operation::Recover => {
+                self.move_consumers(number, oracle);
                 self.channel(number).recovered = true;
                 self.ask(number, Method::BasicRecover { flags: flag::REQUEUE }, Detail::Nothing);
             }
-            Verb::Close => self.close(number),
-            Verb::CloseTwice => self.close_twice(number, oracle),
-            Verb::UpdateSecret => {
+            Operation::Close => self.close(number),
+            Operation::CloseTwice => self.close_twice(number, oracle),
+            Operation::UpdateSecret => {
+                self.channels.keys().for_each(|&number| self.move_consumers(number, oracle));
                 self.secrets_awaited += 1;
+                self.has_own_secret = true;
                 self.send(0, Method::UpdateSecret { secret: b"token", reason: &[self.index as u8] });
             }
-            Verb::StopReading => self.deaf_until = oracle.now + millis(&mut oracle.rng, &[20, 900, 4000]),
-            Verb::Slip => self.slip(number, oracle),
-            Verb::Mistake if one_in(&mut oracle.rng, 2) => self.make_mistake(oracle),
-            Verb::Leave if one_in(&mut oracle.rng, 2) => self.leave(oracle),
-            Verb::Mistake | Verb::Leave => {}
+            Operation::StopReading => self.reads_from = oracle.now + millis(&mut oracle.rng, &[20, 900, 4000]),
+            Operation::ChannelError => self.make_channel_error(number, oracle),
+            Operation::Mistake if one_in(&mut oracle.rng, 2) => self.make_mistake(oracle),
+            Operation::Leave if one_in(&mut oracle.rng, 2) => self.leave(oracle),
+            Operation::Mistake | Operation::Leave => {}
         }
     }
 
@@ -148,8 +178,14 @@ impl App {
         let awaited = [(MethodId::CHANNEL_OPEN_OK, Detail::Nothing)].into();
         self.channels.insert(
             number,
-            Channel { ticket: oracle.new_ticket(self.index), awaited, progress_at: oracle.now, ..Channel::default() },
+            Channel {
+                ticket: oracle.new_ticket(self.index, number),
+                awaited,
+                progress_at: oracle.now,
+                ..Channel::default()
+            },
         );
+        self.most_channels = self.most_channels.max(self.channels.len()).max(number.into());
         self.send(number, Method::ChannelOpen { reserved: &[] });
     }
 
@@ -165,12 +201,20 @@ impl App {
         }
     }
 
+    /// It is about to do what needs the channel's consumers on the client's own link.
+    fn move_consumers(&self, number: u16, oracle: &Oracle) {
+        let ticket = self.channels[&number].ticket;
+        if oracle.scenario.shares_consumers && ticket != 0 {
+            oracle.record(ticket, Cause::ConsumersMoved);
+        }
+    }
+
     fn new_name(&mut self, kind: &str) -> Vec<u8> {
         self.names_used += 1;
         format!("{kind}{}.{}", self.index, self.names_used - 1).into()
     }
 
-    fn any_queue(&self, oracle: &mut Oracle) -> Vec<u8> {
+    pub(super) fn any_queue(&self, oracle: &mut Oracle) -> Vec<u8> {
         match oracle.rng.choice(&self.queues).filter(|_| !one_in(&mut oracle.rng, 3)) {
             Some(queue) => queue.name.clone(),
             None => pick(&mut oracle.rng, &WORK_QUEUES).to_vec(),
@@ -178,7 +222,7 @@ impl App {
     }
 
     /// An auto-delete queue is left to its first channel, since a race with its deletion is nobody's fault.
-    fn use_queue(&mut self, number: u16, oracle: &mut Oracle) -> Vec<u8> {
+    pub(super) fn use_queue(&mut self, number: u16, oracle: &mut Oracle) -> Vec<u8> {
         let (name, ticket) = (self.any_queue(oracle), self.channel(number).ticket);
         if let Some(queue) = self.queues.iter_mut().find(|queue| queue.name == name && queue.used_by != ticket) {
             if queue.flags & flag::QUEUE_AUTO_DELETE != 0 {
@@ -190,20 +234,21 @@ impl App {
     }
 
     /// The empty name, where that would mean the same.
-    fn spelling(&mut self, number: u16, name: &[u8]) -> Vec<u8> {
+    pub(super) fn name_or_empty(&mut self, number: u16, name: &[u8]) -> Vec<u8> {
         if self.channel(number).last_queue.as_deref() == Some(name) { Vec::new() } else { name.to_vec() }
     }
 
     pub(super) fn publish(&mut self, number: u16, exchange: &[u8], routing_key: &[u8], oracle: &mut Oracle) {
         let size = match oracle.rng.u8(..30) {
-            0..8 if oracle.scenario.bulky => pick(&mut oracle.rng, &[20_000, 131_064, 140_000, LARGEST_BODY]),
+            0..8 if oracle.scenario.large_messages => pick(&mut oracle.rng, &[20_000, 131_064, 140_000, LARGEST_BODY]),
             0 => 9000,
             1 => 0,
             _ => oracle.rng.usize(..40),
         };
-        self.has_published = true;
+        self.published_at = Some(oracle.now);
         let ticket = self.channel(number).ticket;
         let (message, flags) = (oracle.new_message(ticket, size), oracle.rng.bool().into());
+        oracle.messages[message].route = (!exchange.is_empty()).then(|| (exchange.to_vec(), routing_key.to_vec()));
         trace!("    message {message}, of {size} bytes:");
         self.send(number, Method::BasicPublish { ticket, exchange, routing_key, flags });
         let (id, frame_max) = (message.to_be_bytes(), self.frame_max);
@@ -212,7 +257,9 @@ impl App {
         let frames = content(number, properties, oracle.body(message), frame_max);
         let channel = self.channel(number);
         channel.unsent = frames;
-        channel.slipped |= oracle.scenario.cramped && size > SMALL_MESSAGE_LIMIT;
+        if size as u64 > oracle.limits.message_size.min(oracle.limits.buffer_total as u64) {
+            oracle.record(ticket, Cause::OwnError);
+        }
         channel.published.push(message);
         match channel.mode {
             Mode::Plain => {}
@@ -222,6 +269,8 @@ impl App {
             }
             Mode::Transaction => channel.uncommitted.push(message),
         }
+        let unfinished = self.channels.values().flat_map(|channel| &channel.unsent).map(Vec::len).sum::<usize>();
+        self.most_unfinished = self.most_unfinished.max(unfinished as u64);
         if !one_in(&mut oracle.rng, 6) {
             self.flush(number);
         }
@@ -235,6 +284,7 @@ impl App {
             Mode::Confirm => {}
             Mode::Plain => {
                 channel.mode = Mode::Transaction;
+                self.move_consumers(number, oracle);
                 self.ask(number, Method::TxSelect {}, Detail::Nothing);
             }
             Mode::Transaction if one_in(&mut oracle.rng, 3) => {
@@ -257,7 +307,7 @@ impl App {
             true => (Vec::new(), TableBuilder::default().with("label", Value::Text(&label))),
             false => (label.clone(), TableBuilder::default()),
         };
-        let queue = Queue { name: name.clone(), label, flags, used_by: ticket, bound: false };
+        let queue = Queue { name: name.clone(), label, flags, used_by: ticket, since: oracle.now };
         let request = Method::QueueDeclare { ticket, queue: &name, flags, arguments: arguments.table() };
         self.ask(number, request, Detail::Declared(queue));
         self.channel(number).last_queue = Some(name);
@@ -265,30 +315,16 @@ impl App {
 
     fn inspect(&mut self, number: u16, oracle: &mut Oracle) {
         let (name, ticket, arguments) = (self.use_queue(number, oracle), self.channel(number).ticket, Table::default());
-        let (queue, named, exchange) = (&self.spelling(number, &name), Detail::Named(name.clone()), b"events");
-        match oracle.rng.u8(..6) {
-            0 | 1 => {
-                self.ask(number, Method::QueueDeclare { ticket, queue: &name, flags: flag::PASSIVE, arguments }, named);
-                self.channel(number).last_queue = Some(name);
-            }
-            2 => {
-                let flags = pick(&mut oracle.rng, &[0, flag::DURABLE, 16]);
-                let request = Method::ExchangeDeclare { ticket, exchange, kind: b"direct", flags, arguments };
-                self.ask(number, request, Detail::Nothing);
-            }
-            3 => self.ask(number, Method::QueuePurge { ticket, queue, flags: 0 }, Detail::Nothing),
-            _ => {
-                let flags = one_in(&mut oracle.rng, 4).into();
-                self.ask(
-                    number,
-                    Method::QueueBind { ticket, queue, exchange, routing_key: b"k", flags, arguments },
-                    named,
-                );
-            }
+        if one_in(&mut oracle.rng, 3) {
+            let queue = &self.name_or_empty(number, &name);
+            return self.ask(number, Method::QueuePurge { ticket, queue, flags: 0 }, Detail::Nothing);
         }
+        let request = Method::QueueDeclare { ticket, queue: &name, flags: flag::PASSIVE, arguments };
+        self.ask(number, request, Detail::Named(name.clone()));
+        self.channel(number).last_queue = Some(name);
     }
 
-    fn delete(&mut self, number: u16) {
+    fn delete(&mut self, number: u16, oracle: &mut Oracle) {
         let ticket = self.channel(number).ticket;
         let Some(queue) = self.queues.extract_if(.., |queue| queue.used_by == ticket).next() else { return };
         let channel = self.channel(number);
@@ -297,20 +333,32 @@ impl App {
             _ => None,
         });
         starting.chain(&mut channel.consumers).for_each(|consumer| consumer.ending |= consumer.queue == queue.name);
-        self.ask(number, Method::QueueDelete { ticket, queue: &queue.name, flags: 0 }, Detail::Nothing);
+        self.change(
+            number,
+            Method::QueueDelete { ticket, queue: &queue.name, flags: 0 },
+            Item::Queue(queue.label),
+            Effect::Removes,
+            oracle,
+        );
     }
 
     fn consume(&mut self, number: u16, oracle: &mut Oracle) {
         let (name, ticket) = (self.use_queue(number, oracle), self.channel(number).ticket);
-        self.queues.retain(|queue| queue.name != name || queue.flags & flag::QUEUE_AUTO_DELETE == 0);
+        let own_queue =
+            self.queues.extract_if(.., |it| it.name == name && it.flags & flag::QUEUE_AUTO_DELETE != 0).next();
         let tag = if one_in(&mut oracle.rng, 4) { Vec::new() } else { self.new_name("c") };
         let no_wait = !tag.is_empty() && one_in(&mut oracle.rng, 5);
         let flags = if one_in(&mut oracle.rng, 4) { flag::CONSUME_NO_ACK } else { 0 } | if no_wait { 8 } else { 0 };
         if !tag.is_empty() {
-            oracle.consumers.insert(tag.clone(), (ticket, self.channel(number).prefetch));
+            let prefetch = self.channel(number).prefetch;
+            oracle.consumers.insert(tag.clone(), Subscription { channel: ticket, prefetch, since: oracle.now });
         }
-        let queue = &self.spelling(number, &name);
-        let consumer = Consumer { tag: tag.clone(), queue: name, ..Consumer::default() };
+        let is_bounded = self.channel(number).prefetch > 0 && !self.channel(number).had_global_prefetch;
+        if flags & flag::CONSUME_NO_ACK != 0 || !is_bounded || !WORK_QUEUES.contains(&&name[..]) {
+            self.move_consumers(number, oracle);
+        }
+        let queue = &self.name_or_empty(number, &name);
+        let consumer = Consumer { tag: tag.clone(), queue: name, own_queue, since: oracle.now, ..Consumer::default() };
         self.channel(number).consumers.extend(no_wait.then(|| consumer.clone()));
         let request = Method::BasicConsume { ticket, queue, tag: &tag, flags, arguments: Table::default() };
         self.ask(number, request, Detail::Consumer(consumer));

@@ -1,13 +1,14 @@
-//! What a client gets wrong: slips that cost it a channel, and mistakes that cost it the connection.
+//! What a client gets wrong: errors that close a channel, and mistakes that close the connection.
 
 use super::{App, Channel, Detail, Mode};
 use crate::frame::{Kind, Method, Properties, Table, TableBuilder, Value, code, flag};
 use crate::sim::broker::{BAD_SECRET, WORK_QUEUES};
+use crate::sim::incidents::{Cause, Scope};
 use crate::sim::oracle::Oracle;
 use crate::sim::wire::{content, frame};
 
 /// Used for nothing else, so that no channel error gets ahead of the mistake.
-const SPARE: u16 = 9;
+pub const SPARE: u16 = 9;
 
 impl App {
     pub(super) fn close_twice(&mut self, number: u16, oracle: &mut Oracle) {
@@ -20,16 +21,16 @@ impl App {
         self.close(closed.unwrap_or(number));
         if !oracle.scenario.dedups {
             (self.mistake, self.actions_left) = (Some(code::CHANNEL_ERROR), 0);
+            oracle.incidents.record(self.index, Scope::Connection, Cause::OwnError);
         }
     }
 
-    pub(super) fn slip(&mut self, number: u16, oracle: &mut Oracle) {
-        self.slipped = true;
+    pub(super) fn make_channel_error(&mut self, number: u16, oracle: &mut Oracle) {
         let channel = self.channel(number);
-        channel.slipped = true;
+        oracle.record(channel.ticket, Cause::OwnError);
         let (ticket, mode, arguments) = (channel.ticket, channel.mode, Table::default());
         let look_for = |queue| Method::QueueDeclare { ticket, queue, flags: flag::PASSIVE, arguments };
-        let neighbours = format!("own{}.{}", (self.index + 1) % 5, oracle.rng.u8(..3));
+        let neighbours = format!("own{}.{}", (self.index + 1) % oracle.scenario.apps.max(2), oracle.rng.u8(..3));
         match oracle.rng.u8(..5) {
             0 => self.ask(number, look_for(b"missing"), Detail::Forbidden),
             1 => self.ask(number, look_for(neighbours.as_bytes()), Detail::Forbidden),
@@ -41,7 +42,7 @@ impl App {
     }
 
     pub(super) fn make_mistake(&mut self, oracle: &mut Oracle) {
-        self.calm_down();
+        self.stop_acting();
         self.open(SPARE, oracle);
         let (ticket, queue, arguments) = (self.channel(SPARE).ticket, WORK_QUEUES[0], Table::default());
         let on = |channel, method: Method| frame(Kind::Method, channel, &method.to_vec());
@@ -78,7 +79,12 @@ impl App {
             18 => {
                 let tag = format!("twice{}", self.index).into_bytes();
                 let consume = Method::BasicConsume { ticket, queue, tag: &tag, flags: 8, arguments };
-                self.channel(SPARE).consumers.push(super::Consumer { tag: tag.clone(), ..Default::default() });
+                self.channel(SPARE).consumers.push(super::Consumer {
+                    tag: tag.clone(),
+                    queue: queue.to_vec(),
+                    since: oracle.now,
+                    ..Default::default()
+                });
                 (code::NOT_ALLOWED, on(SPARE, consume).repeat(2))
             }
             _ => {
@@ -87,8 +93,9 @@ impl App {
                 (code::INTERNAL_ERROR, Vec::new())
             }
         };
-        trace!("    {:?} earns a {code} with {}", self.wire.endpoint, bytes.escape_ascii());
+        trace!("    {} earns a {code} with {}", self.wire, bytes.escape_ascii());
         self.wire.put(&bytes);
         self.mistake = Some(code);
+        oracle.incidents.record(self.index, Scope::Connection, Cause::OwnError);
     }
 }

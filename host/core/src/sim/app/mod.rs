@@ -1,6 +1,8 @@
 //! A random client. It keeps the books that a strict library would, and checks all that it is sent.
 
 mod act;
+mod audit;
+mod exchanges;
 mod excuses;
 mod mistakes;
 mod react;
@@ -11,13 +13,13 @@ use std::time::Duration;
 use bytes::BytesMut;
 
 use super::broker::Broker;
-use super::faults::Fault;
-use super::oracle::{Oracle, Outcome, Ticket};
+use super::oracle::{Oracle, Ticket};
 use super::scenario::{one_in, pick};
-use super::wire::{Wire, text};
+use super::topology::Item;
+use super::wire::Wire;
 use crate::Time;
 use crate::frame::{Method, MethodId, PROTOCOL_HEADER, code};
-use act::Verb;
+use act::Operation;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
@@ -44,7 +46,7 @@ struct Queue {
     flags: u8,
     /// The one channel that has used it, or 0 after several have.
     used_by: Ticket,
-    bound: bool,
+    since: Time,
 }
 
 /// What an answer must say, or what it settles.
@@ -58,6 +60,8 @@ enum Detail {
         no_ack: bool,
     },
     Committed(Vec<usize>),
+    /// Of topology, and when it was asked for.
+    Change(Item, Time),
     /// Only a channel error may answer it.
     Forbidden,
 }
@@ -68,8 +72,11 @@ struct Consumer {
     /// It has been sent a cancel, or its queue a delete.
     ending: bool,
     queue: Vec<u8>,
+    /// The client's auto-delete queue, which ends with it.
+    own_queue: Option<Queue>,
     last_delivery: Option<usize>,
     received: i64,
+    since: Time,
 }
 
 #[derive(Default)]
@@ -80,6 +87,7 @@ struct Channel {
     unsent: Vec<Vec<u8>>,
     mode: Mode,
     prefetch: u16,
+    had_global_prefetch: bool,
     last_queue: Option<Vec<u8>>,
     /// The messages that a close-ok vouches for.
     published: Vec<usize>,
@@ -95,8 +103,6 @@ struct Channel {
     closes: u8,
     /// The proxy has closed it too.
     crossed: bool,
-    /// It has earned a channel error.
-    slipped: bool,
     recovered: bool,
     /// It has consumed from a stream, and so only acks.
     streams: bool,
@@ -109,7 +115,7 @@ pub struct App {
     pub wire: Wire,
     input: BytesMut,
     state: State,
-    verbs: Vec<Verb>,
+    operations: Vec<Operation>,
     actions_left: u32,
     next_action: Time,
     /// It does not wait for answers.
@@ -119,30 +125,40 @@ pub struct App {
     frame_max: u32,
     heartbeat: u16,
     next_beat: Time,
-    deaf_until: Time,
+    reads_from: Time,
     channels: BTreeMap<u16, Channel>,
     queues: Vec<Queue>,
     names_used: u32,
     blocked: bool,
     secrets_awaited: u32,
+    pub has_own_secret: bool,
     /// The connection error that it has earned.
     mistake: Option<u16>,
-    slipped: bool,
-    has_published: bool,
+    connected_at: Time,
+    published_at: Option<Time>,
+    /// When a recovery last gave up one of its consumers.
+    consumer_lost_at: Option<Time>,
+    /// When it sent connection.close, and when the proxy did.
+    left_at: Time,
+    closed_at: Option<Time>,
+    most_channels: usize,
+    /// The most bytes of messages that it has had under way at once.
+    most_unfinished: u64,
     /// Each message outside a transaction, and how much the core must read to have all of it.
-    legacy: Vec<(usize, usize)>,
+    sent_whole: Vec<(usize, usize)>,
 }
 
 impl App {
     pub fn new(index: usize, mut wire: Wire, oracle: &mut Oracle) -> Self {
         let rng = &mut oracle.rng;
+        trace!("  {wire} is client {index}");
         wire.put(PROTOCOL_HEADER);
         Self {
             index,
             wire,
             input: BytesMut::new(),
             state: State::Expecting(MethodId::CONNECTION_START),
-            verbs: Verb::repertoire(rng),
+            operations: Operation::mix(rng, oracle.scenario.topology_heavy),
             actions_left: pick(rng, &[6, 20, 40]),
             next_action: Time::ZERO,
             pipelines: rng.bool(),
@@ -151,21 +167,44 @@ impl App {
             frame_max: pick(rng, &[4096, 131_072]),
             heartbeat: pick(rng, &[0, 0, 4, 60]),
             next_beat: Time::MAX,
-            deaf_until: Time::ZERO,
+            reads_from: Time::ZERO,
             channels: BTreeMap::new(),
             queues: Vec::new(),
             names_used: 0,
             blocked: false,
             secrets_awaited: 0,
+            has_own_secret: false,
             mistake: None,
-            slipped: false,
-            has_published: false,
-            legacy: Vec::new(),
+            connected_at: oracle.now,
+            published_at: None,
+            consumer_lost_at: None,
+            left_at: Time::MAX,
+            closed_at: None,
+            most_channels: 0,
+            most_unfinished: 0,
+            sent_whole: Vec::new(),
         }
     }
 
     pub fn is_gone(&self) -> bool {
         self.state == State::Gone
+    }
+
+    pub fn is_logging_in(&self) -> bool {
+        self.state == State::Expecting(MethodId::CONNECTION_TUNE)
+    }
+
+    pub fn channel_numbers(&self) -> impl Iterator<Item = u16> {
+        self.channels.keys().copied()
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.state == State::Open
+    }
+
+    /// Those that the core has read whole.
+    pub fn publishes_read(&self) -> impl Iterator<Item = usize> {
+        self.sent_whole.iter().filter(|&&(_, end)| end <= self.wire.read_by_core).map(|&(message, _)| message)
     }
 
     pub fn has_plans(&self) -> bool {
@@ -176,7 +215,7 @@ impl App {
         !self.is_gone() && self.channels.values().flat_map(|channel| &channel.consumers).any(|it| it.tag == tag)
     }
 
-    pub fn calm_down(&mut self) {
+    pub fn stop_acting(&mut self) {
         self.actions_left = 0;
         if self.is_gone() {
             return;
@@ -186,7 +225,7 @@ impl App {
 
     pub fn wake_times(&self) -> [Time; 4] {
         let next_action = if self.has_plans() { self.next_action } else { Time::MAX };
-        [self.wire.delayed_until, next_action, self.next_beat, self.deaf_until]
+        [self.wire.delayed_until, next_action, self.next_beat, self.reads_from]
     }
 
     fn may_act(&self, now: Time) -> bool {
@@ -195,7 +234,7 @@ impl App {
     }
 
     pub fn has_work(&self, now: Time) -> bool {
-        let has_input = now >= self.deaf_until && (self.wire.core_closed || !self.wire.from_core.is_empty());
+        let has_input = now >= self.reads_from && (self.wire.core_closed || !self.wire.from_core.is_empty());
         !self.is_gone() && (has_input || now >= self.next_beat || self.may_act(now))
     }
 
@@ -204,11 +243,12 @@ impl App {
             self.next_beat = oracle.now + Duration::from_secs(self.heartbeat.into());
             self.wire.beat();
         }
-        if oracle.now >= self.deaf_until && !one_in(&mut oracle.rng, 4) {
+        if oracle.now >= self.reads_from && !one_in(&mut oracle.rng, 4) {
             while !self.is_gone()
                 && let Some(unit) = self.wire.next_unit(&mut self.input, self.frame_max)
             {
-                self.react(&unit, broker, oracle);
+                let sent_at = self.wire.sent_at(oracle.now);
+                self.react(&unit, sent_at, broker, oracle);
             }
             if self.wire.core_closed && !self.is_gone() {
                 assert!(self.excuses_hang_up(oracle), "client {} was dropped without a word", self.index);
@@ -231,7 +271,7 @@ impl App {
         channel.unsent.drain(..).for_each(|frame| self.wire.put(&frame));
         let counts = channel.mode != Mode::Transaction && !self.wire.peer_closed && !self.wire.core_closed;
         if let Some(&message) = channel.published.last().filter(|_| counts) {
-            self.legacy.push((message, self.wire.read_by_core + self.wire.to_core.len()));
+            self.sent_whole.push((message, self.wire.read_by_core + self.wire.to_core.len()));
         }
     }
 
@@ -241,7 +281,7 @@ impl App {
     }
 
     fn hang_up(&mut self) {
-        trace!("    {:?} hangs up", self.wire.endpoint);
+        trace!("    {} hangs up", self.wire);
         (self.state, self.wire.peer_closed, self.next_beat) = (State::Gone, true, Time::MAX);
     }
 
@@ -255,80 +295,11 @@ impl App {
 
     pub fn leave(&mut self, oracle: &mut Oracle) {
         if self.state == State::Open && !one_in(&mut oracle.rng, 4) {
-            self.calm_down();
+            self.stop_acting();
             self.send(0, Method::ConnectionClose { code: code::SUCCESS, text: b"bye", class: 0, method: 0 });
-            (self.state, self.next_beat) = (State::Leaving, Time::MAX);
+            (self.state, self.next_beat, self.left_at) = (State::Leaving, Time::MAX, oracle.now);
         } else if !self.is_gone() {
             self.crash(oracle);
-        }
-    }
-
-    /// Says what it is still waiting for.
-    pub fn audit(&self, broker: &Broker, oracle: &Oracle) -> Result<(), String> {
-        let lacks = |what: String| Err(format!("client {} {what}", self.index));
-        match self.state {
-            State::Gone => return Ok(()),
-            State::Open if self.blocked => return lacks("is still blocked".into()),
-            State::Open if self.secrets_awaited > 0 => return lacks("awaits update-secret-ok".into()),
-            State::Open if self.mistake.is_some() && oracle.is_peaceful() => return lacks("goes unpunished".into()),
-            State::Open => {}
-            state => return lacks(format!("is still {state:?}")),
-        }
-        for (number, channel) in &self.channels {
-            if let Some((answer, _)) = channel.awaited.front() {
-                return lacks(format!("awaits {answer} on channel {number}"));
-            } else if channel.closes > 0 || !channel.unconfirmed.is_empty() {
-                return lacks(format!("awaits a close-ok or confirms {:?} on channel {number}", channel.unconfirmed));
-            }
-            for consumer in channel.consumers.iter().filter(|consumer| !consumer.ending) {
-                let count = broker.consumer_tags().filter(|&tag| tag == consumer.tag).count();
-                // A client without the capability is told nothing of a deleted queue, as by the broker.
-                if count != 1 && (self.has_capabilities || !oracle.had(&[Fault::QueueDeleted, Fault::Outage])) {
-                    return lacks(format!("has consumer {}, which the broker has {count} times", text(&consumer.tag)));
-                }
-            }
-            let is_missing = |delivery: &&super::oracle::Delivery| {
-                delivery.to == channel.ticket && !delivery.received && delivery.outcome.is_none()
-            };
-            if let Some(delivery) = oracle.deliveries.iter().find(is_missing) {
-                return lacks(format!("has not been given message {}, which the broker delivered", delivery.message));
-            }
-        }
-        for queue in self.queues.iter().filter(|queue| !self.may_have_lost(queue, oracle)) {
-            if !broker.queues.labelled(&queue.label).any(|found| found.bound || !queue.bound) {
-                return lacks(format!("lacks its queue {} or that queue's binding", text(&queue.label)));
-            }
-        }
-        Ok(())
-    }
-
-    /// However it left, the whole messages that the proxy read from it have reached the broker.
-    pub fn check_legacy(&self, oracle: &Oracle) {
-        if oracle.is_peaceful() && self.mistake.is_none() && !self.slipped && !self.may_lose_channels(oracle) {
-            for &(message, _) in self.legacy.iter().filter(|&&(_, end)| end <= self.wire.read_by_core) {
-                let sent = &oracle.messages[message];
-                assert!(sent.in_broker || sent.refused, "message {message} of client {} vanished", self.index);
-            }
-        }
-    }
-
-    /// At a close-ok.
-    fn check_closed(&self, channel: &Channel, oracle: &mut Oracle) {
-        if !self.excuses_lost_publishes(oracle) && channel.mode != Mode::Transaction {
-            for &message in &channel.published {
-                let sent = &oracle.messages[message];
-                assert!(sent.in_broker || sent.refused, "close-ok came while the broker lacks message {message}");
-                oracle.saw("close vouched for a publish");
-            }
-        }
-        if oracle.may_have_requeued() || self.slipped || self.mistake.is_some() {
-            return;
-        }
-        for (serial, delivery) in oracle.deliveries.iter().enumerate().filter(|(_, it)| it.to == channel.ticket) {
-            let wanted = delivery.asked.last().copied().unwrap_or(Outcome::Requeued);
-            let is_exact = !delivery.no_ack && !channel.recovered && channel.mode != Mode::Transaction;
-            let fits = delivery.outcome.is_some_and(|outcome| outcome == wanted || !is_exact);
-            assert!(fits, "close-ok came while delivery {serial} is {:?} and not {wanted:?}", delivery.outcome);
         }
     }
 }

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use super::{App, Detail, State};
-use crate::frame::{Method, MethodId, TableBuilder, Value, flag};
+use super::{App, Detail, Queue, State};
+use crate::Time;
+use crate::frame::{Method, MethodId, TableBuilder, Value, code, flag};
 use crate::sim::broker::{Broker, PASSWORD, STREAM_OFFSET};
 use crate::sim::oracle::{Oracle, user_of};
 use crate::sim::scenario::one_in;
+use crate::sim::topology::{Effect, Item};
 use crate::sim::wire::{Unit, show, text};
 
 impl App {
@@ -14,12 +16,16 @@ impl App {
         panic!("{why}: {} for client {} on channel {}", show(&unit.method()), self.index, unit.channel)
     }
 
-    pub(super) fn react(&mut self, unit: &Unit, broker: &Broker, oracle: &mut Oracle) {
+    pub(super) fn react(&mut self, unit: &Unit, sent_at: Time, broker: &Broker, oracle: &mut Oracle) {
         match (self.state, unit.method()) {
-            (State::Open | State::Leaving, _) if unit.channel != 0 => self.channel_unit(unit, oracle),
+            (State::Open | State::Leaving, _) if unit.channel != 0 => self.channel_unit(unit, sent_at, oracle),
             (_, Method::ConnectionClose { code, text: reason, .. }) => {
-                if !self.excuses_dismissal(code, &text(reason), oracle) {
+                if !self.excuses_connection_close(code, &text(reason), sent_at, oracle) {
                     self.unexpected(unit, "closed without cause");
+                }
+                self.closed_at = Some(sent_at);
+                if code == code::RESOURCE_ERROR {
+                    oracle.saw("closed at a limit");
                 }
                 if self.mistake == Some(code) {
                     oracle.saw("mistake refused");
@@ -32,10 +38,11 @@ impl App {
             (State::Expecting(wanted), method) if wanted == method.id() => self.handshake(method, oracle),
             (State::Leaving, Method::ConnectionCloseOk {}) => {
                 let channels = self.channels.values().filter(|channel| !channel.crossed);
-                channels.for_each(|channel| self.check_closed(channel, oracle));
+                channels.for_each(|channel| self.check_closed(channel, sent_at, oracle));
                 let mut exclusive = self.queues.iter().filter(|queue| queue.flags & flag::QUEUE_EXCLUSIVE != 0);
-                let remains = exclusive.any(|queue| broker.queues.labelled(&queue.label).next().is_some());
-                assert!(!remains || !self.owes_nothing_after_close(oracle), "an exclusive queue outlives its owner");
+                let remains = |queue: &Queue| broker.queues.labelled(&queue.label).next().is_some();
+                let outlives = exclusive.any(|queue| remains(queue) && !self.excuses_exclusive_queue(queue, oracle));
+                assert!(!outlives, "an exclusive queue outlives its owner");
                 self.hang_up();
             }
             (State::Open | State::Leaving, Method::ConnectionBlocked { .. })
@@ -84,14 +91,15 @@ impl App {
         }
     }
 
-    fn channel_unit(&mut self, unit: &Unit, oracle: &mut Oracle) {
+    fn channel_unit(&mut self, unit: &Unit, sent_at: Time, oracle: &mut Oracle) {
         let number = unit.channel;
         let Some(channel) = self.channels.get(&number) else { self.unexpected(unit, "on a closed channel") };
         match unit.method() {
-            Method::ChannelCloseOk {} if channel.closes > 0 => self.closed(unit, oracle),
+            Method::ChannelCloseOk {} if channel.closes > 0 => self.closed(unit, sent_at, oracle),
             _ if channel.crossed => self.unexpected(unit, "after a close"),
             Method::ChannelClose { code, text: reason, class, method } => {
-                if !self.excuses_channel_close(channel, code, &text(reason), MethodId(class, method), oracle) {
+                if !self.excuses_channel_close(channel, (code, &text(reason), MethodId(class, method)), sent_at, oracle)
+                {
                     self.unexpected(unit, "closed without cause");
                 }
                 if self.state == State::Open {
@@ -104,7 +112,7 @@ impl App {
                 }
             }
             Method::BasicAck { delivery_tag, flags } | Method::BasicNack { delivery_tag, flags } => {
-                self.confirmed(unit, delivery_tag, flags & flag::MULTIPLE != 0, oracle);
+                self.confirmed(unit, delivery_tag, flags & flag::MULTIPLE != 0, sent_at, oracle);
             }
             Method::BasicReturn { .. } if channel.published.contains(&oracle.identify(unit)) => {
                 oracle.saw("publish returned");
@@ -131,13 +139,14 @@ impl App {
                 let Some(consumer) = channel.consumers.iter().find(|consumer| consumer.tag == tag) else {
                     self.unexpected(unit, "for no consumer")
                 };
-                if !self.excuses_cancel(consumer, oracle) {
+                if !self.excuses_cancel(consumer, sent_at, oracle) {
                     self.unexpected(unit, "cancelled without cause");
                 }
                 oracle.saw("consumer cancelled");
+                self.note_lost_consumer(sent_at, oracle);
                 self.channel(number).consumers.retain(|consumer| consumer.tag != tag);
             }
-            _ => self.answered(unit, oracle),
+            _ => self.answered(unit, sent_at, oracle),
         }
     }
 
@@ -145,20 +154,19 @@ impl App {
     fn check_prompt(&mut self, unit: &Unit, oracle: &Oracle) {
         let channel = self.channel(unit.channel);
         let (since, is_repeat) = (std::mem::replace(&mut channel.progress_at, oracle.now), channel.crossed);
-        let waited = oracle.now.saturating_sub(since.max(self.deaf_until));
-        if !is_repeat && self.longest_wait(oracle).is_some_and(|longest| waited > longest) {
-            self.unexpected(unit, &format!("late by {}s", waited.as_secs()));
+        if let Some(late) = self.lateness(since.max(self.reads_from), oracle).filter(|_| !is_repeat) {
+            self.unexpected(unit, &format!("late by {}ms", late.as_millis()));
         }
     }
 
-    fn closed(&mut self, unit: &Unit, oracle: &mut Oracle) {
+    fn closed(&mut self, unit: &Unit, sent_at: Time, oracle: &mut Oracle) {
         self.check_prompt(unit, oracle);
         let channel = &self.channels[&unit.channel];
         if !channel.crossed {
             if self.state == State::Open && !channel.awaited.is_empty() {
                 self.unexpected(unit, "in place of an answer");
             }
-            self.check_closed(channel, oracle);
+            self.check_closed(channel, sent_at, oracle);
         }
         let channel = self.channel(unit.channel);
         (channel.closes, channel.crossed) = (channel.closes - 1, true);
@@ -168,18 +176,22 @@ impl App {
         }
     }
 
-    fn confirmed(&mut self, unit: &Unit, tag: u64, multiple: bool, oracle: &mut Oracle) {
+    fn confirmed(&mut self, unit: &Unit, tag: u64, multiple: bool, sent_at: Time, oracle: &mut Oracle) {
         if !self.channel(unit.channel).unconfirmed.contains_key(&tag) {
             self.unexpected(unit, "for no open publish");
         }
         let first = if multiple { 0 } else { tag };
-        for (_, message) in self.channel(unit.channel).unconfirmed.extract_if(first..=tag, |_, _| true) {
+        let settled: Vec<_> = self.channel(unit.channel).unconfirmed.extract_if(first..=tag, |_, _| true).collect();
+        for (_, message) in settled {
             if unit.id() == MethodId::BASIC_ACK {
-                assert!(oracle.messages[message].in_broker, "message {message} was acked, and the broker lacks it");
+                assert!(oracle.messages[message].is_stored(), "message {message} was acked, and the broker lacks it");
                 oracle.saw("publish acked");
             } else {
                 let by_broker = std::mem::replace(&mut oracle.messages[message].refused, true);
-                assert!(by_broker || !oracle.is_peaceful(), "message {message} was nacked without cause");
+                assert!(
+                    by_broker || self.excuses_nack(message, sent_at, oracle),
+                    "message {message} was nacked without cause"
+                );
                 oracle.saw("publish nacked");
             }
         }
@@ -198,10 +210,10 @@ impl App {
         serial
     }
 
-    fn answered(&mut self, unit: &Unit, oracle: &mut Oracle) {
+    fn answered(&mut self, unit: &Unit, sent_at: Time, oracle: &mut Oracle) {
         self.check_prompt(unit, oracle);
         let id = if unit.id() == MethodId::BASIC_GET_EMPTY { MethodId::BASIC_GET_OK } else { unit.id() };
-        let leaving = self.state == State::Leaving;
+        let (index, leaving) = (self.index, self.state == State::Leaving);
         let channel = self.channel(unit.channel);
         // The proxy takes no more messages for a client that has said goodbye.
         let is_dropped = |awaited: MethodId| matches!(awaited, MethodId::BASIC_CONSUME_OK | MethodId::BASIC_GET_OK);
@@ -222,25 +234,36 @@ impl App {
             (Method::QueueDeclareOk { queue: name, .. }, Detail::Declared(mut queue)) => {
                 assert!(queue.name.is_empty() || queue.name == name, "declare-ok names another queue");
                 queue.name = name.to_vec();
+                oracle.topology.record(
+                    &Item::Queue(queue.label.clone()),
+                    Some(index),
+                    Effect::Creates,
+                    queue.since..=sent_at,
+                );
                 self.queues.push(queue);
             }
             (
                 Method::QueueDeclareOk { queue: name, .. } | Method::BasicCancelOk { tag: name },
                 Detail::Named(asked),
             ) if name != asked => self.unexpected(unit, "under a name that the client does not know"),
-            (Method::QueueBindOk {}, Detail::Named(name)) => {
-                self.queues.iter_mut().for_each(|queue| queue.bound |= queue.name == name);
-            }
+            (_, Detail::Change(item, asked)) => oracle.topology.answer(&item, index, asked, sent_at),
             (Method::BasicConsumeOk { tag }, Detail::Consumer(mut consumer)) => {
                 assert!(consumer.tag.is_empty() || consumer.tag == tag, "consume-ok names another consumer");
                 consumer.tag = tag.to_vec();
                 channel.consumers.push(consumer);
             }
             (Method::BasicCancelOk { tag }, _) => {
-                channel.consumers.retain(|consumer| consumer.tag != tag);
-                let lost = oracle.deliveries.iter().any(|it| it.consumer == tag && it.no_ack && !it.received);
+                for queue in channel.consumers.extract_if(.., |it| it.tag == tag).filter_map(|it| it.own_queue) {
+                    oracle.topology.record(&Item::Queue(queue.label), Some(index), Effect::Removes, sent_at..=sent_at);
+                }
+                let is_listening = !leaving && channel.closes == 0;
+                let mut lost = oracle
+                    .deliveries
+                    .iter()
+                    .enumerate()
+                    .filter(|(_, it)| it.consumer == tag && it.no_ack && !it.received);
                 assert!(
-                    !lost || leaving || channel.closes > 0 || !oracle.is_peaceful(),
+                    !is_listening || lost.all(|(serial, _)| self.excuses_lost_delivery(serial, oracle)),
                     "a no-ack delivery was lost before cancel-ok"
                 );
             }
@@ -251,7 +274,7 @@ impl App {
             (Method::BasicRecoverOk {}, _) => channel.unacked.clear(),
             (Method::TxCommitOk {}, Detail::Committed(messages)) => {
                 assert!(
-                    messages.iter().all(|&it| oracle.messages[it].in_broker),
+                    messages.iter().all(|&it| oracle.messages[it].is_stored()),
                     "commit-ok for part of a transaction"
                 );
                 oracle.saw("transaction committed");

@@ -3,11 +3,14 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use super::bindings::no_exchange;
+use super::exchanges::Exchanges;
 use super::queues::Queues;
 use super::{STREAM, STREAM_OFFSET, illegal};
 use crate::Time;
 use crate::frame::{Method, MethodId, Properties, TableBuilder, Value, code, flag};
 use crate::sim::faults::Fault;
+use crate::sim::incidents::Cause;
 use crate::sim::oracle::{Delivery, Oracle, Outcome, Ticket};
 use crate::sim::scenario::one_in;
 use crate::sim::wire::{Unit, Wire, content};
@@ -21,8 +24,10 @@ pub struct Context<'a> {
     pub number: u16,
     pub wire: &'a mut Wire,
     pub frame_max: u32,
+    pub drained: bool,
     pub reserved_for: &'a mut Option<usize>,
     pub queues: &'a mut Queues,
+    pub exchanges: &'a mut Exchanges,
     pub oracle: &'a mut Oracle,
 }
 
@@ -181,7 +186,16 @@ impl Channel {
         };
         let (serial, to, consumer) = (context.oracle.deliveries.len(), self.owner.unwrap(), tag.to_vec());
         let outcome = no_ack.then_some(Outcome::Acked);
-        let delivery = Delivery { message, to, consumer, no_ack, received: false, asked: Vec::new(), outcome };
+        let delivery = Delivery {
+            at: context.oracle.now.min(context.wire.closed_at),
+            message,
+            to,
+            consumer,
+            no_ack,
+            received: false,
+            asked: Vec::new(),
+            outcome,
+        };
         context.oracle.deliveries.push(delivery);
         self.last_tag += 1;
         self.unacked.extend((!no_ack).then_some((self.last_tag, (serial, queue))));
@@ -201,7 +215,7 @@ impl Channel {
                 if self.failed {
                     context.oracle.saw("closes crossed at the broker");
                 } else {
-                    self.check_buffers(context.oracle);
+                    self.check_buffers(context.drained, context.oracle);
                 }
                 self.release(context.queues, context.oracle);
                 self.finished = !self.failed;
@@ -231,8 +245,8 @@ impl Channel {
             illegal(&unit, "with immediate");
         } else if routing_key.starts_with(b"amq.rabbitmq.reply-to.") {
             return Err(Refusal::new(code::INTERNAL_ERROR, MethodId::default(), "a made-up reply address"));
-        } else if exchange == b"missing" {
-            return Err(Refusal::new(code::NOT_FOUND, unit.id(), "no exchange 'missing'"));
+        } else if !exchange.is_empty() && !context.exchanges.has(exchange) {
+            return Err(no_exchange(exchange, unit.id()));
         }
         if let Some(transaction) = &mut self.transaction {
             transaction.publishes.push(unit);
@@ -308,7 +322,7 @@ impl Channel {
         }
     }
 
-    pub fn check_buffers(&self, oracle: &Oracle) {
+    pub fn check_buffers(&self, drained: bool, oracle: &Oracle) {
         let recent = |times: &[Time]| times.iter().filter(|&&at| oracle.now < at + BUFFERED_FOR).count();
         if self.failed || self.transaction.is_some() {
             return;
@@ -317,8 +331,11 @@ impl Channel {
         assert!(confirmed || recent(&self.publish_times) < 2, "a close drops a burst of publishes");
         // A dropped ack only means a redelivery, as in any drain. And a delay on the way can bring
         // together what the proxy sent apart.
-        let settled = recent(&self.settlement_times) <= UNBUFFERED_SETTLEMENTS
-            || oracle.had(&[Fault::Drain, Fault::Delay, Fault::Alarm]);
+        let lately = oracle.now.saturating_sub(BUFFERED_FOR)..=oracle.now;
+        let was_delayed =
+            |owner| oracle.incidents.find(oracle.app_of(owner), &[Cause::SlowWire, Cause::Alarm], lately, |_| true);
+        let settled =
+            recent(&self.settlement_times) <= UNBUFFERED_SETTLEMENTS || drained || self.owner.is_some_and(was_delayed);
         assert!(settled, "a close drops a burst of acks");
     }
 
@@ -336,7 +353,8 @@ impl Channel {
     }
 
     pub fn fail(&mut self, refusal: &Refusal, context: &mut Context) {
-        (self.failed, context.oracle.channel_failed) = (true, true);
+        self.failed = true;
+        self.owner.into_iter().for_each(|owner| context.oracle.record(owner, Cause::ChannelFailed));
         self.release(context.queues, context.oracle);
         let Refusal { code, ref text, about: MethodId(class, method) } = *refusal;
         context.send(Method::ChannelClose { code, text: text.as_bytes(), class, method });
@@ -347,12 +365,18 @@ fn route(unit: &Unit, context: &mut Context) {
     let Method::BasicPublish { exchange, routing_key, flags, .. } = unit.method() else { unreachable!() };
     let message = context.oracle.identify(unit);
     context.oracle.store(message, context.wire.core_closed);
-    match context.queues.find(routing_key) {
-        Some(queue) => context.queues.0[queue].messages.push_back(message),
-        None if flags & 1 != 0 => {
-            let returned = Method::BasicReturn { code: 312, text: b"NO_ROUTE", exchange, routing_key };
-            context.send_message(returned, message, None, None);
-        }
-        None => {}
+    let route = (!exchange.is_empty()).then(|| (exchange.to_vec(), routing_key.to_vec()));
+    assert!(route == context.oracle.messages[message].route, "the route of message {message} was changed");
+    let mut queues = match exchange {
+        [] => context.queues.find(routing_key).into_iter().collect(),
+        _ => context.exchanges.route(exchange, routing_key),
+    };
+    queues.retain(|&queue| !context.queues.0[queue].deleted);
+    queues.iter().for_each(|&queue| context.queues.0[queue].messages.push_back(message));
+    if queues.is_empty() && flags & flag::PUBLISH_MANDATORY != 0 {
+        let returned = Method::BasicReturn { code: 312, text: b"NO_ROUTE", exchange, routing_key };
+        context.send_message(returned, message, None, None);
+    } else if !queues.is_empty() && route.is_some() {
+        context.oracle.saw("routed through an exchange");
     }
 }

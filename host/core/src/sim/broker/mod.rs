@@ -1,7 +1,9 @@
 //! A model of RabbitMQ. Where the real one would close a connection over something that the proxy
 //! could have known, this one fails the seed. As in the real one, each channel works at its own pace.
 
+mod bindings;
 mod channel;
+mod exchanges;
 mod queues;
 mod requests;
 
@@ -10,13 +12,16 @@ use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
 
-use super::faults::Fault;
+use super::incidents::Cause;
 use super::oracle::{Oracle, user_of};
 use super::scenario::{millis, one_in, pick};
+use super::topology::Item;
 use super::wire::{Unit, Wire};
 use crate::Time;
 use crate::frame::{Method, MethodId, PROTOCOL_HEADER, Table, code};
 use channel::{Channel, Context, Refusal};
+pub use exchanges::BUILT_IN_EXCHANGE;
+use exchanges::{Binding, Destination, Exchanges};
 use queues::Queues;
 
 pub const WORK_QUEUES: [&[u8]; 2] = [b"work-a", b"work-b"];
@@ -52,7 +57,12 @@ enum State {
 pub struct Connection {
     pub wire: Wire,
     input: BytesMut,
-    node: usize,
+    pub node: usize,
+    pub accepted_at: Time,
+    /// What its end means for the clients on it. Empty while nothing has gone wrong.
+    pub failures: Vec<Cause>,
+    /// Its node has been taken out of rotation.
+    pub drained: bool,
     state: State,
     user: Vec<u8>,
     heartbeat: Duration,
@@ -70,7 +80,8 @@ pub struct Broker {
     pub nodes: Vec<Node>,
     pub connections: Vec<Connection>,
     pub queues: Queues,
-    pub alarm: bool,
+    exchanges: Exchanges,
+    pub alarm_since: Option<Time>,
     frame_max: u32,
     channel_max: u16,
     /// The user's limits, over all connections.
@@ -87,24 +98,40 @@ impl Connection {
         !matches!(self.state, State::Dying(_) | State::Gone)
     }
 
+    pub fn channel_count(&self) -> usize {
+        self.channels.len()
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.drained || !self.failures.is_empty()
+    }
+
+    /// When the broker finds out that it is dead.
+    pub fn noticed_at(&self) -> Option<Time> {
+        if let State::Dying(at) = self.state { Some(at) } else { None }
+    }
+
     pub fn wake_times(&self) -> [Time; 3] {
-        let noticed_at = if let State::Dying(at) = self.state { at } else { Time::MAX };
+        let noticed_at = self.noticed_at().unwrap_or(Time::MAX);
         [noticed_at, self.wire.delayed_until, if self.is_live() { self.next_beat } else { Time::MAX }]
     }
 
     /// Any part of what was on the way is lost.
     pub fn reset(&mut self, oracle: &mut Oracle) {
         self.wire.to_core.truncate(oracle.rng.usize(..=self.wire.to_core.len()));
+        self.failures.push(Cause::LinkLost);
         self.wire.peer_closed = true;
         self.state = State::Dying(oracle.now + millis(&mut oracle.rng, &[0, 2, 100]));
     }
 
     pub fn fall_silent(&mut self, oracle: &mut Oracle) {
         self.wire.to_core.truncate(oracle.rng.usize(..=self.wire.to_core.len()));
+        self.failures.push(Cause::LinkLost);
         self.state = State::Dying(oracle.now + 3 * self.heartbeat);
     }
 
-    pub fn babble(&mut self) {
+    pub fn send_garbage(&mut self) {
+        self.failures.push(Cause::LinkLost);
         self.wire.put(b"HTTP/1.1 400 Bad Request");
     }
 
@@ -121,7 +148,7 @@ impl Connection {
         clients
     }
 
-    fn check_company(&self, oracle: &Oracle) {
+    fn check_sharing(&self, oracle: &Oracle) {
         let clients = self.clients(oracle);
         assert!(clients.iter().all(|&app| user_of(app) == self.user), "a link serves another login's client");
         let consumes = !oracle.scenario.shares_consumers && self.channels.values().any(Channel::consumes);
@@ -133,23 +160,28 @@ impl Broker {
     pub fn new(oracle: &mut Oracle) -> Self {
         let mut queues = Queues::default();
         WORK_QUEUES.iter().chain([&STREAM]).for_each(|name| queues.ensure_durable(name));
+        oracle.channel_max = if oracle.scenario.tight_limits { pick(&mut oracle.rng, &[2, 4, 2047]) } else { 2047 };
         Self {
             nodes: vec![Node::Up; oracle.scenario.nodes],
             connections: Vec::new(),
             queues,
-            alarm: false,
+            exchanges: Exchanges::new(),
+            alarm_since: None,
             frame_max: pick(&mut oracle.rng, &[8192, 131_072]),
-            channel_max: if oracle.scenario.cramped { pick(&mut oracle.rng, &[2, 4, 2047]) } else { 2047 },
-            most_connections: if oracle.scenario.cramped { pick(&mut oracle.rng, &[1, 3, 99, 99]) } else { 99 },
-            most_channels: if oracle.scenario.cramped { pick(&mut oracle.rng, &[3, 99, 99]) } else { 99 },
+            channel_max: oracle.channel_max,
+            most_connections: if oracle.scenario.tight_limits { pick(&mut oracle.rng, &[1, 3, 999, 999]) } else { 999 },
+            most_channels: if oracle.scenario.tight_limits { pick(&mut oracle.rng, &[3, 999, 999]) } else { 999 },
         }
     }
 
-    pub fn accept(&mut self, node: usize, wire: Wire) {
+    pub fn accept(&mut self, node: usize, wire: Wire, now: Time) {
         self.connections.push(Connection {
             wire,
             input: BytesMut::new(),
             node,
+            accepted_at: now,
+            failures: if self.nodes[node] == Node::Up { Vec::new() } else { vec![Cause::LinkLost] },
+            drained: false,
             state: if self.nodes[node] == Node::Up { State::Header } else { State::Gone },
             user: Vec::new(),
             heartbeat: Duration::ZERO,
@@ -165,18 +197,46 @@ impl Broker {
         self.connections.iter().flat_map(|connection| connection.channels.values()).flat_map(Channel::consumer_tags)
     }
 
+    /// A binding whose key is its queue's label must be there under the queue's present name.
+    pub fn has(&self, item: &Item) -> bool {
+        match item {
+            Item::Exchange(name) => self.exchanges.has(name),
+            Item::Queue(label) => self.queues.labelled(label).next().is_some(),
+            Item::Binding { source, destination, key } => {
+                let has = |destination, key: &[u8]| {
+                    self.exchanges.bindings.contains(&Binding {
+                        source: source.clone(),
+                        destination,
+                        key: key.to_vec(),
+                    })
+                };
+                match &**destination {
+                    Item::Exchange(name) => has(Destination::Exchange(name.clone()), key),
+                    destination => self.queues.0.iter().enumerate().any(|(at, queue)| {
+                        !queue.deleted
+                            && matches!(destination, Item::Queue(label) if *label == queue.label)
+                            && has(Destination::Queue(at), if *key == queue.label { &queue.name } else { key })
+                    }),
+                }
+            }
+        }
+    }
+
     /// Messages from a publisher that does not use the proxy.
     pub fn feed_a_queue(&mut self, oracle: &mut Oracle) {
         let at = oracle.rng.usize(..self.queues.0.len());
-        for _ in 0..if oracle.messages.len() < 150 { pick(&mut oracle.rng, &[1, 1, 1, 3, 3, 40]) } else { 0 } {
-            let size = if oracle.scenario.bulky && one_in(&mut oracle.rng, 8) { 200_000 } else { 10 };
+        let is_short = oracle.messages.len() < 100 + 20 * oracle.scenario.apps;
+        for _ in 0..if is_short { pick(&mut oracle.rng, &[1, 1, 1, 3, 3, 40]) } else { 0 } {
+            let size = if oracle.scenario.large_messages && one_in(&mut oracle.rng, 8) { 200_000 } else { 10 };
             self.queues.0[at].messages.push_back(oracle.new_message(0, size));
         }
     }
 
     pub fn force_close(&mut self, at: usize, code: u16, oracle: &mut Oracle) {
         if matches!(self.connections[at].state, State::Running | State::Leaving) {
-            self.connections[at].close(code, "out of the blue", MethodId::default());
+            self.connections[at].failures.push(Cause::LinkLost);
+            self.connections[at].failures.extend((code == code::INTERNAL_ERROR).then_some(Cause::InternalError));
+            self.connections[at].close(code, "injected fault", MethodId::default());
             self.release(at, oracle);
         }
     }
@@ -195,6 +255,7 @@ impl Broker {
         self.nodes[node] = state;
         if self.nodes.len() == 1 {
             self.queues.delete_if(|queue| !queue.durable);
+            self.exchanges.restart(&self.queues, oracle);
         }
     }
 
@@ -224,7 +285,7 @@ impl Broker {
             State::Dying(noticed_at) => return now >= noticed_at,
             State::Header => connection.wire.from_core.len() >= PROTOCOL_HEADER.len(),
             State::Leaving => true,
-            _ if connection.blocked_at.is_some() => !self.alarm,
+            _ if connection.blocked_at.is_some() => self.alarm_since.is_none(),
             _ => connection.unread || !connection.wire.from_core.is_empty(),
         };
         has_input
@@ -261,9 +322,9 @@ impl Broker {
             }
         }
         let connection = &mut self.connections[at];
-        connection.check_company(oracle);
+        connection.check_sharing(oracle);
         if connection.state == State::Leaving && connection.channels.values().all(|channel| channel.inbox.is_empty()) {
-            connection.channels.values().for_each(|channel| channel.check_buffers(oracle));
+            connection.channels.values().for_each(|channel| channel.check_buffers(connection.drained, oracle));
             connection.wire.send(0, Method::ConnectionCloseOk {});
             (connection.state, connection.wire.peer_closed) = (State::Gone, true);
             self.release(at, oracle);
@@ -277,23 +338,34 @@ impl Broker {
         oracle: &mut Oracle,
         step: fn(&mut Channel, &mut Context) -> Result<(), Refusal>,
     ) {
-        let Connection { wire, channels, reserved_for, .. } = &mut self.connections[at];
-        let (queues, frame_max) = (&mut self.queues, self.frame_max);
-        let mut context = Context { connection: at, number, wire, frame_max, reserved_for, queues, oracle };
+        let Connection { wire, channels, reserved_for, drained, .. } = &mut self.connections[at];
+        let (queues, exchanges, frame_max) = (&mut self.queues, &mut self.exchanges, self.frame_max);
+        let mut context = Context {
+            connection: at,
+            number,
+            wire,
+            frame_max,
+            drained: *drained,
+            reserved_for,
+            queues,
+            exchanges,
+            oracle,
+        };
         let Some(channel) = channels.get_mut(&number) else { return };
         match step(channel, &mut context) {
             Ok(()) if channel.finished => drop(channels.remove(&number)),
             Ok(()) => {}
             Err(refusal) if refusal.code < 500 => channel.fail(&refusal, &mut context),
-            Err(refusal) => self.punish(at, &refusal, oracle),
+            Err(refusal) => self.close_for_mistake(at, &refusal, oracle),
         }
     }
 
     /// For the mistakes that only a broker can recognise.
-    fn punish(&mut self, at: usize, refusal: &Refusal, oracle: &mut Oracle) {
+    fn close_for_mistake(&mut self, at: usize, refusal: &Refusal, oracle: &mut Oracle) {
         let clients = self.connections[at].clients(oracle);
         assert!(clients.len() < 2, "'{}' ended a link that {clients:?} share", refusal.text);
         oracle.saw("mistake met at the broker");
+        self.connections[at].failures.push(Cause::MistakeAtBroker);
         self.connections[at].close(refusal.code, &refusal.text, refusal.about);
         self.release(at, oracle);
     }
@@ -314,7 +386,7 @@ impl Broker {
             }
             return false;
         }
-        if !connection.is_live() || (connection.blocked_at.is_some() && self.alarm) {
+        if !connection.is_live() || (connection.blocked_at.is_some() && self.alarm_since.is_some()) {
             return false;
         }
         let resumed = connection.blocked_at.take().inspect(|_| connection.wire.send(0, Method::ConnectionUnblocked {}));
@@ -325,14 +397,14 @@ impl Broker {
             (State::Closing, MethodId::CONNECTION_CLOSE_OK) => connection.reset(oracle),
             (State::Closing, _) => {}
             (State::Expecting(wanted), id) if id == wanted && unit.channel == 0 => self.handshake(at, &unit, oracle),
-            (State::Running, MethodId::BASIC_PUBLISH) if self.alarm => {
+            (State::Running, MethodId::BASIC_PUBLISH) if self.alarm_since.is_some() => {
                 connection.wire.send(0, Method::ConnectionBlocked { reason: b"low on memory" });
                 connection.blocked_at = Some(unit);
             }
             (State::Running, _) if unit.channel == 0 => self.connection_method(at, &unit, oracle),
             (State::Running, MethodId::CHANNEL_OPEN) if channels >= self.most_channels => {
                 connection.close(code::NOT_ALLOWED, "NOT_ALLOWED - user channel limit is reached", unit.id());
-                oracle.happened.insert(Fault::ForcedClose);
+                connection.failures.extend([Cause::LinkLost, Cause::BrokerLimit]);
                 self.release(at, oracle);
             }
             (State::Running, _) => self.channel_unit(at, unit),
@@ -363,6 +435,7 @@ impl Broker {
                 connection.state = State::Expecting(MethodId::CONNECTION_OPEN);
             }
             _ if running >= self.most_connections => {
+                connection.failures.push(Cause::BrokerLimit);
                 connection.close(code::NOT_ALLOWED, "NOT_ALLOWED - user connection limit is reached", unit.id());
             }
             _ => {
@@ -377,7 +450,11 @@ impl Broker {
         match unit.method() {
             Method::ConnectionClose { .. } => connection.state = State::Leaving,
             Method::UpdateSecret { secret: BAD_SECRET, .. } => {
-                self.punish(at, &Refusal::new(code::NOT_ALLOWED, unit.id(), "the secret was refused"), oracle);
+                self.close_for_mistake(
+                    at,
+                    &Refusal::new(code::NOT_ALLOWED, unit.id(), "the secret was refused"),
+                    oracle,
+                );
             }
             Method::UpdateSecret { reason, .. } => {
                 let app = usize::from(reason[0]);

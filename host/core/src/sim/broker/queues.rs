@@ -11,7 +11,6 @@ pub struct Queue {
     pub owner: Option<usize>,
     pub durable: bool,
     pub auto_delete: bool,
-    pub bound: bool,
     pub deleted: bool,
     pub consumers: usize,
     pub messages: VecDeque<usize>,
@@ -30,6 +29,10 @@ impl Queues {
         self.0.iter().filter(move |queue| !queue.deleted && queue.label == label)
     }
 
+    pub fn has_exclusive(&self, connection: usize) -> bool {
+        self.0.iter().any(|queue| !queue.deleted && queue.owner == Some(connection))
+    }
+
     pub fn ensure_durable(&mut self, name: &[u8]) {
         if self.find(name).is_none() {
             self.0.push(Queue { name: name.to_vec(), label: name.to_vec(), durable: true, ..Queue::default() });
@@ -40,8 +43,8 @@ impl Queues {
         self.delete_if(|queue| queue.name == name);
     }
 
-    pub fn delete_if(&mut self, doomed: impl Fn(&Queue) -> bool) {
-        self.0.iter_mut().for_each(|queue| queue.deleted |= doomed(queue));
+    pub fn delete_if(&mut self, matches: impl Fn(&Queue) -> bool) {
+        self.0.iter_mut().for_each(|queue| queue.deleted |= matches(queue));
     }
 
     pub fn consumer_left(&mut self, at: usize) {

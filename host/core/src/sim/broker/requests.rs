@@ -1,10 +1,13 @@
-//! The model broker's answers to synchronous requests.
+//! The model broker's answers to synchronous requests about channels, queues and consumers.
 
 use super::channel::{Channel, Consumer, Context, Refusal, Transaction};
 use super::queues::Queue;
 use super::{STREAM_OFFSET, illegal};
+use crate::Time;
 use crate::frame::{Method, MethodId, Table, Value, code, flag};
-use crate::sim::oracle::Ticket;
+use crate::sim::incidents::Cause;
+use crate::sim::oracle::{Subscription, Ticket};
+use crate::sim::topology::Item;
 use crate::sim::wire::{Unit, text};
 
 impl Channel {
@@ -46,20 +49,8 @@ impl Channel {
                 self.requeue_all(context.queues, context.oracle);
                 context.send(Method::BasicRecoverOk {});
             }
-            Method::ExchangeDeclare { ticket, kind, .. } => {
-                self.claim(ticket);
-                if kind != b"direct" {
-                    return Err(Refusal::new(code::COMMAND_INVALID, about, "unknown exchange type"));
-                }
-                context.send(Method::ExchangeDeclareOk {});
-            }
             Method::QueueDeclare { ticket, queue, flags, arguments } => {
                 self.declare(ticket, queue, flags, arguments, context)?;
-            }
-            Method::QueueBind { ticket, queue, .. } => {
-                let queue = self.look_up(ticket, queue, about, context)?;
-                context.queues.0[queue].bound = true;
-                context.send(Method::QueueBindOk {});
             }
             Method::QueuePurge { ticket, queue, .. } => {
                 let queue = self.look_up(ticket, queue, about, context)?;
@@ -102,12 +93,18 @@ impl Channel {
                 self.settlement_times.clear();
                 self.late.push_back(Method::BasicCancelOk { tag }.to_vec());
             }
-            _ => illegal(unit, "is not implemented"),
+            _ => return self.exchange_request(unit, context),
         }
         Ok(())
     }
 
-    fn look_up(&mut self, ticket: Ticket, name: &[u8], about: MethodId, context: &Context) -> Result<usize, Refusal> {
+    pub fn look_up(
+        &mut self,
+        ticket: Ticket,
+        name: &[u8],
+        about: MethodId,
+        context: &Context,
+    ) -> Result<usize, Refusal> {
         self.claim(ticket);
         let name = if name.is_empty() { &self.last_queue } else { name };
         let missing = || Refusal::new(code::NOT_FOUND, about, format_args!("no queue '{}'", text(name)));
@@ -137,9 +134,11 @@ impl Channel {
             if exclusive && ticket != 0 {
                 context.reserved_for.get_or_insert(context.oracle.app_of(ticket));
             }
+            let label = arguments.text("label").unwrap_or(name).to_vec();
+            context.check_replay(ticket, &Item::Queue(label.clone()));
             context.queues.0.push(Queue {
                 name: name.to_vec(),
-                label: arguments.text("label").unwrap_or(name).to_vec(),
+                label,
                 owner: exclusive.then_some(context.connection),
                 durable: flags & flag::DURABLE != 0,
                 auto_delete: flags & flag::QUEUE_AUTO_DELETE != 0,
@@ -163,9 +162,11 @@ impl Channel {
     ) {
         let oracle = &mut *context.oracle;
         let tag = if tag.is_empty() { format!("amq.ctag-{}", oracle.consumers.len()).into() } else { tag.to_vec() };
-        let (owner, prefetch) = *oracle.consumers.entry(tag.clone()).or_insert((ticket, self.prefetch));
-        self.claim(owner);
-        assert!(prefetch == self.prefetch || oracle.scenario.meddles, "consumer {} lost its prefetch", text(&tag));
+        let first = Subscription { channel: ticket, prefetch: self.prefetch, since: oracle.now };
+        let Subscription { channel, prefetch, .. } = *oracle.consumers.entry(tag.clone()).or_insert(first);
+        self.claim(channel);
+        let by_policy = oracle.channel_had(channel, &[Cause::PrefetchSet], Time::ZERO..=oracle.now);
+        assert!(prefetch == self.prefetch || by_policy, "consumer {} lost its prefetch", text(&tag));
         if ticket == 0 {
             oracle.saw("consumer attached again");
         }

@@ -6,7 +6,7 @@ use super::{Core, Policy};
 use crate::buffer;
 use crate::channel::{Channel, ConsumerState};
 use crate::client::Client;
-use crate::id::{ChannelId, ClientId, LinkId, PoolId, Task, Time};
+use crate::id::{ChannelId, ClientId, LinkId, Task, Time};
 use crate::link::{Link, LinkState, Mode, Owner, Role};
 use crate::session::{Phase, Wait};
 
@@ -25,7 +25,8 @@ impl<P: Policy> Core<P> {
         self.clients.iter().for_each(|(id, client)| self.check_client(id, client));
         channels.iter().for_each(|(id, channel)| self.check_channel(id, channel));
         self.pools.links().iter().for_each(|(id, link)| self.check_link(id, link));
-        self.pools.ids().into_iter().for_each(|id| self.check_pool(id));
+        let pools: Vec<_> = self.clients.iter().filter_map(|(_, it)| it.session().membership().pool()).collect();
+        self.pools.check(|id| pools.iter().filter(|&&pool| pool == id).count());
         let listed: usize = self.pools.links().iter().map(|(_, link)| link.lanes().iter().count()).sum();
         assert_eq!(listed, self.pools.links().lanes().count(), "a lane is on no link");
     }
@@ -137,11 +138,6 @@ impl<P: Policy> Core<P> {
         assert!(owned == 0 || matches!(link.role(), Role::Private(_) | Role::Shared(_)), "a link in no use has users");
         assert!(link.is_open() || self.cx.timers.is_armed(Task::Link(id)), "a dial or a close has no deadline");
         assert!(link.state() != LinkState::Ended || link.pool().is_none(), "a link that has ended is in a pool");
-    }
-
-    fn check_pool(&self, id: PoolId) {
-        let clients = self.clients.iter().filter(|(_, client)| client.session().membership().pool() == Some(id));
-        self.pools.check(id, clients.count());
     }
 
     /// Counts that are all 0 once every client of every worker has gone.

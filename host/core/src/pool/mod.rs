@@ -178,17 +178,15 @@ impl Pools {
 
 #[cfg(test)]
 impl Pools {
-    /// `clients` is how many sessions name the pool.
-    pub fn check(&self, id: PoolId, clients: usize) {
-        let pool = &self.all[id];
-        assert_eq!(self.by_key.get(pool.key()), Some(&id), "a pool cannot be found by its login");
-        let dependants = self.all.values().filter(|other| other.auth_pool() == Some(id)).count();
-        pool.check(clients + dependants, &self.links);
-        assert_eq!(
-            self.blocked_links,
-            self.links.select(|link| link.is_blocked()).len(),
-            "the count of blocked links is off"
-        );
+    /// `clients_of` counts the sessions that name a pool.
+    pub fn check(&self, clients_of: impl Fn(PoolId) -> usize) {
+        for (id, pool) in &self.all {
+            assert_eq!(self.by_key.get(pool.key()), Some(&id), "a pool cannot be found by its login");
+            let dependants = self.all.values().filter(|other| other.auth_pool() == Some(id)).count();
+            pool.check(clients_of(id) + dependants, &self.links);
+        }
+        let blocked = self.links.iter().filter(|(_, link)| link.is_blocked()).count();
+        assert_eq!(self.blocked_links, blocked, "the count of blocked links is off");
     }
 
     pub fn leftovers(&self) -> usize {

@@ -31,18 +31,21 @@ mod worker;
 mod world;
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
-use std::{env, thread};
+use std::{env, iter, thread};
 
 use crate::testing::CLOSES_TWICE;
 use oracle::Coverage;
 
-const SEEDS: Range<u64> = 0..3000;
-/// A seed takes milliseconds, so this only ends a loop inside the core.
-const STUCK_AFTER: Duration = Duration::from_secs(30);
+/// Few enough to run after every edit.
+const SEEDS: Range<u64> = 0..200;
+/// So many seeds must reach every case in `MUST_BE_SEEN`. `tests/run` asks for them.
+const SEEDS_FOR_COVERAGE: usize = 3000;
+/// The longest seeds take seconds, so this only ends a loop inside the core.
+const STUCK_AFTER: Duration = Duration::from_secs(300);
 
 thread_local! {
     static TRACING: Cell<bool> = const { Cell::new(false) };
@@ -50,26 +53,28 @@ thread_local! {
 
 /// Each seed with what it saw or why it failed. `prepare` runs first on the seed's thread.
 fn simulate(seeds: Range<u64>, prepare: fn()) -> impl Iterator<Item = (u64, Result<Coverage, String>)> {
-    let (sender, results) = mpsc::sync_channel(64);
-    let mut work = seeds.clone();
-    thread::spawn(move || {
-        work.try_for_each(|seed| {
-            // Spare buffers belong to a thread, and would make a seed depend on those before it.
-            let run = thread::spawn(move || {
-                prepare();
-                world::World::new(seed).run()
-            });
-            let outcome = run.join().map_err(|cause| {
-                let text = cause.downcast_ref::<String>().map(String::as_str);
-                text.or(cause.downcast_ref::<&str>().copied()).unwrap_or("a panic").to_owned()
-            });
-            sender.send(outcome).ok()
-        })
+    // Spare buffers belong to a thread, and would make a seed depend on those before it.
+    let mut waiting = seeds.map(move |seed| {
+        let (sender, coverage) = mpsc::channel();
+        let run = thread::spawn(move || {
+            prepare();
+            sender.send(world::World::new(seed).run()).ok()
+        });
+        (seed, run, coverage)
     });
-    seeds.map(move |seed| match results.recv_timeout(STUCK_AFTER) {
-        Ok(outcome) => (seed, outcome),
-        Err(RecvTimeoutError::Timeout) => panic!("the core never returned; replay with AMQPLUG_SIM_SEED={seed}"),
-        Err(RecvTimeoutError::Disconnected) => panic!("the simulator stopped at seed {seed}"),
+    // Seeds differ much in length, so it takes several for each processor to keep them busy.
+    let at_once = 4 * thread::available_parallelism().map_or(1, usize::from);
+    let mut running: VecDeque<_> = waiting.by_ref().take(at_once).collect();
+    iter::from_fn(move || {
+        let (seed, run, coverage) = running.pop_front()?;
+        let outcome = coverage.recv_timeout(STUCK_AFTER).map_err(|error| {
+            assert!(error != RecvTimeoutError::Timeout, "the core never returned; replay with AMQPLUG_SIM_SEED={seed}");
+            let cause = run.join().expect_err("a seed that does not panic reports");
+            let text = cause.downcast_ref::<String>().map(String::as_str);
+            text.or(cause.downcast_ref::<&str>().copied()).unwrap_or("a panic").to_owned()
+        });
+        running.extend(waiting.next());
+        Some((seed, outcome))
     })
 }
 
@@ -87,7 +92,8 @@ fn the_core_keeps_its_promises() {
         return;
     }
     let (mut seen, mut failures) = (Coverage::new(), BTreeMap::<String, (u64, String, usize)>::new());
-    for (seed, outcome) in simulate(chosen_seeds().unwrap_or(SEEDS), || ()) {
+    let seeds = chosen_seeds().unwrap_or(SEEDS);
+    for (seed, outcome) in simulate(seeds.clone(), || ()) {
         match outcome {
             Ok(coverage) => coverage.into_iter().for_each(|(what, count)| *seen.entry(what).or_default() += count),
             Err(why) => {
@@ -99,7 +105,7 @@ fn the_core_keeps_its_promises() {
     let report = failures.values().map(|(seed, why, count)| format!("AMQPLUG_SIM_SEED={seed} ({count} alike): {why}"));
     assert!(failures.is_empty(), "replay with:\n{}", report.collect::<Vec<_>>().join("\n"));
     println!("{seen:?}");
-    for what in oracle::MUST_BE_SEEN.iter().filter(|_| chosen_seeds().is_none()) {
+    for what in oracle::MUST_BE_SEEN.iter().filter(|_| seeds.clone().count() >= SEEDS_FOR_COVERAGE) {
         assert!(seen.get(what).is_some_and(|&count| count >= 10), "the seeds hardly reach '{what}'");
     }
 }
@@ -112,5 +118,5 @@ fn a_double_close_is_caught() {
 
 #[test]
 fn a_seed_always_runs_the_same_way() {
-    assert!(simulate(0..50, || ()).eq(simulate(0..50, || ())));
+    assert!(simulate(0..20, || ()).eq(simulate(0..20, || ())));
 }

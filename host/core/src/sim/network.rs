@@ -149,7 +149,7 @@ impl World {
         if !self.takes_turn(Actor::Reader) {
             return true;
         }
-        if !self.step(worker, |core| core.may_read(endpoint)) {
+        if !self.step(worker, |core| core.request_read(endpoint)) {
             trace!("  worker {worker} does not read {endpoint:?}");
             self.oracle.saw("reading paused");
             self.wire(at).pause();

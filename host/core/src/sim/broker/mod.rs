@@ -243,12 +243,18 @@ impl Broker {
 
     pub fn stop_node(&mut self, node: usize, state: Node, oracle: &mut Oracle) {
         let orderly = oracle.rng.bool();
+        // After a power cut, a connection's end may be found only by its silence.
+        let is_silent = !orderly && oracle.rng.bool();
         for at in 0..self.connections.len() {
             if self.connections[at].node == node && self.connections[at].state != State::Gone {
                 if orderly {
                     self.force_close(at, code::CONNECTION_FORCED, oracle);
                 }
-                self.connections[at].reset(oracle);
+                if is_silent && self.connections[at].is_live() && oracle.rng.bool() {
+                    self.connections[at].fall_silent(oracle);
+                } else {
+                    self.connections[at].reset(oracle);
+                }
                 self.release(at, oracle);
             }
         }

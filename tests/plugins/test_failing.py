@@ -4,12 +4,13 @@ These compare CPU time with time passed, which a busy machine only makes easier.
 """
 
 import contextlib
+import itertools
 import signal
 import time
 
 import pytest
 
-from harness import eventually
+from harness import eventually, unique
 from harness.puppet import ROUTE, WHOLE, rule, script, table
 
 LOOP_ON_POISON = script(rule("publish", "loop", when="poison"), publishes=WHOLE)
@@ -73,6 +74,27 @@ def test_one_poison_message_that_goes_round_the_consumers_spares_a_publisher(sta
         publisher.publish_confirmed(healthy)
     assert metric(proxy, "skipped") > 0
     eventually(lambda: node.count(poisoned) == 1)
+
+
+@pytest.mark.parametrize("spread", ["one queue", "a quorum queue", "a queue each"])
+def test_one_poison_message_among_busy_consumers_costs_nobody_else(start_proxy, node, make_queue, spread):
+    kind = "quorum" if spread == "a quorum queue" else "classic"
+    queues = [make_queue(kind) for _ in range(25 if spread == "a queue each" else 1)]
+    settings = script(rule("delivery", "loop", when="poison"), publishes=ROUTE, deliveries=WHOLE)
+    proxy = start_proxy(table(settings, deadline="100ms"), workers=1)
+    key, healthy = unique("key"), make_queue()
+    channels = [proxy.connect().channel(confirm=True) for _ in range(25)]
+    for channel, queue in zip(channels, itertools.cycle(queues)):
+        channel.call("queue.bind", queue=queue, exchange="amq.direct", routing_key=key)
+        channel.publish_confirmed(healthy)
+        channel.consume(queue)
+    proxy.connect().channel(confirm=True).publish_confirmed(key, exchange="amq.direct", type="poison")
+    eventually(lambda: metric(proxy, "faults") + metric(proxy, "skipped") >= 20)
+    newcomer = proxy.connect().channel(confirm=True)
+    newcomer.publish_confirmed(healthy)
+    newcomer.consume(healthy)
+    newcomer.delivery()
+    assert metric(proxy, "faults") < 10
 
 
 def test_a_crowd_of_senders_does_not_shut_out_older_clients(start_proxy, make_bystander, queue):

@@ -247,6 +247,7 @@ def test_no_verdict_stops_a_close_that_is_not_stray(start_proxy, node, queue, ve
     client.crash()
     eventually(lambda: node.count(queue) == 1)
     assert [close["origin"] for close in seen(proxy, "close", 3)] == ["Client", "Broker", "ClientGone"]
+    assert proxy.metric("amqplug_plugins_verdicts_total", plugin="puppet", verdict=verdict.lower()) == 0
 
 
 def test_a_cancelled_consumer_is_told_or_held_and_resubscribed(start_proxy, node, queue):

@@ -2,15 +2,18 @@
 //!
 //! Faults draw on a budget of CPU time that refills at a tenth of real time. Whatever faulted waits
 //! until the budget is full again, and so do new logins from a user and address that has faulted on
-//! two connections. With half of the budget spent the plugin is called only for clients that it has
-//! served since their last fault, and with all of it spent for nobody.
+//! two connections. A delivery that faulted is not offered again until then, whomever it goes to. With
+//! half of the budget spent the plugin is called only for clients that it has served since their last
+//! fault, and with all of it spent for nobody.
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use amqplug_core::Time;
-use amqplug_core::policy::ClientInfo;
+use amqplug_core::frame::{Properties, TableBuilder};
+use amqplug_core::policy::{ClientInfo, MessageEvent};
+use sha2::{Digest, Sha256};
 
 /// Faults may take one part in this many of a worker's time.
 const REFILL_DIVISOR: u32 = 10;
@@ -26,12 +29,23 @@ fn identity(client: &ClientInfo) -> Identity {
     (client.user.clone(), client.peer.address.map(|address| address.ip()))
 }
 
+/// The same for each copy of a message. A broker counts redeliveries in headers that begin with `x-`.
+fn digest(message: &MessageEvent) -> [u8; 32] {
+    let properties = Properties::parse(message.properties).unwrap_or_default();
+    let headers = TableBuilder::filtered(properties.headers.unwrap_or_default(), |name| !name.starts_with(b"x-"));
+    let properties = Properties { headers: Some(headers.table()), ..properties }.to_vec();
+    let parts = [message.exchange, b"\0", message.routing_key, b"\0", &properties];
+    parts.into_iter().chain(message.body.pieces()).fold(Sha256::new(), Digest::chain_update).finalize().into()
+}
+
 pub struct Breaker {
     budget: Duration,
     /// When the budget will be full again. None while it is known to be.
     full_at: Option<Time>,
     /// The clients that have faulted since the budget was last full.
     faulted: VecDeque<(u64, Identity)>,
+    /// The size and digest of each delivery that has faulted since then.
+    poison: VecDeque<(u64, [u8; 32])>,
     /// Connected clients whose last method or message the plugin handled without a fault.
     served: foldhash::HashSet<u64>,
     /// Saves a lookup for each message of a burst.
@@ -44,6 +58,7 @@ impl Breaker {
             budget: (deadline * 8).max(Duration::from_secs(2)),
             full_at: None,
             faulted: VecDeque::new(),
+            poison: VecDeque::new(),
             served: foldhash::HashSet::default(),
             last_served: None,
         }
@@ -63,6 +78,7 @@ impl Breaker {
         if self.until_full(now).is_zero() {
             self.full_at = None;
             self.faulted.clear();
+            self.poison.clear();
         }
     }
 
@@ -99,6 +115,17 @@ impl Breaker {
             self.faulted.truncate(MAX_RECENT_FAULTS - 1);
             self.faulted.push_front((client.id, identity(client)));
         }
+    }
+
+    /// Else one message that goes from consumer to consumer, or to many at once, could spend the whole budget.
+    pub fn record_poison(&mut self, message: &MessageEvent) {
+        self.poison.truncate(MAX_RECENT_FAULTS - 1);
+        self.poison.push_front((message.size, digest(message)));
+    }
+
+    pub fn is_poison(&self, message: &MessageEvent) -> bool {
+        self.poison.iter().any(|(size, _)| *size == message.size)
+            && self.poison.contains(&(message.size, digest(message)))
     }
 
     pub fn forget(&mut self, client: u64) {

@@ -63,6 +63,27 @@ impl Chain {
         }
         self.plan_tick();
     }
+
+    /// The WIT has one function for both kinds of close. Only a stray one's verdict is read, or counted.
+    fn on_close(&mut self, event: &CloseEvent, is_stray: bool) -> CloseVerdict {
+        let about = || format!("of channel {}", event.channel);
+        let context = CallContext { event: Event::Close, client: Some(event.client), delivery: None, about: &about };
+        let mut first_opinion = CloseVerdict::Forward;
+        for slot in self.slots.iter_mut().filter(|slot| slot.subscribed.closes) {
+            let shown = convert::close_event(event);
+            let call = |guest: &mut Instance| {
+                let verdict = guest.call(guest.exports.on_close, (&shown,))?.0;
+                Ok(if is_stray { verdict } else { channels::CloseVerdict::Forward })
+            };
+            let answer = slot.ask(&mut self.actions, &context, call, |verdict| Ok(*verdict));
+            first_opinion = match (first_opinion, answer.given()) {
+                (CloseVerdict::Forward, Some(channels::CloseVerdict::Suppress)) => CloseVerdict::Suppress,
+                (CloseVerdict::Forward, Some(channels::CloseVerdict::Answer)) => CloseVerdict::Answer,
+                (opinion, _) => opinion,
+            };
+        }
+        first_opinion
+    }
 }
 
 /// The reply for an operation that a plugin could not judge. The cause stays in the log.
@@ -83,7 +104,7 @@ impl Hooks for Chain {
     }
 
     fn login(&mut self, client: &Arc<ClientInfo>) -> LoginVerdict {
-        let context = CallContext { event: Event::Login, client: Some(client), about: &String::new };
+        let context = CallContext { event: Event::Login, client: Some(client), delivery: None, about: &String::new };
         let (mut delay, mut group, mut shown) = (Duration::ZERO, None, None);
         for slot in &mut self.slots {
             if !slot.breaker.is_full() && slot.version.spec.mode == Mode::Enforce {
@@ -119,7 +140,7 @@ impl Hooks for Chain {
     }
 
     fn gone(&mut self, client: &Arc<ClientInfo>) {
-        let context = CallContext { event: Event::Gone, client: Some(client), about: &String::new };
+        let context = CallContext { event: Event::Gone, client: Some(client), delivery: None, about: &String::new };
         for slot in &mut self.slots {
             if slot.logged_in.remove(&client.id) {
                 slot.ask(
@@ -139,7 +160,8 @@ impl Hooks for Chain {
         if id.0 == MethodId::CONNECTION_CLASS {
             return MethodVerdict::Forward;
         }
-        let context = CallContext { event: Event::Method, client: Some(event.client), about: &|| id.to_string() };
+        let context =
+            CallContext { event: Event::Method, client: Some(event.client), delivery: None, about: &|| id.to_string() };
         let (mut replaced, mut prefetch) = (None::<Vec<u8>>, event.prefetch);
         for slot in self.slots.iter_mut().filter(|slot| slot.subscribed.frames.wants(event.direction, id)) {
             let event = MethodEvent { payload: replaced.as_deref().unwrap_or(event.payload), prefetch, ..*event };
@@ -165,7 +187,12 @@ impl Hooks for Chain {
     fn message(&mut self, event: &MessageEvent) -> MessageVerdict {
         let about = || format!("to {:?} with key {:?}", text(event.exchange), text(event.routing_key));
         let kind = if event.delivery.is_some() { Event::Delivery } else { Event::Publish };
-        let context = CallContext { event: kind, client: Some(event.client), about: &about };
+        let context = CallContext {
+            event: kind,
+            client: Some(event.client),
+            delivery: event.delivery.and(Some(event)),
+            about: &about,
+        };
         // It has left its queue and goes to the client whatever is said, so the later plugins must see it.
         let is_unstoppable = event.delivery.is_some_and(|delivery| delivery.no_ack);
         let (mut pending, mut hold) = (PendingMessage::new(event), Duration::ZERO);
@@ -214,31 +241,17 @@ impl Hooks for Chain {
         }
     }
 
-    /// The WIT has one function for both kinds of close, and says that its verdict is for a stray one.
     fn close(&mut self, event: &CloseEvent) {
-        self.stray_close(event);
+        self.on_close(event, false);
     }
 
     fn stray_close(&mut self, event: &CloseEvent) -> CloseVerdict {
-        let about = || format!("of channel {}", event.channel);
-        let context = CallContext { event: Event::Close, client: Some(event.client), about: &about };
-        let mut first_opinion = CloseVerdict::Forward;
-        for slot in self.slots.iter_mut().filter(|slot| slot.subscribed.closes) {
-            let shown = convert::close_event(event);
-            let call = |guest: &mut Instance| Ok(guest.call(guest.exports.on_close, (&shown,))?.0);
-            let answer = slot.ask(&mut self.actions, &context, call, |verdict| Ok(*verdict));
-            first_opinion = match (first_opinion, answer.given()) {
-                (CloseVerdict::Forward, Some(channels::CloseVerdict::Suppress)) => CloseVerdict::Suppress,
-                (CloseVerdict::Forward, Some(channels::CloseVerdict::Answer)) => CloseVerdict::Answer,
-                (opinion, _) => opinion,
-            };
-        }
-        first_opinion
+        self.on_close(event, true)
     }
 
     fn cancel(&mut self, event: &CancelEvent) -> Option<Duration> {
         let about = || format!("on queue {:?}", text(event.queue));
-        let context = CallContext { event: Event::Cancel, client: Some(event.client), about: &about };
+        let context = CallContext { event: Event::Cancel, client: Some(event.client), delivery: None, about: &about };
         let mut longest = None;
         for slot in self.slots.iter_mut().filter(|slot| slot.subscribed.cancels) {
             let shown = convert::cancel_event(event);
@@ -252,7 +265,12 @@ impl Hooks for Chain {
     }
 
     fn link_lost(&mut self, loss: &Loss) -> Option<RecoveryPlan> {
-        let context = CallContext { event: Event::Lost, client: None, about: &|| format!("at {}", loss.upstream) };
+        let context = CallContext {
+            event: Event::Lost,
+            client: None,
+            delivery: None,
+            about: &|| format!("at {}", loss.upstream),
+        };
         let shown = convert::loss(loss);
         self.slots.iter_mut().filter(|slot| slot.subscribed.links).find_map(|slot| {
             let call = |guest: &mut Instance| Ok(guest.call(guest.exports.lost, (&shown,))?.0);
@@ -263,7 +281,7 @@ impl Hooks for Chain {
 
     fn dial_failed(&mut self, failure: &DialFailure) -> DialVerdict {
         let about = || format!("at {}", failure.upstream);
-        let context = CallContext { event: Event::DialFailed, client: None, about: &about };
+        let context = CallContext { event: Event::DialFailed, client: None, delivery: None, about: &about };
         let shown = convert::dial_failure(failure);
         let opinion = self.slots.iter_mut().filter(|slot| slot.subscribed.links).find_map(|slot| {
             let call = |guest: &mut Instance| Ok(guest.call(guest.exports.dial_failed, (&shown,))?.0);
@@ -278,7 +296,12 @@ impl Hooks for Chain {
     }
 
     fn restored(&mut self, restoration: &Restoration) {
-        let context = CallContext { event: Event::Restored, client: Some(restoration.client), about: &String::new };
+        let context = CallContext {
+            event: Event::Restored,
+            client: Some(restoration.client),
+            delivery: None,
+            about: &String::new,
+        };
         let shown = convert::restoration(restoration);
         for slot in self.slots.iter_mut().filter(|slot| slot.subscribed.links) {
             slot.ask(&mut self.actions, &context, |guest| guest.call(guest.exports.restored, (shown,)), |()| Ok(()));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use amqplug_core::Time;
-use amqplug_core::policy::{ActionKind, ClientInfo, PluginAction};
+use amqplug_core::policy::{ActionKind, ClientInfo, MessageEvent, PluginAction};
 use anyhow::{Result, anyhow};
 
 use super::breaker::Breaker;
@@ -39,6 +39,7 @@ pub type ActionQueue = VecDeque<PluginAction>;
 pub struct CallContext<'a> {
     pub event: Event,
     pub client: Option<&'a Arc<ClientInfo>>,
+    pub delivery: Option<&'a MessageEvent<'a>>,
     /// Details for the log.
     pub about: &'a dyn Fn() -> String,
 }
@@ -220,7 +221,12 @@ impl Slot {
             failed = answer.is_err();
             answer
         };
-        self.ask(actions, &CallContext { event: Event::Tick, client: None, about: &String::new }, call, |()| Ok(()));
+        self.ask(
+            actions,
+            &CallContext { event: Event::Tick, client: None, delivery: None, about: &String::new },
+            call,
+            |()| Ok(()),
+        );
         let rest = if failed { self.breaker.backoff(self.now()) } else { (cpu_time() - before) * IDLE_PER_TICK };
         // Counted from the end of the call, so that a slow tick leaves time for traffic.
         self.next_tick = self.subscribed.tick.map(|every| self.now().max(now) + every.max(rest));
@@ -290,6 +296,7 @@ impl Slot {
         self.rebuild();
         let (now, client) = (self.now(), context.client.filter(|_| context.event != Event::Gone));
         self.breaker.record_fault(now, cpu_time().saturating_sub(since), client.map(Arc::as_ref));
+        context.delivery.into_iter().for_each(|message| self.breaker.record_poison(message));
         if let (Some(client), Mode::Enforce) = (client, self.version.spec.mode) {
             actions.push_back(PluginAction { client: client.id, kind: ActionKind::Slow(self.breaker.backoff(now)) });
         }
@@ -320,7 +327,8 @@ impl Slot {
     fn try_recover(&mut self, context: &CallContext) -> bool {
         let now = self.now();
         self.breaker.refill(now);
-        if !self.breaker.admits(now, context.client.map(|client| client.id)) {
+        let is_poison = context.delivery.is_some_and(|message| self.breaker.is_poison(message));
+        if is_poison || !self.breaker.admits(now, context.client.map(|client| client.id)) {
             // Once, and then ever more rarely.
             if (self.stats.skipped.get() + 1).is_power_of_two() {
                 self.version

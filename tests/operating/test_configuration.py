@@ -38,6 +38,11 @@ def test_a_value_in_another_encoding_is_refused(tmp_path):
     assert "line 2 is not UTF-8 text" in run_amqplug("check", file).stderr
 
 
+def test_a_last_letter_in_another_encoding_is_not_dropped(tmp_path):
+    (file := tmp_path / "amqproxy.ini").write_bytes("[main]\nupstream = amqp://rabbit/café".encode("latin-1"))
+    assert "line 2 is not UTF-8 text" in run_amqplug("check", file).stderr
+
+
 @pytest.mark.parametrize("spelling", ["1500 Milliseconds", "0.333h", "2.s", "900000micros", "1wk", "1e3", "1m 30s"])
 def test_the_proxy_and_its_plugins_spell_durations_alike(tmp_path, spelling):
     (file := tmp_path / "amqplug.toml").write_text(

@@ -90,8 +90,7 @@ def test_backoff_grows_from_its_minimum_to_its_maximum_with_jitter(start_proxy, 
 
 
 def test_backoff_min_spaces_the_dials(start_proxy, relay, queue):
-    # No prefetch, so one link: a client that falls back on a second, dead one keeps a failed dial from the plugin.
-    start_proxy(plugin("reconnect", backoff_min="2s", backoff_max="2s")).connect().channel().consume(queue)
+    consumer(start_proxy(plugin("reconnect", backoff_min="2s", backoff_max="2s")), queue)
     times = fail_dials(relay)
     relay.cut()
     eventually(lambda: len(times) >= 2, "two dials")

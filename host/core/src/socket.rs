@@ -20,7 +20,7 @@ pub enum Action {
     Dial(LinkId, Arc<Upstream>),
     /// Its output is no longer empty. Not repeated until all of it has been `sent`.
     Write(Endpoint),
-    /// `may_read` said no, and may now say yes.
+    /// `request_read` said no, and may now say yes.
     Read(Endpoint),
     /// The core has forgotten it: drop the socket or the dial.
     Close(Endpoint),
@@ -37,7 +37,7 @@ pub struct Socket {
     frame_max: u32,
     /// False once a write has failed or the socket is closed.
     writable: bool,
-    /// The last `may_read` said no.
+    /// The last `request_read` said no.
     paused: bool,
     /// Ticks of the heartbeat timer since the last byte came in.
     silent_ticks: u8,

@@ -154,7 +154,7 @@ impl<P: Policy> Sockets<P> {
         if socket.write_state == WriteState::Full {
             Self::send(socket, endpoint, &mut self.core);
         }
-        if !self.core.may_read(endpoint) {
+        if !self.core.request_read(endpoint) {
             return;
         }
         let (bytes, next) = socket.stream.read(&mut Context::from_waker(&socket.waker), &mut self.buffer);
@@ -167,7 +167,7 @@ impl<P: Policy> Sockets<P> {
             Next::Wait => return,
             Next::More => return socket.waker.wake_by_ref(),
             // The end will be met again once the core has caught up.
-            _ if !bytes.is_empty() && !self.core.may_read(endpoint) => return,
+            _ if !bytes.is_empty() && !self.core.request_read(endpoint) => return,
             Next::End => "closed by the peer".to_owned(),
             Next::Failed(error) => error.to_string(),
         };

@@ -155,7 +155,7 @@ fn advance_replay(client: &mut Client, env: &mut Env) {
         Some(at) if env.cx.now < at => return session.review_at(at, env.cx),
         Some(_) => {}
     }
-    let Some(request) = replay.next_request(|step| request_for(step, session, env.channels)) else {
+    let Some(request) = replay.advance(|step| request_for(step, session, env.channels)) else {
         client.end_replay(env);
         return;
     };

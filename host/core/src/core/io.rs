@@ -55,8 +55,8 @@ impl<P: Policy> Core<P> {
         })
     }
 
-    /// Ask before each read. After a no, an `Action::Read` follows when it is worth asking again.
-    pub fn may_read(&mut self, from: Endpoint) -> bool {
+    /// Call it before each read. False pauses the socket, and an `Action::Read` follows when it is worth asking again.
+    pub fn request_read(&mut self, from: Endpoint) -> bool {
         let links = self.pools.links();
         match from {
             _ if !self.is_connected(from) => false,

@@ -13,6 +13,7 @@ use crate::link::Role;
 use crate::policy::{Cause, DialFailure, DialPlan, DialVerdict, Exposure, Loss};
 use crate::pool::dial::{self, Dial};
 use crate::pool::lifecycle;
+use crate::rabbitmq::replies;
 use crate::recovery::Impact;
 use crate::session::{Phase, Secret, Session, Wait};
 
@@ -21,16 +22,24 @@ const LEAST_RETRY: Duration = Duration::from_millis(10);
 /// A wait that is overdue ends when every upstream is down, which other workers may be the ones to find.
 const OVERDUE_POLL: Duration = Duration::from_secs(1);
 
+/// A held client that a failed dial was for.
+struct Held {
+    pool: PoolId,
+    id: ClientId,
+    /// It falls back on an existing link. That may be dead too, so the policy still plans the next dial.
+    is_served: bool,
+}
+
 impl<P: Policy> Core<P> {
     /// Gets links for the clients that wait.
     pub(super) fn review_pool(&mut self, id: PoolId) {
-        if self.pools[id].first_waiter(Wait::Shared, &mut self.clients).is_some() {
+        if self.pools[id].skip_to_waiter(Wait::Shared, &mut self.clients).is_some() {
             if !self.pools[id].is_dialling() {
                 self.dial(id, None);
             }
             dial::probe_other_upstreams(&mut self.pools, id, &mut self.clients, &mut self.cx);
         }
-        while let Some(client) = self.pools[id].first_waiter(Wait::Private, &mut self.clients) {
+        while let Some(client) = self.pools[id].skip_to_waiter(Wait::Private, &mut self.clients) {
             let ((pool, links), session) = (self.pools.with_links(id), self.clients[client].session_mut());
             let waited = self.cx.now - session.membership().waiting_since();
             if pool.open_links() == 0 && session.awaits_shared_dial() {
@@ -73,9 +82,8 @@ impl<P: Policy> Core<P> {
         if let Some(client) = owner {
             // One that is leaving may have waited for nothing but this link.
             self.cx.schedule(Task::Client(client));
-            // 541 also comes from a node that fails under an innocent channel.
             let was_provoked = lanes.iter().any(|&lane| self.pools.links()[lane].pending().may_have_provoked_error());
-            if let Some(reply) = cause.protocol_error().filter(|it| it.code != code::INTERNAL_ERROR || was_provoked) {
+            if let Some(reply) = cause.protocol_error().filter(|it| was_provoked || !replies::may_be_node_failure(it)) {
                 let reason = CloseReason::new(reply.clone(), about);
                 self.close(client, &reason);
                 self.lose_lanes(&lanes, false);
@@ -212,7 +220,7 @@ impl<P: Policy> Core<P> {
         }
         let mut held = Vec::new();
         for pool in self.pools.ids() {
-            let waiters = self.pools[pool].waiters(true, &mut self.clients);
+            let waiters = self.pools[pool].prune_waiters(true, &mut self.clients);
             let upstreams = self.pools[pool].upstreams(&self.cx);
             if waiters.is_empty() || !upstreams.iter().any(|known| known.name == upstream.name) {
                 continue;
@@ -224,7 +232,9 @@ impl<P: Policy> Core<P> {
             }
             for id in waiters {
                 match self.fail_waiter(pool, id, is_all_down) {
-                    Some(_) if self.clients[id].session().is_held() => held.push((pool, id)),
+                    failed if self.clients[id].session().is_held() => {
+                        held.push(Held { pool, id, is_served: failed.is_none() })
+                    }
                     Some(failed) if is_all_down && failed >= upstreams.len() => stranded.push(id),
                     _ => {}
                 }
@@ -254,10 +264,10 @@ impl<P: Policy> Core<P> {
     fn refuse_waiters(&mut self, pool: PoolId, owner: Option<ClientId>, upstream: &str, cause: &Cause, is_final: bool) {
         let attempt = self.pools[pool].backoff_mut().note_refusal(self.cx.now);
         let (tries, mut held, mut stranded) = (self.pools[pool].upstreams(&self.cx).len(), Vec::new(), Vec::new());
-        for id in owner.map_or_else(|| self.pools[pool].waiters(false, &mut self.clients), |owner| vec![owner]) {
+        for id in owner.map_or_else(|| self.pools[pool].prune_waiters(false, &mut self.clients), |owner| vec![owner]) {
             let Some(failed) = self.fail_waiter(pool, id, true) else { continue };
             match cause {
-                _ if self.clients[id].session().is_held() => held.push((pool, id)),
+                _ if self.clients[id].session().is_held() => held.push(Held { pool, id, is_served: false }),
                 _ if !is_final && failed < tries => {}
                 Cause::Closed(reply) if is_final || self.clients[id].is_in_handshake() => {
                     self.give_up(id, &CloseReason::of(reply.clone()));
@@ -274,13 +284,13 @@ impl<P: Policy> Core<P> {
     /// Lets the policy decide about the held clients, and returns its wait before the next dial.
     fn ask_about_dial(
         &mut self,
-        held: &[(PoolId, ClientId)],
+        held: &[Held],
         upstream: &str,
         cause: &Cause,
         attempt: u32,
         of_one_login: bool,
     ) -> Option<Duration> {
-        let &(pool, first) = held.first()?;
+        let &Held { pool, id: first, .. } = held.first()?;
         let upstreams = self.pools[pool].upstreams(&self.cx);
         let candidates = upstreams.iter().map(|upstream| upstream.name.as_str()).collect();
         let login = of_one_login.then(|| self.clients[first].session().info());
@@ -289,11 +299,11 @@ impl<P: Policy> Core<P> {
         match self.cx.policy.dial_failed(&failure) {
             DialVerdict::Pass => {}
             DialVerdict::Retry(plan) => {
-                held.iter().for_each(|&(pool, _)| self.pools[pool].backoff_mut().prefer(plan.prefer.clone()));
+                held.iter().for_each(|it| self.pools[it.pool].backoff_mut().prefer(plan.prefer.clone()));
                 return Some(plan.after.max(LEAST_RETRY).min(self.cx.limits().max_hold));
             }
             DialVerdict::GiveUp => {
-                for &(_, id) in held {
+                for &Held { id, .. } in held.iter().filter(|it| !it.is_served) {
                     let reply = match (cause, self.clients[id].session().recovery()) {
                         (Cause::Closed(reply), _) => reply,
                         (_, Some(recovery)) => recovery.reason(),

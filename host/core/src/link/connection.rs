@@ -20,6 +20,7 @@ const CONGESTED_BYTES: usize = 512 * 1024;
 const SATURATED_FOR: Duration = Duration::from_secs(1);
 /// In half intervals: the two missed heartbeats of the specification.
 const HEARTBEAT_TIMEOUT: u8 = 5;
+const CAUGHT_UP_AFTER: Duration = Duration::from_secs(1);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 /// For answers in flight on a link that is being drained.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -81,6 +82,8 @@ pub struct Link {
     heard_at: Time,
     /// `heard_at` when we first stopped reading it. What is read later may have been sent long before.
     heard_before_pause: Option<Time>,
+    /// Since `heard_at`.
+    was_paused: bool,
     /// Of the dial, the idle time, the drain or the close.
     deadline: Time,
     /// It is the one dial that may try its upstream.
@@ -115,6 +118,7 @@ impl Link {
             dialled_at: cx.now,
             heard_at: cx.now,
             heard_before_pause: None,
+            was_paused: false,
             deadline: cx.after(cx.settings.pool.connect_timeout),
             is_probe,
             offers_plain: true,
@@ -209,6 +213,10 @@ impl Link {
     }
 
     pub fn heard(&mut self, now: Time) {
+        // What piled up in a pause comes at once, so after a quiet spell the input is current again.
+        if !std::mem::take(&mut self.was_paused) && now >= self.heard_at + CAUGHT_UP_AFTER {
+            self.heard_before_pause = None;
+        }
         self.heard_at = now;
     }
 
@@ -220,6 +228,7 @@ impl Link {
     pub fn set_paused(&mut self, paused: bool) {
         self.socket.set_paused(paused);
         if paused {
+            self.was_paused = true;
             self.heard_before_pause.get_or_insert(self.heard_at);
         }
     }
@@ -451,5 +460,24 @@ impl Link {
             return None;
         }
         Some(timeout)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::testing::{Fixture, ms, settings};
+
+    #[test]
+    fn input_after_a_pause_dates_the_broker_only_once_it_has_caught_up() {
+        let mut fixture = Fixture::with_links(0, settings());
+        let id = fixture.open_link();
+        let link = &mut fixture.pools.links_mut()[id];
+        link.heard(ms(10));
+        link.set_paused(true);
+        link.set_paused(false);
+        for (heard_at, alive_at) in [(5000, 10), (5001, 10), (7000, 7000), (7001, 7001)] {
+            link.heard(ms(heard_at));
+            assert_eq!(link.known_alive_at(), ms(alive_at));
+        }
     }
 }

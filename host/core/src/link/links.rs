@@ -66,10 +66,6 @@ impl Links {
     }
 
     #[inline]
-    pub fn find_mut(&mut self, id: LinkId) -> Option<&mut Link> {
-        self.links.get_mut(id)
-    }
-
     pub fn has_lane(&self, id: LaneId) -> bool {
         self.lanes.contains_key(id)
     }

@@ -350,7 +350,8 @@ impl Pool {
         self.waiting[Wait::Private as usize].push_front(session.id());
     }
 
-    pub fn first_waiter(&mut self, wait: Wait, sessions: &mut dyn Sessions) -> Option<ClientId> {
+    /// Drops those at the head of the queue who wait no longer, and returns the first who does.
+    pub fn skip_to_waiter(&mut self, wait: Wait, sessions: &mut dyn Sessions) -> Option<ClientId> {
         let queue = &mut self.waiting[wait as usize];
         while queue.pop_front_if(|&mut client| waiter(client, wait, sessions).is_none()).is_some() {}
         queue.front().copied()
@@ -360,8 +361,8 @@ impl Pool {
         self.waiting[wait as usize].pop_front_if(|first| *first == client);
     }
 
-    /// Each once, and those who want a shared link first.
-    pub fn waiters(&mut self, private_too: bool, sessions: &mut dyn Sessions) -> Vec<ClientId> {
+    /// Drops those who wait no longer, and returns the rest, those who want a shared link first.
+    pub fn prune_waiters(&mut self, private_too: bool, sessions: &mut dyn Sessions) -> Vec<ClientId> {
         for wait in [Wait::Shared, Wait::Private] {
             self.waiting[wait as usize].retain(|&client| waiter(client, wait, sessions).is_some());
         }
@@ -413,10 +414,9 @@ impl Pool {
     }
 
     pub(super) fn check(&self, clients: usize, links: &Links) {
-        let count = |wanted: &dyn Fn(&Link) -> bool| {
-            links.iter().filter(|(_, link)| link.pool() == Some(self.id) && wanted(link)).count()
-        };
-        let counted = (clients, count(&|_| true), count(&Link::is_open));
+        let own: Vec<_> = links.iter().map(|(_, link)| link).filter(|link| link.pool() == Some(self.id)).collect();
+        let count = |wanted: &dyn Fn(&Link) -> bool| own.iter().filter(|link| wanted(link)).count();
+        let counted = (clients, own.len(), count(&Link::is_open));
         assert_eq!((self.clients, self.links, self.open_links), counted, "a pool's counts are off");
         assert!(!self.is_unused(), "a pool outlives its use");
         let [publishers, consumers] = &self.shared;

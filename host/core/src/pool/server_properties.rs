@@ -38,7 +38,7 @@ impl ServerProperties {
     /// With no broker in reach, enough for a client to go on and be told so.
     pub fn table(&self) -> Arc<[u8]> {
         self.known.clone().unwrap_or_else(|| {
-            let capabilities = rabbitmq::capabilities().with("per_consumer_qos", Value::Bool(true));
+            let capabilities = rabbitmq::server_capabilities();
             let properties = TableBuilder::default()
                 .with("product", Value::Text(b"amqplug"))
                 .with("version", Value::Text(env!("CARGO_PKG_VERSION").as_bytes()))

@@ -43,17 +43,39 @@ pub const REOPEN_AFTER_NACK: Duration = Duration::from_millis(200);
 /// For it to notice that a connection is dead (three heartbeats), or to elect a queue's leader.
 pub const FAILOVER_TIME: Duration = Duration::from_secs(45);
 
+const CANCEL_NOTIFY: &str = "consumer_cancel_notify";
+const BLOCKED_NOTIFY: &str = "connection.blocked";
+
 /// The extensions that the proxy speaks on both sides.
 pub fn capabilities() -> TableBuilder {
     let names = [
         "publisher_confirms",
         "exchange_exchange_bindings",
         "basic.nack",
-        "consumer_cancel_notify",
-        "connection.blocked",
+        CANCEL_NOTIFY,
+        BLOCKED_NOTIFY,
         "authentication_failure_close",
     ];
     names.iter().fold(TableBuilder::default(), |all, name| all.with(name, Value::Bool(true)))
+}
+
+/// What a broker announces of them.
+pub fn server_capabilities() -> TableBuilder {
+    capabilities().with("per_consumer_qos", Value::Bool(true))
+}
+
+/// From a client's properties: whether it may be sent basic.cancel.
+pub fn understands_cancel(properties: Table) -> bool {
+    has_capability(properties, CANCEL_NOTIFY)
+}
+
+/// The same for connection.blocked.
+pub fn understands_blocked(properties: Table) -> bool {
+    has_capability(properties, BLOCKED_NOTIFY)
+}
+
+fn has_capability(properties: Table, name: &str) -> bool {
+    matches!(properties.get("capabilities"), Some(Value::Table(all)) if all.get(name) == Some(Value::Bool(true)))
 }
 
 /// From the arguments of queue.declare.

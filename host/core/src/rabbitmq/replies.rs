@@ -13,6 +13,11 @@ pub fn is_unavailable(reply: &Reply) -> bool {
     reply.code == code::NOT_FOUND && !reply.text.contains("no queue") && !reply.text.contains("no exchange")
 }
 
+/// 541 comes for a client's mistake, and also from a node that fails under an innocent channel.
+pub fn may_be_node_failure(reply: &Reply) -> bool {
+    reply.code == code::INTERNAL_ERROR
+}
+
 /// The broker counts connections only after it has accepted the password.
 pub fn is_connection_limit(reply: &Reply) -> bool {
     reply.code == code::NOT_ALLOWED && reply.text.contains("connection limit")

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::frame::{Method, Properties, Table, TableBuilder, Value, flag};
+use crate::frame::{Method, MethodId, Properties, Table, TableBuilder, Value, flag};
 
 const OFFSET: &str = "x-stream-offset";
 
@@ -39,6 +39,10 @@ pub fn starting_ago(arguments: Table, age: Duration) -> TableBuilder {
 
 fn starting_at(arguments: Table, start: Value) -> TableBuilder {
     TableBuilder::filtered(arguments, |name| name != OFFSET.as_bytes()).with(OFFSET, start)
+}
+
+pub fn takes_settlement(id: MethodId) -> bool {
+    id == MethodId::BASIC_ACK
 }
 
 /// Gives a delivery back. A stream keeps its messages anyway, and on 3.10 a reject there closes the connection.

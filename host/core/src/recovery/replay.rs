@@ -72,7 +72,7 @@ impl Replay {
     }
 
     /// Drops the steps that have become pointless, and returns the request of the next. None at the end.
-    pub fn next_request(&mut self, request_for: impl Fn(&Step) -> Option<Vec<u8>>) -> Option<Vec<u8>> {
+    pub fn advance(&mut self, request_for: impl Fn(&Step) -> Option<Vec<u8>>) -> Option<Vec<u8>> {
         loop {
             if let Some(request) = request_for(self.steps.front()?) {
                 return Some(request);
@@ -136,13 +136,13 @@ mod tests {
     #[test]
     fn one_step_is_in_flight_and_is_sent_again_if_its_lane_ends() {
         let mut replay = Replay::for_recovery([exchange("gone"), exchange("a")].into(), ms(5));
-        assert_eq!(replay.next_request(|step| (*step == exchange("a")).then(|| vec![1])), Some(vec![1]));
+        assert_eq!(replay.advance(|step| (*step == exchange("a")).then(|| vec![1])), Some(vec![1]));
         replay.sent_on(id(1));
         replay.forget_lane(id(2));
         assert_eq!(replay.ready_at(), None);
         replay.forget_lane(id(1));
         assert_eq!((replay.ready_at(), replay.answered()), (Some(ms(5)), Some(exchange("a"))));
-        assert_eq!(replay.next_request(|_| Some(vec![1])), None);
+        assert_eq!(replay.advance(|_| Some(vec![1])), None);
     }
 
     #[test]

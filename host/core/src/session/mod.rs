@@ -18,11 +18,12 @@ pub use secret::Secret;
 pub use usage::Usage;
 
 use crate::context::Context;
-use crate::frame::{Method, Table, Value};
+use crate::frame::{Method, Table};
 use crate::id::{ClientId, Name, Task, Time};
 use crate::journal::Journal;
 use crate::message::{Content, Edit};
 use crate::policy::{ClientInfo, Direction, QueueTraits};
+use crate::rabbitmq;
 use crate::recovery::Recovery;
 use crate::socket::Socket;
 
@@ -92,13 +93,8 @@ impl Session {
 
     /// From connection.start-ok.
     pub fn identify(&mut self, user: &[u8], properties: Table) {
-        let capabilities = match properties.get("capabilities") {
-            Some(Value::Table(all)) => all,
-            _ => Table::default(),
-        };
-        let has = |name| capabilities.get(name) == Some(Value::Bool(true));
-        (self.understands_cancel, self.understands_blocked) =
-            (has("consumer_cancel_notify"), has("connection.blocked"));
+        self.understands_cancel = rabbitmq::understands_cancel(properties);
+        self.understands_blocked = rabbitmq::understands_blocked(properties);
         let info = Arc::make_mut(&mut self.info);
         (info.user, info.properties) = (String::from_utf8_lossy(user).into(), properties.0.into());
     }

@@ -14,6 +14,7 @@ use crate::id::{LaneId, Task, Time};
 use crate::link::{DelayedFrame, Role};
 use crate::message::{Content, Message};
 use crate::policy::{CloseOrigin, Delivery, Direction, Reply};
+use crate::rabbitmq::streams;
 use crate::session::LinkClass;
 
 /// None if the client can no longer use it. A no-ack delivery is sent while there is any chance.
@@ -170,8 +171,8 @@ pub fn settle(channel: &mut Channel, settlement: Settlement, env: &mut Env) -> O
     if env.cx.interests.wants(Direction::ToBroker, settlement.id()) {
         channel.filter_or_close(Direction::ToBroker, &settlement.method().to_vec(), env)?;
     }
-    // A stream takes only acks. The move requeues the delivery, and leaves its tag stale.
-    if has_consumer_lane && settlement.id() != MethodId::BASIC_ACK && channel.consumers.any_reads_stream() {
+    // The move requeues the delivery, and leaves its tag stale.
+    if has_consumer_lane && !streams::takes_settlement(settlement.id()) && channel.consumers.any_reads_stream() {
         lane_loss::pin_with_consumers(channel, Pin::Consume, env);
     }
     let (in_transaction, now) = (channel.is_transactional(), env.cx.now);

@@ -67,6 +67,14 @@ def test_a_trusted_proxy_names_the_client(start_proxy, user, passes, header, add
     assert [client["address"] for client in proxy.json("clients")] == [address]
 
 
+@pytest.mark.parametrize("rest", [b"\0\0\0", b"\x11\0\0", b"\xff\0\x03abc", b"\x11\0\x0c" + bytes(12)])
+def test_a_local_header_stands_for_the_load_balancer_itself(start_proxy, passes, rest):
+    proxy = start_proxy(TRUSTING)
+    client = proxy.connect(preamble=V2_SIGNATURE + b"\x20" + rest)
+    passes(client)
+    assert [shown["address"] for shown in proxy.json("clients")] == ["{}:{}".format(*client.socket.getsockname())]
+
+
 @pytest.mark.parametrize(
     ("trusted", "header"),
     [("10.0.0.0/8", REMOTE), ("127.0.0.0/8", b""), ("127.0.0.0/8", b"PROXY TCP4 nonsense\r\n")],

@@ -105,10 +105,15 @@ async fn read_proxy_header(stream: &mut TcpStream) -> io::Result<Option<SocketAd
             return Err(bad_header("it is too long"));
         }
         read_more(stream, &mut header, length).await?;
+        // The family and the addresses of a LOCAL header mean nothing, and need not agree.
+        if header.strip_prefix(v2::PROTOCOL_PREFIX).is_some_and(|rest| rest[0] == v2::Version::Two | v2::Command::Local)
+        {
+            return Ok(None);
+        }
         let header = v2::Header::try_from(&header[..]).map_err(bad_header)?;
-        Ok(match (header.command, header.addresses) {
-            (v2::Command::Proxy, v2::Addresses::IPv4(ends)) => Some((ends.source_address, ends.source_port).into()),
-            (v2::Command::Proxy, v2::Addresses::IPv6(ends)) => Some((ends.source_address, ends.source_port).into()),
+        Ok(match header.addresses {
+            v2::Addresses::IPv4(ends) => Some((ends.source_address, ends.source_port).into()),
+            v2::Addresses::IPv6(ends) => Some((ends.source_address, ends.source_port).into()),
             _ => None,
         })
     } else {

@@ -44,14 +44,16 @@ class Authority:
         subject = ["-subj", f"/CN={unique('authority')}", "-addext", "keyUsage=keyCertSign"]
         self._openssl("req", "-x509", *NEW_KEY, *subject, "-keyout", "ca.key", "-out", "ca.pem")
 
-    def issue(self, host: str = "localhost", expired: bool = False) -> Identity:
+    def issue(self, host: str = "localhost", expired: bool = False, self_signed: bool = False) -> Identity:
+        """A self-signed one says that it is an authority, as those from `openssl req -x509` do."""
         name = unique("leaf")
         subject = ["-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{host}"]
+        subject += ["-addext", "basicConstraints=critical,CA:TRUE"] * self_signed
         self._openssl("req", *NEW_KEY, *subject, "-keyout", f"{name}.key", "-out", f"{name}.csr")
         life = ["-startdate", "20200101000000Z", "-enddate", "20200201000000Z"] if expired else ["-days", "2"]
-        self._openssl(
-            "ca", "-config", "ca.conf", "-batch", "-notext", *life, "-in", f"{name}.csr", "-out", f"{name}.pem"
-        )
+        signer = ["-selfsign", "-keyfile", f"{name}.key"] * self_signed
+        files = ["-in", f"{name}.csr", "-out", f"{name}.pem"]
+        self._openssl("ca", "-config", "ca.conf", "-batch", "-notext", *life, *signer, *files)
         return Identity(self.folder / f"{name}.pem", self.folder / f"{name}.key")
 
     def client_context(self, identity: Identity | None = None) -> ssl.SSLContext:

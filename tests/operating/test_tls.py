@@ -77,6 +77,23 @@ def test_a_bad_broker_certificate_is_refused(start_proxy, tls_broker, authority,
     assert proxy.http("/readyz")[0] == 503
 
 
+def test_a_self_signed_certificate_is_trusted_as_its_own_ca(start_proxy, tls_broker, authority, passes):
+    identity = authority.issue(self_signed=True)
+    passes(start_proxy(f'upstream_tls.ca = "{identity.cert}"', tls_broker(identity)).connect())
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("name", "not valid for name"), ("date", "expired"), ("another", "issuer")]
+)
+def test_a_self_signed_certificate_is_checked_like_any(start_proxy, tls_broker, authority, fault, cause):
+    identity = authority.issue("other.example" if fault == "name" else "localhost", fault == "date", self_signed=True)
+    trusted = authority.issue(self_signed=True) if fault == "another" else identity
+    proxy = start_proxy(f'upstream_tls.ca = "{trusted.cert}"', tls_broker(identity))
+    with pytest.raises(ConnectionClosed, match="320"):
+        proxy.connect()
+    proxy.wait_for_log(f"(?i){cause}")
+
+
 def test_server_name_and_a_groups_own_settings(start_proxy, tls_broker, authority, stranger, passes):
     config = f"""{trusting(stranger)}
         route = [{{ vhost = "/", group = "named" }}]

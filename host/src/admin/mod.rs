@@ -14,6 +14,7 @@ mod sockets;
 pub mod status;
 pub mod tap;
 mod tls;
+mod verifier;
 
 pub use lifecycle::{check, serve};
 

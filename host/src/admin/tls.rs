@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use rustls::client::WebPkiServerVerifier;
 use rustls::crypto::{CryptoProvider, ring};
 use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -11,6 +12,7 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
 
+use super::verifier::BrokerVerifier;
 use crate::config::{ClientTls, ServerTls};
 
 pub fn toward_clients(tls: &ServerTls) -> Result<TlsAcceptor> {
@@ -28,7 +30,11 @@ pub fn toward_clients(tls: &ServerTls) -> Result<TlsAcceptor> {
 
 pub fn toward_brokers(tls: &ClientTls) -> Result<Arc<ClientConfig>> {
     let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
-    let builder = builder.with_root_certificates(tls.ca.as_deref().map_or_else(system_roots, roots)?);
+    let roots = Arc::new(tls.ca.as_deref().map_or_else(system_roots, roots)?);
+    let authorities = tls.ca.as_deref().map(certificates).transpose()?.unwrap_or_default();
+    let verifier =
+        BrokerVerifier::new(WebPkiServerVerifier::builder_with_provider(roots, provider()).build()?, authorities);
+    let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
     Ok(Arc::new(match (&tls.cert, &tls.key) {
         (Some(cert), Some(key_path)) => {
             let config = builder.with_client_auth_cert(certificates(cert)?, key(key_path)?);

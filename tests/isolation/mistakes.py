@@ -118,7 +118,7 @@ MISTAKES = [
     Mistake("stray connection.close-ok", 504, method_frame(0, "connection.close-ok")),
     Mistake("stray close-ok", 503, on_1("channel.close-ok")),
     Mistake("stray flow-ok", 503, on_1("channel.flow-ok", active=True)),
-    Mistake("stray cancel-ok", 503, on_1("basic.cancel-ok", consumer_tag="tag")),
+    Mistake("stray consume-ok", 503, on_1("basic.consume-ok", consumer_tag="tag")),
     Mistake("server-only method", 503, on_1("queue.declare-ok")),
     Mistake("connection method on a channel", 503, on_1("connection.open", vhost="/")),
     Mistake("method in place of a header", 505, PUBLISH + on_1("basic.qos")),

@@ -184,3 +184,15 @@ def test_a_client_that_misses_its_heartbeats_is_dropped_and_frees_its_messages(p
     with pytest.raises((ConnectionClosed, Disconnected)):
         client.expect()
     bystander.check()
+
+
+def test_a_client_may_answer_a_cancel(proxy, relay, node):
+    channel, queue = proxy.connect().channel(), unique("queue")
+    tag = channel.consume(channel.declare(queue, durable=True))
+    node.connect().channel().call("queue.delete", queue=queue)
+    channel.expect("basic.cancel")
+    channel.send("basic.cancel-ok", consumer_tag=tag)
+    channel.close()
+    channel.send("basic.cancel-ok", consumer_tag=tag)
+    channel.client.channel(confirm=True).publish_confirmed("nowhere")
+    assert not relay.sent("basic.cancel-ok")

@@ -123,6 +123,8 @@ fn channel_method(client: &mut Client, id: Option<ChannelId>, frame: Frame, env:
     }
     match (method, id) {
         _ if !client.session.is_open() => {}
+        // Newer brokers invite it as the answer to their basic.cancel, and it may cross a close.
+        (Method::BasicCancelOk { .. }, _) => {}
         (Method::ChannelOpen { .. }, _) => open_channel(client, id, frame, env)?,
         (Method::ChannelClose { code, text, .. }, _) => {
             close_channel(client, id, frame, &Reply::new(code, String::from_utf8_lossy(text)), env)?;

@@ -55,7 +55,7 @@ impl App {
             0 => (code::CHANNEL_ERROR, on(SPARE + 1, flow(1))),
             1 => (code::CHANNEL_ERROR, on(SPARE, Method::ChannelOpen { reserved: &[] })),
             2 => (code::CHANNEL_ERROR, on(0, flow(1))),
-            3 => (code::COMMAND_INVALID, on(SPARE, Method::BasicCancelOk { tag: b"c" })),
+            3 => (code::COMMAND_INVALID, on(SPARE, Method::BasicConsumeOk { tag: b"c" })),
             4 => (code::COMMAND_INVALID, on(SPARE, Method::ChannelCloseOk {})),
             5 => (code::UNEXPECTED_FRAME, [publish(0), on(SPARE, flow(1))].concat()),
             6 => (code::UNEXPECTED_FRAME, frame(Kind::Body, SPARE, b"stray")),

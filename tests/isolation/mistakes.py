@@ -1,6 +1,7 @@
 """Mistakes on one channel for which RabbitMQ closes the whole connection."""
 
 import math
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -192,6 +193,11 @@ MISTAKES = [
     Mistake("decimal header to a stream", 541, to_a_stream(headers={"price": DECIMAL})),
     Mistake("nested decimal to a stream", SURVIVES, to_a_stream(headers={"x-prices": [DECIMAL]}), 541),
     Mistake("number as a stream filter value", SURVIVES, to_a_stream(headers={"x-stream-filter-value": 7}), 541),
+    Mistake("long stream filter value", SURVIVES, to_a_stream(headers={"x-stream-filter-value": "a" * 4097}), 541),
+    Mistake("longest stream filter value", SURVIVES, to_a_stream(headers={"x-stream-filter-value": "a" * 4096})),
+    Mistake("false UUID as a message id", SURVIVES, to_a_stream(message_id="urn:uuid:order-7"), 541),
+    Mistake("false UUID as a correlation id", SURVIVES, to_a_stream(correlation_id="urn:uuid:" + "z" * 36), 541),
+    Mistake("true UUID as a message id", SURVIVES, to_a_stream(message_id=uuid.uuid4().urn)),
     Mistake("made-up AMQP 1.0 section", SURVIVES, to_a_stream(headers={"x-amqp-1.0-properties": "x"}), 541),
     Mistake("made-up AMQP 1.0 body", SURVIVES, to_a_stream(type="amqp-1.0"), 541),
     Mistake("bad UTF-8 in reply_to for a stream", SURVIVES, to_a_stream(reply_to=NOT_UTF8), 541),

@@ -7,8 +7,10 @@ use crate::policy::ClientInfo;
 
 /// The pseudo-queue of direct reply-to, and the start of its addresses.
 pub const REPLY_TO: &[u8] = b"amq.rabbitmq.reply-to";
-/// The property flags of `headers`, `reply_to`, `expiration`, `type` and `user_id`.
-const WORTH_A_LOOK: u16 = 1 << 13 | 1 << 9 | 1 << 8 | 1 << 5 | 1 << 4;
+/// The property flags of `headers`, `correlation_id`, `reply_to`, `expiration`, `message_id`, `type` and `user_id`.
+const WORTH_A_LOOK: u16 = 1 << 13 | 1 << 10 | 1 << 9 | 1 << 8 | 1 << 7 | 1 << 5 | 1 << 4;
+/// RabbitMQ 4.2 fails on a longer `x-stream-filter-value`.
+const LONGEST_FILTER_VALUE: usize = 4096;
 /// Leaves room in a reply text for the broker's own words.
 const SAFE_TO_QUOTE: usize = 150;
 
@@ -41,17 +43,28 @@ fn of_properties(client: &ClientInfo, exchange: &[u8], properties: &[u8], to_que
     let properties = Properties::parse(properties).ok()?;
     let mut unusual = properties.kind == Some(b"amqp-1.0") || !properties.reply_to.is_none_or(is_text);
     unusual |= [properties.user_id, properties.expiration].into_iter().flatten().any(|it| is_unquotable(client, [it]));
+    unusual |= [properties.message_id, properties.correlation_id].into_iter().flatten().any(is_false_uuid);
     for entry in properties.headers.unwrap_or_default().entries() {
         unusual |= match entry.name {
             b"CC" | b"BCC" if to_queue && memmem::find(entry.encoded, REPLY_TO).is_some() => {
                 return Some(Hazard::ReplyTo);
             }
             b"CC" | b"BCC" if is_unquotable(client, [exchange, entry.encoded]) => true,
-            b"x-stream-filter-value" => !matches!(entry.value, Value::Text(text) if is_text(text)),
+            b"x-stream-filter-value" => {
+                !matches!(entry.value, Value::Text(text) if text.len() <= LONGEST_FILTER_VALUE && is_text(text))
+            }
             name => name.starts_with(b"x-amqp-1.0-") || entry.value.holds_decimal(),
         };
     }
     unusual.then_some(Hazard::Unusual)
+}
+
+/// RabbitMQ 4.2 takes whatever follows this prefix for a UUID.
+fn is_false_uuid(id: &[u8]) -> bool {
+    let fits = |(at, byte): (usize, &u8)| {
+        if matches!(at, 8 | 13 | 18 | 23) { *byte == b'-' } else { byte.is_ascii_hexdigit() }
+    };
+    id.strip_prefix(b"urn:uuid:").is_some_and(|uuid| uuid.len() != 36 || !uuid.iter().enumerate().all(fits))
 }
 
 /// The broker strips these from a queue's name, so the name could stand for any other.

@@ -51,6 +51,16 @@ def test_publishing_and_tried_declares_stay_on_the_shared_link(proxy, relay, mak
         assert relay.link_of(method, **{field: queue}) is bystander.link
 
 
+@pytest.mark.parametrize("shape", [{}, {"durable": True, "arguments": {"x-queue-master-locator": "client-local"}}])
+def test_a_declare_that_may_be_refused_as_deprecated_is_never_trusted(proxy, relay, bystander, rabbitmq_version, shape):
+    channels = [proxy.connect().channel() for _ in range(2)]
+    queues = [channel.declare(unique("queue"), **shape) for channel in channels]
+    is_shared = relay.link_of("queue.declare", queue=queues[1]) is bystander.link
+    assert is_shared == (rabbitmq_version == "3.10")
+    for queue in queues:
+        channels[0].call("queue.delete", queue=queue)
+
+
 @pytest.mark.parametrize("kind", ["classic", "quorum"])
 @pytest.mark.parametrize("confirm", [False, True], ids=["unconfirmed", "confirmed"])
 def test_a_move_keeps_order_and_confirm_numbers(proxy, relay, node, make_queue, bystander, kind, confirm):

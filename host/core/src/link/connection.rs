@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::lane_table::LaneTable;
 use crate::context::Context;
-use crate::frame::{MIN_FRAME_MAX, Method, PROTOCOL_HEADER, TableBuilder, Value};
+use crate::frame::{MIN_FRAME_MAX, Method, PROTOCOL_HEADER, Table, TableBuilder, Value};
 use crate::id::{ClientId, Endpoint, LaneId, LinkId, Name, PoolId, Task, Time};
 use crate::rabbitmq::{self, DEFAULT_FRAME_MAX};
 use crate::session::LinkClass;
@@ -89,6 +89,7 @@ pub struct Link {
     /// It is the one dial that may try its upstream.
     is_probe: bool,
     offers_plain: bool,
+    may_refuse_deprecated: bool,
     uses_secret: bool,
     /// The connection name that it shows in the broker, if that is a client's.
     name: Option<Name>,
@@ -122,6 +123,7 @@ impl Link {
             deadline: cx.after(cx.settings.pool.connect_timeout),
             is_probe,
             offers_plain: true,
+            may_refuse_deprecated: true,
             uses_secret: false,
             name: None,
             is_dedicated: false,
@@ -202,6 +204,10 @@ impl Link {
     /// For how many more lanes. `cap` is the operator's limit for a shared link.
     pub fn room(&self, cap: u16) -> usize {
         usize::from(self.channel_max.min(cap.max(1))).saturating_sub(self.lanes.used())
+    }
+
+    pub fn may_refuse_deprecated(&self) -> bool {
+        self.may_refuse_deprecated
     }
 
     pub fn dialled_at(&self) -> Time {
@@ -355,7 +361,8 @@ impl Link {
     }
 
     /// The broker's connection.start.
-    pub fn started(&mut self, mechanisms: &[u8]) {
+    pub fn started(&mut self, properties: Table, mechanisms: &[u8]) {
+        self.may_refuse_deprecated = rabbitmq::deprecations::may_be_refused_by(properties);
         self.offers_plain = mechanisms.split(|&byte| byte == b' ').any(|mechanism| mechanism == b"PLAIN");
         self.state = LinkState::AwaitingLogin;
     }

@@ -3,6 +3,7 @@
 use foldhash::HashSet;
 
 use crate::frame::{Method, flag};
+use crate::rabbitmq::deprecations;
 
 /// When the set is full it starts again, at the price of one private declare for each signature.
 const MOST_SIGNATURES: usize = 1024;
@@ -10,7 +11,10 @@ const LONGEST_SIGNATURE: usize = 2048;
 
 /// All of a declare but the name.
 #[derive(PartialEq, Eq, Hash)]
-pub struct Signature(Vec<u8>);
+pub struct Signature {
+    payload: Vec<u8>,
+    is_deprecated: bool,
+}
 
 impl Signature {
     /// None for a passive declare, and for any other method.
@@ -20,7 +24,7 @@ impl Signature {
                 if *flags & flag::PASSIVE == 0 =>
             {
                 *name = &[];
-                Some(Self(method.to_vec()))
+                Some(Self { payload: method.to_vec(), is_deprecated: deprecations::are_used_by(method) })
             }
             _ => None,
         }
@@ -28,23 +32,31 @@ impl Signature {
 }
 
 #[derive(Default)]
-pub struct AcceptedDeclares(HashSet<Signature>);
+pub struct AcceptedDeclares {
+    signatures: HashSet<Signature>,
+    /// The pool has had a link to a broker that can refuse deprecated features.
+    doubts_deprecated: bool,
+}
 
 impl AcceptedDeclares {
     pub fn contains(&self, signature: &Signature) -> bool {
-        self.0.contains(signature)
+        !(signature.is_deprecated && self.doubts_deprecated) && self.signatures.contains(signature)
     }
 
     pub fn insert(&mut self, signature: Signature) {
-        if self.0.len() >= MOST_SIGNATURES {
+        if self.signatures.len() >= MOST_SIGNATURES {
             self.clear();
         }
-        if signature.0.len() <= LONGEST_SIGNATURE {
-            self.0.insert(signature);
+        if signature.payload.len() <= LONGEST_SIGNATURE {
+            self.signatures.insert(signature);
         }
     }
 
+    pub fn note_broker(&mut self, may_refuse_deprecated: bool) {
+        self.doubts_deprecated |= may_refuse_deprecated;
+    }
+
     pub fn clear(&mut self) {
-        self.0.clear();
+        self.signatures.clear();
     }
 }

@@ -198,7 +198,7 @@ pub fn handshake(
     let link = &mut pools.links[id];
     match (link.state(), method) {
         (LinkState::AwaitingStart, Method::ConnectionStart { properties, mechanisms, .. }) => {
-            link.started(mechanisms);
+            link.started(properties, mechanisms);
             pools.dialer.note_answer(link.upstream());
             link.end_probe();
             pools.server_properties.learn(properties, link.upstream(), cx);
@@ -218,6 +218,7 @@ fn link_opened(pools: &mut Pools, id: LinkId, sessions: &mut dyn Sessions, cx: &
     let Some(pool) = pools.links[id].pool() else { return };
     pools.links[id].opened(cx);
     pools.all[pool].link_opened();
+    pools.all[pool].declares_mut().note_broker(pools.links[id].may_refuse_deprecated());
     if !pools.links[id].uses_secret() {
         pools.set_verified(pool, true, cx);
     }

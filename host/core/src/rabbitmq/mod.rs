@@ -1,6 +1,7 @@
 //! All that the core knows of RabbitMQ beyond the AMQP specification: what crashes it, what it says,
 //! how long it takes, and where 3.10 and 4.2 differ.
 
+pub mod deprecations;
 pub mod errors;
 pub mod hazards;
 pub mod qos;

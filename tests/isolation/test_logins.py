@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from harness import ChannelClosed, ConnectionClosed, eventually, unique
+from harness import TO_BROKER, ChannelClosed, ConnectionClosed, eventually, unique
 
 RECHECK = '[auth]\nrecheck_after = "1s"'
 
@@ -91,6 +91,20 @@ def test_a_deleted_user_is_closed_and_not_admitted_again(proxy, node, user, byst
     assert channel.client.expect_closed().code in (320, 403)
     eventually(lambda: refused_with(proxy, **user) == 403, timeout=10)
     bystanders.check()
+
+
+@pytest.mark.parametrize("text", ["credential expired", "user 'someone' is deleted"])
+def test_one_logins_trouble_does_not_count_against_the_broker(start_proxy, relay, user, queue, make_bystander, text):
+    proxy = start_proxy(workers=1)
+    bystander = make_bystander(proxy)
+    proxy.connect(**user).channel().consume(queue)
+    # No dial gets an answer, which would clear the broker again.
+    relay.hold(TO_BROKER)
+    relay.link_of("basic.consume").force_close(text=f"CONNECTION_FORCED - {text}")
+    proxy.wait_for_metric("amqplug_links_lost_total", 1)
+    assert proxy.metric("amqplug_upstream_down") == 0
+    relay.resume()
+    bystander.check()
 
 
 def test_update_secret_affects_that_client_alone(proxy, relay, user, queue, make_bystander):

@@ -111,6 +111,33 @@ def test_a_publisher_that_never_reads_its_returns(proxy, make_queue, bystanders)
     assert proxy.peak_memory() - before < ALLOWED_GROWTH
 
 
+def test_a_client_that_reads_nothing_does_not_leave_its_dial_unread(start_proxy, relay, queue, make_bystander):
+    proxy = start_proxy('[limits]\nbuffer_per_client = "64MiB"', workers=1)
+    make_bystander(proxy)
+    client = proxy.connect()
+    publisher, getter = client.channel(), client.channel()
+    publisher.publish_all("nowhere", [bytes(SIZE)] * 160, mandatory=True)
+    eventually(lambda: len(relay.received("basic.return")) == 160)
+    getter.send("basic.get", queue=queue)
+    eventually(lambda: relay.sent("basic.get"))
+    assert proxy.metric("amqplug_dials_total", outcome="failed") == 0
+
+
+def test_a_link_that_ends_unread_does_not_count_against_the_broker(start_proxy, relay, node, queue, make_bystander):
+    proxy = start_proxy(workers=1)
+    bystander = make_bystander(proxy)
+    node.fill(queue, list(bodies())[:200])
+    channel = proxy.connect().channel()
+    channel.consume(queue, no_ack=True)
+    wait_until_stuck(lambda: len(relay.received("basic.deliver")))
+    relay.hold(TO_BROKER)
+    relay.link_of("basic.consume").cut()
+    eventually(lambda: [channel.poll() for _ in range(20)] and proxy.metric("amqplug_links_lost_total"))
+    assert proxy.metric("amqplug_upstream_down") == 0
+    relay.resume()
+    bystander.check()
+
+
 def test_a_publisher_that_never_reads_its_confirms(start_proxy, node, queue, make_bystander):
     proxy = start_proxy('[limits]\nbuffer_per_client = "256KiB"')
     bystander = make_bystander(proxy)

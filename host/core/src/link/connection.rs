@@ -231,6 +231,11 @@ impl Link {
         self.heard_before_pause.unwrap_or(self.heard_at)
     }
 
+    /// We have left input unread, for which a broker ends a connection in time.
+    pub fn is_behind(&self) -> bool {
+        self.heard_before_pause.is_some()
+    }
+
     pub fn set_paused(&mut self, paused: bool) {
         self.socket.set_paused(paused);
         if paused {

@@ -124,6 +124,8 @@ impl Links {
     #[inline]
     pub fn may_read_private(&self, id: LinkId, owner: &Session, cx: &Context) -> bool {
         !owner.is_open()
+            // A dial that timed out unread would count against the broker.
+            || self.links[id].is_dialling()
             || !self.links[id].socket().is_writable()
             || owner.unread_bytes() <= DELIVERY_WINDOW.min(cx.limits().buffer_per_client)
     }

@@ -230,8 +230,12 @@ pub fn note_loss(pools: &mut Pools, id: LinkId, cause: &Cause, was_private: bool
         }
     } else if cause.may_be_restart() {
         pool.set_verified_until(None);
+        let is_brokers_fault = match cause {
+            Cause::Closed(reply) => !replies::concerns_one_login(reply),
+            _ => !link.is_behind(),
+        };
         // One outage ends many links, and is logged for the first.
-        is_news = !link.upstream().down.swap(true, Relaxed);
+        is_news = if is_brokers_fault { !link.upstream().down.swap(true, Relaxed) } else { !link.upstream().is_down() };
     }
     if is_news && !cx.stopping {
         tracing::warn!(upstream = link.upstream().name, reason = %cause, "lost a link to the broker");

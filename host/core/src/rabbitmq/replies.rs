@@ -18,6 +18,11 @@ pub fn may_be_node_failure(reply: &Reply) -> bool {
     reply.code == code::INTERNAL_ERROR
 }
 
+/// A forced close that says nothing of the broker's health.
+pub fn concerns_one_login(reply: &Reply) -> bool {
+    ["credential expired", "' is deleted"].iter().any(|text| reply.text.contains(text))
+}
+
 /// The broker counts connections only after it has accepted the password.
 pub fn is_connection_limit(reply: &Reply) -> bool {
     reply.code == code::NOT_ALLOWED && reply.text.contains("connection limit")

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from harness import TO_BROKER, TO_PROXY, ConnectionClosed, Disconnected, Link, eventually, unique
+from harness.codec import method_frame
 
 SUPPRESSED = "amqplug_plugin_close_dedup_suppressed_total"
 CLOSES = "amqplug_plugin_close_dedup_closes_total"
@@ -221,3 +222,20 @@ def test_without_reconnect_a_lost_links_clients_get_the_brokers_reason(start_pro
     eventually(lambda: not link.open)
     assert link.sent()[-1].name == "connection.close-ok"
     bystander.check()
+
+
+@pytest.mark.parametrize("scope", ["channel", "connection"])
+@pytest.mark.parametrize("held", [0, 10], ids=["declared here", "declared elsewhere"])
+def test_a_single_active_consumer_hands_over_in_order(proxy, node, make_queue, scope, held):
+    arguments = {"x-single-active-consumer": True}
+    queue = make_queue("quorum", arguments)
+    node.fill(queue, [b"%d" % number for number in range(200)])
+    active, standby = (proxy.connect().channel() for _ in range(2))
+    if not held:
+        active.declare(queue, durable=True, arguments=arguments | {"x-queue-type": "quorum"})
+    active.consume(queue, prefetch=50 + held)
+    standby.consume(queue, prefetch=200)
+    acks = [active.frame("basic.ack", delivery_tag=it.delivery_tag) for it in active.deliveries(50 + held)[:50]]
+    close = method_frame(active.number if scope == "channel" else 0, f"{scope}.close", reply_code=200)
+    active.client.write(b"".join(acks) + close)
+    assert [int(delivery.body) for delivery in standby.deliveries(150)] == list(range(50, 200))

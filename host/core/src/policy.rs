@@ -351,6 +351,7 @@ pub struct QueueTraits {
     pub stream: bool,
     pub auto_delete: bool,
     pub exclusive: bool,
+    pub single_active_consumer: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]

@@ -20,7 +20,7 @@ pub struct Shared {
     pub(crate) buffered: AtomicUsize,
     /// Held clients whose journals are not back yet.
     pub(crate) pending_replays: AtomicUsize,
-    /// Streams and auto-delete queues.
+    /// Streams, auto-delete queues and those with a single active consumer.
     pub(crate) known_queues: Known<QueueTraits>,
     pub(crate) topology: KnownTopology,
 }

@@ -131,6 +131,12 @@ impl Consumer {
         self.failing_since
     }
 
+    /// A cancel ahead of its channel's close would let a standby start, before what this one holds is
+    /// requeued. Only the queue's declarer knows of a standby, so this holds wherever a prefetch makes it cheap.
+    pub fn must_end_with_its_channel(&self) -> bool {
+        !self.no_ack() && (self.traits.single_active_consumer || (self.unacked > 0 && self.qos.per_consumer > 0))
+    }
+
     /// A queue that ends with the link or the consumer loses least by being consumed to the last.
     pub fn is_worth_suspending(&self) -> bool {
         let ends_too = self.traits.exclusive || self.traits.auto_delete || self.is_for_direct_reply_to();

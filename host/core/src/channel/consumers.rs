@@ -82,10 +82,12 @@ impl Consumers {
         self.by_tag.values().copied().collect()
     }
 
-    /// Of those that the broker has.
-    pub fn attached_tags(&self) -> Vec<Name> {
-        let is_attached = |it: &Consumer| !matches!(it.state(), ConsumerState::Detached | ConsumerState::Held(_));
-        self.iter().filter(|(_, it)| is_attached(it)).map(|(_, consumer)| consumer.tag().into()).collect()
+    /// For a closing lane: the tags to cancel if it lingers, and whether it has other consumers at the broker.
+    pub fn to_cancel_before_close(&self) -> (Vec<Name>, bool) {
+        let is_attached = |it: &&Consumer| !matches!(it.state(), ConsumerState::Detached | ConsumerState::Held(_));
+        let attached = || self.iter().map(|(_, consumer)| consumer).filter(is_attached);
+        let tags = attached().filter(|it| !it.must_end_with_its_channel()).map(|it| it.tag().into()).collect();
+        (tags, attached().any(Consumer::must_end_with_its_channel))
     }
 
     pub fn any_reads_stream(&self) -> bool {

@@ -327,7 +327,8 @@ impl Channel {
         env.links.resume_reading(env.session, env.cx);
         env.wake();
         if let Some(lane) = self.placement.delivery_lane() {
-            env.links.close_consuming_lane(lane, self.consumers.attached_tags(), self.deliveries.holds_any(), env.cx);
+            let (tags, leaves_consumers) = self.consumers.to_cancel_before_close();
+            env.links.close_consuming_lane(lane, tags, leaves_consumers || self.deliveries.holds_any(), env.cx);
         }
         self.placement.lane().into_iter().for_each(|lane| env.links.close_lane(lane, env.cx));
     }

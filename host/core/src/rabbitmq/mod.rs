@@ -85,5 +85,6 @@ pub fn queue_traits(flags: u8, arguments: Table) -> QueueTraits {
         stream: arguments.text("x-queue-type") == Some(b"stream"),
         auto_delete: flags & flag::QUEUE_AUTO_DELETE != 0,
         exclusive: flags & flag::QUEUE_EXCLUSIVE != 0,
+        single_active_consumer: arguments.get("x-single-active-consumer") == Some(Value::Bool(true)),
     }
 }

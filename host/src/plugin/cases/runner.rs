@@ -213,7 +213,12 @@ fn view_source(case: &Case, given: &format::Tick) -> Result<ViewSource> {
         unacked: given.unacked,
         settled: given.settled,
         stalled_for: given.stalled_for.map(|span| span.0).unwrap_or_default(),
-        traits: QueueTraits { stream: given.stream, auto_delete: given.auto_delete, exclusive: given.exclusive },
+        traits: QueueTraits {
+            stream: given.stream,
+            auto_delete: given.auto_delete,
+            exclusive: given.exclusive,
+            ..QueueTraits::default()
+        },
         transactional: given.transactional,
         cancel_notify: given.cancel_notify.unwrap_or(true),
         not_reading: given.not_reading,

@@ -79,9 +79,13 @@ def test_clients_lists_more_than_a_page_of_them(proxy):
     assert [client["address"] for client in proxy.json("clients")] == addresses
 
 
-def test_the_broker_shows_a_private_links_name_and_address(start_proxy, node, queue):
+@pytest.mark.parametrize("first", ["basic.qos", "queue.declare", "queue.purge"])
+def test_the_broker_shows_a_private_links_name_and_address(start_proxy, node, queue, first):
     proxy, name = start_proxy(upstream=node.url), unique("mailer")
-    named(proxy, name).channel().consume(queue)
+    channel = named(proxy, name).channel()
+    fields = {"queue.declare": {"queue": queue, "durable": True}, "queue.purge": {"queue": queue}}
+    channel.call(first, **fields.get(first, {}))
+    channel.consume(queue)
     [link] = [link for link in proxy.json("links") if link["role"] == "private"]
     port = link["local_address"].rpartition(":")[2]
     theirs = node.eval(

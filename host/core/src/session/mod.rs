@@ -115,9 +115,9 @@ impl Session {
         self.property("connection_name")
     }
 
-    /// What its private link is called in the broker: its own name, if it will keep the link for long.
+    /// What its private link is called in the broker. It may go on to consume on one that it took for a declare.
     pub fn link_name(&self) -> Option<Name> {
-        self.name().filter(|name| name.len() <= LONGEST_LINK_NAME && self.channels.lasting_pins() > 0).map(Name::from)
+        self.name().filter(|name| name.len() <= LONGEST_LINK_NAME).map(Name::from)
     }
 
     #[inline]

@@ -1,6 +1,7 @@
 """Past each limit comes a clear refusal for that client, before any large allocation."""
 
 import contextlib
+import itertools
 import struct
 import time
 
@@ -142,7 +143,7 @@ def test_clients(limited, workers):
 
 
 def test_links(limited, relay, queue):
-    proxy = limited("links = 3", workers=1)
+    proxy = limited('links = 3\nlink_wait = "1s"', workers=1)
     consumers = [proxy.connect().channel() for _ in range(3)]
     consumers[0].consume(queue)
     consumers[1].consume(queue)
@@ -151,6 +152,42 @@ def test_links(limited, relay, queue):
     assert len(relay.open_links) == 3
     proxy.connect().channel(confirm=True).publish_confirmed(queue, b"publishers still fit")
     assert consumers[0].delivery().body == b"publishers still fit"
+
+
+def test_at_the_link_limit_clients_wait_their_turn(limited, relay, queue):
+    proxy = limited('links = 2\nlink_wait = "5m"', workers=1)
+    channels = [proxy.connect().channel() for _ in range(4)]
+    channels[0].consume(queue)
+    for channel in channels[1:]:
+        channel.send("basic.consume", queue=queue)
+        assert channel.poll() is None
+    for leaver, successor in itertools.pairwise(channels):
+        leaver.close()
+        successor.expect("basic.consume-ok")
+    assert len(relay.links) == 2
+
+
+def test_an_idle_link_is_taken_back_from_another_worker(start_proxy, queue):
+    proxy = start_proxy('[pool]\nidle_timeout = "10m"\n[limits]\nlinks = 6\nlink_wait = "5m"', workers=2)
+    channels = [proxy.connect().channel() for _ in range(12)]
+    # Clients go to the workers in turn, so each of these groups wants all links on one worker.
+    assert len({client["worker"] for client in proxy.json("clients")[::2]}) == 1
+    for group in (channels[::2], channels[1::2]):
+        for channel in group:
+            channel.consume(queue)
+        for channel in group:
+            channel.close()
+
+
+def test_workers_that_start_together_share_few_links(start_proxy, queue):
+    proxy = start_proxy('[pool]\nshare_consumers = true\n[limits]\nlinks = 6\nlink_wait = "20s"', workers=2)
+    channels = [proxy.connect().channel() for _ in range(200)]
+    for channel in channels:
+        channel.send("queue.declare", queue=queue, durable=True)
+        channel.send("basic.qos", prefetch_count=1)
+        channel.send("basic.consume", queue=queue)
+    for channel in channels:
+        assert [channel.expect().name for _ in range(3)] == ["queue.declare-ok", "basic.qos-ok", "basic.consume-ok"]
 
 
 def test_an_idle_link_makes_room_for_another_login(limited, node, user, queue):

@@ -45,6 +45,17 @@ def test_after_a_password_change_clients_keep_their_links_but_get_no_new_one(
     bystander.check()
 
 
+def test_after_a_password_change_a_client_declares_and_deletes_on_a_shared_link(start_proxy, relay, node, user):
+    channel = start_proxy(workers=1).connect(**user).channel(confirm=True)
+    channel.publish_confirmed("nowhere")
+    node.change_password(user["user"], "changed")
+    for length in (1, 2):
+        queue = channel.declare(unique("queue"), durable=True, arguments={"x-max-length": length})
+        channel.publish_confirmed(queue)
+        assert channel.call("queue.delete", queue=queue).message_count == 1
+    assert len(relay.received("connection.close", reply_code=403)) == 1
+
+
 def test_a_login_is_trusted_until_the_recheck(start_proxy, relay, user):
     proxy = start_proxy()
     for _ in range(10):

@@ -66,6 +66,8 @@ pub struct Limits {
     pub channels_per_client: u16,
     pub clients: usize,
     pub links: usize,
+    /// How long a client waits for its turn at `links`.
+    pub link_wait: Duration,
     /// What may wait in each direction, apart from one message in transit.
     pub buffer_per_client: usize,
     pub buffer_total: usize,
@@ -102,6 +104,7 @@ impl Default for Limits {
             channels_per_client: 2047,
             clients: 100_000,
             links: 20_000,
+            link_wait: Duration::from_secs(10),
             buffer_per_client: 4 * MIB,
             buffer_total: 1024 * MIB,
             max_hold: Duration::from_secs(15 * 60),

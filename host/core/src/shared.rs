@@ -3,13 +3,18 @@
 use std::hash::{BuildHasher, Hash};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 
+use crate::id::Time;
 use crate::journal::Entry;
 use crate::metrics::Metrics;
 use crate::policy::QueueTraits;
+
+/// A worker that waits for a link asks again sooner than this.
+const SHORTAGE_LASTS: Duration = Duration::from_secs(1);
 
 pub struct Shared {
     pub metrics: Metrics,
@@ -17,6 +22,8 @@ pub struct Shared {
     pub(crate) workers: AtomicUsize,
     pub(crate) clients: AtomicUsize,
     pub(crate) links: AtomicUsize,
+    /// In milliseconds: until when some worker counts as waiting at `limits.links`.
+    short_of_links_until: AtomicU64,
     pub(crate) buffered: AtomicUsize,
     /// Held clients whose journals are not back yet.
     pub(crate) pending_replays: AtomicUsize,
@@ -33,6 +40,7 @@ impl Shared {
             workers: AtomicUsize::new(0),
             clients: AtomicUsize::new(0),
             links: AtomicUsize::new(0),
+            short_of_links_until: AtomicU64::new(0),
             buffered: AtomicUsize::new(0),
             pending_replays: AtomicUsize::new(0),
             known_queues: Known::default(),
@@ -53,6 +61,14 @@ impl Shared {
     /// False if there are `limit` already.
     pub(crate) fn reserve_link(&self, limit: usize) -> bool {
         reserve(&self.links, limit)
+    }
+
+    pub(crate) fn note_link_shortage(&self, now: Time) {
+        self.short_of_links_until.fetch_max((now + SHORTAGE_LASTS).as_millis() as u64, Relaxed);
+    }
+
+    pub(crate) fn is_short_of_links(&self, limit: usize, now: Time) -> bool {
+        (now.as_millis() as u64) < self.short_of_links_until.load(Relaxed) && self.links.load(Relaxed) >= limit
     }
 }
 

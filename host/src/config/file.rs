@@ -121,6 +121,7 @@ pub struct Limits {
     pub channels_per_client: Option<Count>,
     pub clients: Option<Count>,
     pub links: Option<Count>,
+    pub link_wait: Option<Span>,
     pub buffer_per_client: Option<Size>,
     pub buffer_total: Option<Size>,
     pub max_hold: Option<Span>,

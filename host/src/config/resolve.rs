@@ -197,6 +197,7 @@ fn limits(table: &file::Limits) -> Result<Limits> {
         channels_per_client: count("limits.channels_per_client", channels, 1..=65535, default.channels_per_client)?,
         clients: count("limits.clients", table.clients, 1..=100_000_000, default.clients)?,
         links: count("limits.links", table.links, 1..=100_000_000, default.links)?,
+        link_wait: wait("limits.link_wait", table.link_wait, default.link_wait)?,
         buffer_per_client: size("limits.buffer_per_client", per_client, 4 * KIB..=TIB, default.buffer_per_client)?,
         buffer_total: size("limits.buffer_total", table.buffer_total, 64 * KIB..=TIB, default.buffer_total)?,
         max_hold: wait("limits.max_hold", table.max_hold, default.max_hold)?,

@@ -76,7 +76,18 @@ impl Pin {
         })
     }
 
+    /// The request seldom ends a connection, and leaves nothing behind on it.
+    pub fn is_precaution(self) -> bool {
+        matches!(self, Self::UntriedDeclare | Self::Delete)
+    }
+
+    /// A client that can have no new link takes no precautions, which would close it for certain.
     pub fn for_request(method: Method, channel: Situation, env: &Env) -> Option<Self> {
+        Self::wanted_by(method, channel, env)
+            .filter(|pin| !(pin.is_precaution() && env.session.membership().is_locked_out()))
+    }
+
+    fn wanted_by(method: Method, channel: Situation, env: &Env) -> Option<Self> {
         if let Some(queue) = method.queue() {
             if queue.starts_with(REPLY_TO) {
                 return Some(Self::ReplyTo);

@@ -7,7 +7,7 @@ use crate::id::{LaneId, Time};
 use crate::link::{Links, Mode, Owner, Role};
 use crate::rabbitmq::errors;
 use crate::recovery::Recovery;
-use crate::session::LinkClass;
+use crate::session::{LinkClass, Wait};
 
 /// What the broker has yet to acknowledge of a channel, which a move must wait for.
 #[derive(Clone, Copy, Debug, Default)]
@@ -88,6 +88,17 @@ impl Placement {
             env.session.channels_mut().note_lasting_pin();
         }
         env.wake_at(self.pinned_until);
+    }
+
+    /// For a request that has waited for a private link and no longer needs one, as when another
+    /// client has made the same declare meanwhile.
+    pub fn drop_precaution(&mut self, env: &mut Env) {
+        if self.pin.is_some_and(Pin::is_precaution) && env.session.membership().private_link().is_none() {
+            (self.pin, self.pinned_until) = (None, Time::MAX);
+            if env.session.membership().waits_for(Wait::Private) && env.session.channels().lasting_pins() == 0 {
+                env.session.withdraw_request_for_private_link(env.cx);
+            }
+        }
     }
 
     /// `is_needed` while the command that set the pin may still be waiting for its link or its answer.

@@ -28,7 +28,7 @@ use crate::close_reason::CloseReason;
 use crate::context::Context;
 use crate::id::{ChannelId, ClientId, Endpoint, Task, Time};
 use crate::policy::{ActionKind, CloseOrigin, Hooks, PluginAction};
-use crate::pool::{Pools, lifecycle};
+use crate::pool::{Pools, dial, lifecycle};
 use crate::settings::Settings;
 use crate::shared::Shared;
 
@@ -85,7 +85,9 @@ impl<P: Policy> Core<P> {
         let cx = &mut self.cx;
         cx.shared.metrics.absorb(std::mem::take(&mut cx.counts));
         cx.budget.report_large_change();
-        if (cx.budget.needs_housekeeping() || !cx.losses.is_empty()) && !cx.timers.is_armed(Task::Housekeeping) {
+        // Another worker that needs one of its links cannot wake it.
+        let is_needed = cx.budget.needs_housekeeping() || !cx.losses.is_empty() || !self.pools.links().is_empty();
+        if is_needed && !cx.timers.is_armed(Task::Housekeeping) {
             cx.timers.arm(Task::Housekeeping, cx.now + HOUSEKEEPING_EVERY);
         }
         if cx.budget.must_shed(cx.limits().buffer_total, cx.now) {
@@ -160,6 +162,7 @@ impl<P: Policy> Core<P> {
                 buffer::trim();
                 self.cx.budget.report();
                 self.cx.losses.flush();
+                dial::relieve_shortage(&mut self.pools, &mut self.clients, &mut self.cx);
             }
         }
     }

@@ -100,6 +100,6 @@ impl<P: Policy> Core<P> {
 
     /// Shut down, with nothing left open.
     pub fn is_finished(&self) -> bool {
-        self.cx.stopping && self.clients.len() == 0 && self.pools.links().iter().next().is_none()
+        self.cx.stopping && self.clients.len() == 0 && self.pools.links().is_empty()
     }
 }

@@ -30,6 +30,16 @@ struct Held {
     is_served: bool,
 }
 
+/// Why a pool gets no new link from a broker that may well be there.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Refusal {
+    /// Another may do better.
+    ByOneUpstream,
+    AtLimit,
+    Password,
+    Final,
+}
+
 impl<P: Policy> Core<P> {
     /// Gets links for the clients that wait.
     pub(super) fn review_pool(&mut self, id: PoolId) {
@@ -57,12 +67,13 @@ impl<P: Policy> Core<P> {
 
     /// For `owner`, or for all who wait for a shared link. False if they wait on without a dial.
     fn dial(&mut self, pool: PoolId, owner: Option<ClientId>) -> bool {
-        let cause = match dial::start(&mut self.pools, pool, owner, &mut self.clients, &mut self.cx) {
+        let (cause, refusal) = match dial::start(&mut self.pools, pool, owner, &mut self.clients, &mut self.cx) {
             Dial::Started => return true,
             Dial::Later => return false,
-            Dial::Impossible(cause) => cause,
+            Dial::AtLimit(cause) => (cause, Refusal::AtLimit),
+            Dial::Impossible(cause) => (cause, Refusal::Final),
         };
-        self.refuse_waiters(pool, owner, "", &cause, true);
+        self.refuse_waiters(pool, owner, "", &cause, refusal);
         let waits = owner.is_none_or(|client| self.clients[client].session().membership().waits_for(Wait::Private));
         if waits {
             dial::retry_later(&self.pools, pool, &mut self.cx);
@@ -255,19 +266,37 @@ impl<P: Policy> Core<P> {
         let secret = owner.and_then(|client| self.clients[client].session_mut().secret_mut());
         let tries_again = code == Some(code::ACCESS_REFUSED) && secret.is_some_and(Secret::try_other_password);
         if !tries_again && role != Role::Spare {
-            let is_final = matches!(code, Some(code::ACCESS_REFUSED | code::NOT_ALLOWED));
-            self.refuse_waiters(pool, owner, &upstream.name, cause, is_final);
+            let refusal = match code {
+                Some(code::ACCESS_REFUSED) => Refusal::Password,
+                Some(code::NOT_ALLOWED) => Refusal::Final,
+                _ => Refusal::ByOneUpstream,
+            };
+            self.refuse_waiters(pool, owner, &upstream.name, cause, refusal);
         }
     }
 
-    /// For `owner`, or for all who wait for a shared link. `is_final` if no other upstream would do better.
-    fn refuse_waiters(&mut self, pool: PoolId, owner: Option<ClientId>, upstream: &str, cause: &Cause, is_final: bool) {
+    /// For `owner`, or for all who wait for a shared link.
+    fn refuse_waiters(
+        &mut self,
+        pool: PoolId,
+        owner: Option<ClientId>,
+        upstream: &str,
+        cause: &Cause,
+        refusal: Refusal,
+    ) {
+        let is_final = refusal != Refusal::ByOneUpstream;
         let attempt = self.pools[pool].backoff_mut().note_refusal(self.cx.now);
         let (tries, mut held, mut stranded) = (self.pools[pool].upstreams(&self.cx).len(), Vec::new(), Vec::new());
         for id in owner.map_or_else(|| self.pools[pool].prune_waiters(false, &mut self.clients), |owner| vec![owner]) {
             let Some(failed) = self.fail_waiter(pool, id, true) else { continue };
+            let session = self.clients[id].session_mut();
+            let waited = self.cx.now - session.membership().waiting_since();
             match cause {
-                _ if self.clients[id].session().is_held() => held.push(Held { pool, id, is_served: false }),
+                _ if session.is_held() => held.push(Held { pool, id, is_served: false }),
+                _ if refusal == Refusal::AtLimit && waited < self.cx.limits().link_wait && !self.cx.stopping => {}
+                _ if refusal == Refusal::Password && owner.is_some() && session.may_do_without_private_link() => {
+                    session.do_without_private_link(&mut self.cx);
+                }
                 _ if !is_final && failed < tries => {}
                 Cause::Closed(reply) if is_final || self.clients[id].is_in_handshake() => {
                     self.give_up(id, &CloseReason::of(reply.clone()));

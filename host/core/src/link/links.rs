@@ -70,6 +70,11 @@ impl Links {
         self.lanes.contains_key(id)
     }
 
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.links.is_empty()
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (LinkId, &Link)> {
         self.links.iter()
     }

@@ -20,6 +20,8 @@ pub enum Dial {
     Started,
     /// The pool will be reviewed again.
     Later,
+    /// `limits.links` is reached, which may pass.
+    AtLimit(Cause),
     Impossible(Cause),
 }
 
@@ -88,24 +90,47 @@ fn take_half_open(pools: &mut Pools, id: PoolId, is_shared: bool, upstreams: &[A
     })
 }
 
+fn is_unused(link: &Link) -> bool {
+    (link.role() == Role::Idle && link.is_open()) || link.is_half_open()
+}
+
+/// False if there is none.
+fn close_unused_link(pools: &mut Pools, sessions: &mut dyn Sessions, cx: &mut Context) -> bool {
+    let unused = pools.links.iter().find(|(_, link)| is_unused(link)).map(|(id, _)| id);
+    unused.map(|id| lifecycle::close_link(pools, id, sessions, cx)).is_some()
+}
+
 /// Reserves a link, closing an unused one if that is what it takes.
 fn make_room(pools: &mut Pools, sessions: &mut dyn Sessions, cx: &mut Context) -> bool {
-    if cx.shared.reserve_link(cx.limits().links) {
-        return true;
+    let limit = cx.limits().links;
+    cx.shared.reserve_link(limit) || (close_unused_link(pools, sessions, cx) && cx.shared.reserve_link(limit))
+}
+
+/// Frees unused links for a worker that has none to free. A pool's last one goes only if there is no other.
+pub fn relieve_shortage(pools: &mut Pools, sessions: &mut dyn Sessions, cx: &mut Context) {
+    if !cx.shared.is_short_of_links(cx.limits().links, cx.now) {
+        return;
     }
-    let is_unused = |link: &Link| (link.role() == Role::Idle && link.is_open()) || link.is_half_open();
-    let Some((id, _)) = pools.links.iter().find(|(_, link)| is_unused(link)) else { return false };
-    lifecycle::close_link(pools, id, sessions, cx);
-    cx.shared.reserve_link(cx.limits().links)
+    let mut has_freed = false;
+    for id in pools.links.select(is_unused) {
+        if pools.of_link(id).is_none_or(|pool| pool.open_links() > 1 || !pool.has_clients()) {
+            lifecycle::close_link(pools, id, sessions, cx);
+            has_freed = true;
+        }
+    }
+    if !has_freed {
+        close_unused_link(pools, sessions, cx);
+    }
 }
 
 fn at_link_limit(pools: &Pools, id: PoolId, cx: &mut Context) -> Dial {
     if pools.links.iter().any(|(_, link)| link.role() == Role::Retiring && link.is_open() && !link.is_blocked()) {
         return dial_later(id, cx.now + POLL, cx);
     }
+    cx.shared.note_link_shortage(cx.now);
     let most = cx.limits().links;
     let detail = format_args!("the proxy has {most} broker connections, the most that limits.links allows");
-    Dial::Impossible(Cause::Closed(CloseReason::general(code::RESOURCE_ERROR, detail).reply))
+    Dial::AtLimit(Cause::Closed(CloseReason::general(code::RESOURCE_ERROR, detail).reply))
 }
 
 /// Brings a failed upstream back into use without making anyone wait for it.
@@ -276,6 +301,6 @@ mod tests {
         let env = fixture.env();
         assert_eq!(env.pool.acquire_shared(LinkClass::Publishers, env.session, env.links, env.cx), Some(used));
         let dial = start(&mut fixture.pools, id, None, &mut fixture.session, &mut fixture.cx);
-        assert!(matches!(dial, Dial::Impossible(Cause::Closed(reply)) if reply.text.contains("limits.links")));
+        assert!(matches!(dial, Dial::AtLimit(Cause::Closed(reply)) if reply.text.contains("limits.links")));
     }
 }

@@ -26,6 +26,8 @@ pub struct Membership {
     wanted_class: LinkClass,
     waiting_since: Time,
     failed_dials: usize,
+    /// The broker no longer takes its password, so it has only the links that are open.
+    is_locked_out: bool,
 }
 
 impl Membership {
@@ -89,6 +91,14 @@ impl Membership {
 
     pub fn want(&mut self, class: LinkClass) {
         self.wanted_class = class;
+    }
+
+    pub fn is_locked_out(&self) -> bool {
+        self.is_locked_out
+    }
+
+    pub fn note_locked_out(&mut self) {
+        self.is_locked_out = true;
     }
 
     /// Returns how many dials have failed in this wait.

@@ -252,6 +252,22 @@ impl Session {
         self.secret.is_some() || !self.is_recoverable()
     }
 
+    /// After its password was refused. If it asks for a private link again, it did need one.
+    pub fn may_do_without_private_link(&self) -> bool {
+        !self.membership.is_locked_out() && self.channels.lasting_pins() == 0 && self.secret.is_none()
+    }
+
+    pub fn do_without_private_link(&mut self, cx: &mut Context) {
+        self.membership.note_locked_out();
+        self.withdraw_request_for_private_link(cx);
+    }
+
+    /// A channel that still needs the link asks again.
+    pub fn withdraw_request_for_private_link(&mut self, cx: &mut Context) {
+        self.membership.stop_waiting(Wait::Private);
+        self.wake(cx);
+    }
+
     /// It is being kept through the loss of a link.
     #[inline]
     pub fn is_held(&self) -> bool {

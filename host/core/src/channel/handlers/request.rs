@@ -46,7 +46,7 @@ fn acquire_lane(channel: &mut Channel, method: Method, env: &mut Env) -> Result<
             return Err(NoLane::Wait);
         }
         Some(pin) => channel.placement.add_pin(pin, env),
-        None => {}
+        None => channel.placement.drop_precaution(env),
     }
     match method.id() {
         MethodId::BASIC_CONSUME => channel.place(Placement::acquire_delivery_lane, env),

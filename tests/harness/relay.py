@@ -78,9 +78,9 @@ class Link:
             reset(sink)
         self.resume()
 
-    def force_close(self, code: int = 320, text: str = "CONNECTION_FORCED - closed by the test") -> None:
+    def force_close(self, code: int = 320, text: str = "CONNECTION_FORCED - closed by the test", **about: int) -> None:
         """Sends the proxy a connection.close, as the broker would, and drops the broker's side."""
-        close = codec.method_payload("connection.close", reply_code=code, reply_text=text)
+        close = codec.method_payload("connection.close", reply_code=code, reply_text=text, **about)
         with self._writing[TO_PROXY]:
             self._observe(TO_PROXY, codec.METHOD, 0, close)
             self.silent = True

@@ -380,3 +380,17 @@ def test_an_updated_secret_is_used_for_the_new_link(proxy, relay, node, queue, u
     channel.client.call("connection.update-secret", new_secret="renewed", reason="expiry")
     lose_links(proxy, relay)
     receives(channel, node, queue)
+
+
+@pytest.mark.parametrize(
+    ("method", "class_id", "method_id"), [("queue.declare", 50, 10), ("queue.bind", 50, 20), ("basic.consume", 60, 20)]
+)
+def test_a_replay_that_ends_the_link_is_reported_and_not_repeated(proxy, relay, method, class_id, method_id):
+    channel, _, _ = subscriber(proxy, unique("queue"), auto_delete=True)
+    begin_outage(proxy, relay)
+    text = "INTERNAL_ERROR - Feature `transient_nonexcl_queues` is deprecated."
+    relay.before(TO_BROKER, method, lambda link: link.force_close(541, text, class_id=class_id, method_id=method_id))
+    relay.resume()
+    closed = channel.client.expect_closed()
+    assert (closed.code, closed.text) == (541, text)
+    proxy.wait_for_metric("amqplug_held_clients", 0)

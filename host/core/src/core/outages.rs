@@ -93,7 +93,8 @@ impl<P: Policy> Core<P> {
         if let Some(client) = owner {
             // One that is leaving may have waited for nothing but this link.
             self.cx.schedule(Task::Client(client));
-            let was_provoked = lanes.iter().any(|&lane| self.pools.links()[lane].pending().may_have_provoked_error());
+            let was_provoked =
+                lanes.iter().any(|&lane| self.pools.links()[lane].pending().may_have_provoked_error(about));
             if let Some(reply) = cause.protocol_error().filter(|it| was_provoked || !replies::may_be_node_failure(it)) {
                 let reason = CloseReason::new(reply.clone(), about);
                 self.close(client, &reason);

@@ -121,9 +121,14 @@ impl Pending {
         self.has_hazard = false;
     }
 
-    /// Something of the client's is in flight that could make the broker close the link.
-    pub fn may_have_provoked_error(&self) -> bool {
-        self.has_hazard || self.has_client_request()
+    /// Something of the client's is in flight that could make the broker close the link. What the proxy
+    /// asks on its behalf was granted before, so that counts only if the broker names it.
+    pub fn may_have_provoked_error(&self, about: MethodId) -> bool {
+        let is_named = |request: &Request| {
+            matches!(request.requester, Requester::Replay | Requester::Attach(_))
+                && about.answer() == Some(request.answer)
+        };
+        self.has_hazard || self.has_client_request() || self.requests.iter().any(is_named)
     }
 
     pub fn published(&self) -> u64 {
@@ -194,9 +199,9 @@ mod tests {
         pending.note_publish(0, false, ms(0));
         pending.expect(MethodId::BASIC_GET_OK, Requester::Replay);
         pending.take_answer(MethodId::CHANNEL_FLOW_OK, ms(1));
-        assert!(pending.unfenced() == 1 && pending.may_have_provoked_error());
+        assert!(pending.unfenced() == 1 && pending.may_have_provoked_error(MethodId::default()));
         assert_eq!(pending.take_answer(MethodId::BASIC_GET_EMPTY, ms(2)), Some(Requester::Replay));
-        assert!(pending.unfenced() == 0 && !pending.may_have_provoked_error());
+        assert!(pending.unfenced() == 0 && !pending.may_have_provoked_error(MethodId::default()));
     }
 
     #[test]

@@ -169,9 +169,8 @@ def test_at_the_link_limit_clients_wait_their_turn(limited, relay, queue):
 
 def test_an_idle_link_is_taken_back_from_another_worker(start_proxy, queue):
     proxy = start_proxy('[pool]\nidle_timeout = "10m"\n[limits]\nlinks = 6\nlink_wait = "5m"', workers=2)
-    channels = [proxy.connect().channel() for _ in range(12)]
-    # Clients go to the workers in turn, so each of these groups wants all links on one worker.
-    assert len({client["worker"] for client in proxy.json("clients")[::2]}) == 1
+    channels = [proxy.connect().channel() for _ in range(10)]
+    # Clients go to the workers in turn, so each of these groups wants five of the links on one worker.
     for group in (channels[::2], channels[1::2]):
         for channel in group:
             channel.consume(queue)

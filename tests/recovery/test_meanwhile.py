@@ -106,6 +106,17 @@ def test_a_consumer_that_was_ended_meanwhile_gets_nothing(proxy, relay, node, qu
     assert is_undisturbed(cancelled)
 
 
+def test_a_worker_shuts_down_in_good_order_with_no_broker(proxy, relay, make_queue):
+    channel = proxy.connect().channel()
+    tags = [channel.consume(make_queue(), prefetch=1) for _ in range(3)]
+    begin_outage(proxy, relay)
+    for tag in reversed(tags):
+        assert channel.call("basic.cancel", consumer_tag=tag).consumer_tag == tag
+    channel.close()
+    channel.client.call("connection.close", reply_code=200)
+    proxy.wait_for_metric("amqplug_held_clients", 0)
+
+
 def test_an_idle_client_that_first_needs_a_broker_meanwhile_waits_too(proxy, relay, queue):
     channel = proxy.connect().channel()
     relay.refuse()

@@ -1,16 +1,23 @@
 //! What an outage has cost. It touches clients by the thousand, so it is summed before it is logged.
 
+use std::collections::BTreeMap;
+
+use crate::policy::ClientInfo;
+
+/// At each flush. The log takes a burst of 50 lines of a kind.
+const MOST_ROUTES: usize = 40;
+
 #[derive(Clone, Copy)]
 pub enum Lost {
     NoAckDeliveries,
-    Publishes,
+    PublishesInDoubt,
     Consumers,
     Declarations,
 }
 
 const WORDING: [&str; 4] = [
     "no-ack consumers lost their link, and with it any messages on the way",
-    "publishes never reached a broker",
+    "publishes were sent to a broker, which had not shown that it took them",
     "consumers cannot be restored",
     "queues, exchanges or bindings cannot be restored",
 ];
@@ -22,25 +29,50 @@ struct Sum {
 }
 
 #[derive(Default)]
-pub struct LossLog([Option<Sum>; WORDING.len()]);
+pub struct LossLog {
+    sums: [Option<Sum>; WORDING.len()],
+    /// Dropped publishes by user, vhost, exchange and routing key. None stands for all further routes.
+    publishes: BTreeMap<Option<[String; 4]>, Sum>,
+}
 
 impl LossLog {
     pub fn add(&mut self, what: Lost, count: u64, client: u64, reason: &str) {
         let first = || Sum { count: 0, first_client: client, first_reason: reason.into() };
         if count > 0 {
-            self.0[what as usize].get_or_insert_with(first).count += count;
+            self.sums[what as usize].get_or_insert_with(first).count += count;
         }
     }
 
+    pub fn add_publish(&mut self, client: &ClientInfo, exchange: &[u8], routing_key: &[u8], reason: &str) {
+        let parts = [client.user.as_bytes(), client.vhost.as_bytes(), exchange, routing_key];
+        let route = Some(parts.map(|part| String::from_utf8_lossy(part).into_owned()));
+        let has_room = self.publishes.len() < MOST_ROUTES || self.publishes.contains_key(&route);
+        let first = || Sum { count: 0, first_client: client.id, first_reason: reason.into() };
+        self.publishes.entry(route.filter(|_| has_room)).or_insert_with(first).count += 1;
+    }
+
     pub fn is_empty(&self) -> bool {
-        self.0.iter().all(Option::is_none)
+        self.sums.iter().all(Option::is_none) && self.publishes.is_empty()
     }
 
     pub fn flush(&mut self) {
-        for (sum, wording) in self.0.iter_mut().zip(WORDING) {
+        for (sum, wording) in self.sums.iter_mut().zip(WORDING) {
             if let Some(Sum { count, first_client, first_reason }) = sum.take() {
                 tracing::warn!(count, first_client, first_reason, "{wording}");
             }
+        }
+        for (route, Sum { count, first_client, first_reason }) in std::mem::take(&mut self.publishes) {
+            let [user, vhost, exchange, routing_key] = [0, 1, 2, 3].map(|at| route.as_ref().map(|it| it[at].as_str()));
+            tracing::error!(
+                count,
+                user,
+                vhost,
+                exchange,
+                routing_key,
+                first_client,
+                first_reason,
+                "publishes never reached a broker"
+            );
         }
     }
 }
@@ -48,5 +80,20 @@ impl LossLog {
 impl Drop for LossLog {
     fn drop(&mut self) {
         self.flush();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn publishes_past_the_bound_on_routes_are_still_counted() {
+        let mut log = LossLog::default();
+        for key in (0..100_u8).chain([0]) {
+            log.add_publish(&ClientInfo::default(), b"", &[key], "");
+        }
+        let counts: Vec<_> = log.publishes.values().map(|sum| sum.count).collect();
+        assert_eq!((counts.len(), counts[0], counts[1], counts.iter().sum()), (MOST_ROUTES + 1, 60, 2, 101));
     }
 }

@@ -229,6 +229,10 @@ impl Message {
         }
     }
 
+    pub fn method(&self) -> &[u8] {
+        &self.head[..self.method_len]
+    }
+
     pub fn content(&mut self) -> Content<'_> {
         let (method, properties) = self.head.split_at(self.method_len);
         Content { method, properties, size: self.size, storage: Storage::Chunks(&mut self.chunks) }

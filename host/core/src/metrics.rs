@@ -22,6 +22,7 @@ pub struct Metrics {
     pub(crate) pins: IntCounterVec,
     pub(crate) recoveries: IntCounterVec,
     pub(crate) no_ack_gaps: IntCounter,
+    pub(crate) dropped_publishes: IntCounter,
     waits: HistogramVec,
     /// Toward the broker, then toward clients.
     messages: [IntCounter; 2],
@@ -74,6 +75,7 @@ impl Metrics {
             pins: labelled("amqplug_pins_total", "Channels placed on a private link", "reason")?,
             recoveries: labelled("amqplug_recoveries_total", "Held clients whose wait ended", "outcome")?,
             no_ack_gaps: counter("amqplug_no_ack_gaps_total", "No-ack consumers that may have missed messages")?,
+            dropped_publishes: counter("amqplug_dropped_publishes_total", "Publishes that never reached a broker")?,
             waits: add(registry, HistogramVec::new(waits, &["for"])?)?,
             messages: by_direction("amqplug_messages_total", "Messages forwarded")?,
             message_bytes: by_direction("amqplug_message_bytes_total", "Body bytes forwarded")?,

@@ -71,8 +71,10 @@ pub struct Limits {
     /// What may wait in each direction, apart from one message in transit.
     pub buffer_per_client: usize,
     pub buffer_total: usize,
-    /// The longest that any plugin can make a client wait.
+    /// The longest that any plugin can make a client wait, and that publishes are kept in an outage.
     pub max_hold: Duration,
+    /// The longest that a held client's close or cancel goes unanswered.
+    pub close_wait: Duration,
 }
 
 impl Default for AuthSettings {
@@ -108,6 +110,7 @@ impl Default for Limits {
             buffer_per_client: 4 * MIB,
             buffer_total: 1024 * MIB,
             max_hold: Duration::from_secs(15 * 60),
+            close_wait: Duration::from_secs(4),
         }
     }
 }

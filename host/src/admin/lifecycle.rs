@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use amqplug_core::{Metrics, Shared};
+use amqplug_core::{Core, Metrics, Shared};
 use anyhow::{Context, Result};
 use prometheus::Registry;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -27,6 +27,7 @@ use crate::{logging, net};
 const CLIENT_POLL: Duration = Duration::from_millis(50);
 /// For confirms and answers in flight. Half of a shorter timeout is left for the closes.
 const DRAIN_WAIT: Duration = Duration::from_secs(5);
+const LAST_REPORT_WAIT: Duration = Duration::from_secs(1);
 /// Even a timeout of 0 leaves the workers time to send their closes.
 const SHORTEST_SHUTDOWN: Duration = Duration::from_millis(200);
 
@@ -164,6 +165,7 @@ async fn run(proxy: &Proxy, control: &ControlSocket, mut stop: StopSignals, mut 
         () = shut_down(proxy, running, status == ExitCode::SUCCESS) => status,
         signal = stop.next() => {
             warn!(signal, clients = clients.get(), "exiting at once");
+            abandon(proxy).await;
             ExitCode::FAILURE
         }
     }
@@ -193,6 +195,19 @@ async fn shut_down(proxy: &Proxy, running: JoinSet<()>, wait_for_clients: bool) 
     };
     match timeout(grace.saturating_add(limit), close).await {
         Ok(()) => info!("stopped"),
-        Err(_) => warn!(clients = clients.get(), links = proxy.shared.metrics.links.get(), "stopped at the timeout"),
+        Err(_) => {
+            warn!(clients = clients.get(), links = proxy.shared.metrics.links.get(), "stopped at the timeout");
+            abandon(proxy).await;
+        }
     }
+}
+
+/// Has the workers log what is lost. One that is stuck does not hold up the exit.
+async fn abandon(proxy: &Proxy) {
+    let report = async {
+        for worker in &proxy.workers {
+            worker.run(Core::abandon).await;
+        }
+    };
+    timeout(LAST_REPORT_WAIT, report).await.ok();
 }

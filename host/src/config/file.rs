@@ -125,6 +125,7 @@ pub struct Limits {
     pub buffer_per_client: Option<Size>,
     pub buffer_total: Option<Size>,
     pub max_hold: Option<Span>,
+    pub close_wait: Option<Span>,
 }
 
 #[derive(Default, Deserialize)]

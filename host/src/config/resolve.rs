@@ -201,6 +201,7 @@ fn limits(table: &file::Limits) -> Result<Limits> {
         buffer_per_client: size("limits.buffer_per_client", per_client, 4 * KIB..=TIB, default.buffer_per_client)?,
         buffer_total: size("limits.buffer_total", table.buffer_total, 64 * KIB..=TIB, default.buffer_total)?,
         max_hold: wait("limits.max_hold", table.max_hold, default.max_hold)?,
+        close_wait: wait("limits.close_wait", table.close_wait, default.close_wait)?,
     })
 }
 

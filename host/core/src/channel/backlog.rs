@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use super::deliveries::Settlement;
 use super::request::Request;
-use crate::frame::Method;
+use crate::frame::{Method, MethodId, Publish};
 use crate::id::Time;
 use crate::message::Message;
 use crate::session::Usage;
@@ -76,11 +76,20 @@ impl Backlog {
         self.commands.pop_front().inspect(|command| usage.remove_backlog(command.weight(), command.is_publish()))
     }
 
-    /// Returns how many publishes that drops.
-    pub fn clear(&mut self, usage: &mut Usage) -> u64 {
-        let publishes = std::iter::from_fn(|| self.pop(usage)).filter(Command::is_publish).count();
+    pub fn clear(&mut self, usage: &mut Usage) {
+        while self.pop(usage).is_some() {}
         self.commands = VecDeque::new();
-        publishes as u64
+    }
+
+    /// For a client that has been told that its requests failed. A purge must not follow minutes later.
+    pub fn drop_requests_after_publishes(&mut self, usage: &mut Usage) {
+        let kept = self.commands.iter().rposition(Command::is_publish).map_or(0, |last| last + 1);
+        for command in self.commands.split_off(kept) {
+            match command {
+                Command::Request(_) => usage.remove_backlog(command.weight(), false),
+                _ => self.commands.push_back(command),
+            }
+        }
     }
 
     /// For a client that will take no more messages.
@@ -98,6 +107,13 @@ impl Backlog {
         self.commands.iter().any(Command::is_publish)
     }
 
+    pub fn publishes(&self) -> impl Iterator<Item = Publish<'_>> {
+        self.commands.iter().filter_map(|command| match command {
+            Command::Publish { message, .. } => Publish::parse(message.method()).ok(),
+            _ => None,
+        })
+    }
+
     /// For a channel that is closing: anything besides its release.
     pub fn has_work_before_release(&self) -> bool {
         self.in_flight.is_some() || self.commands.len() > 1
@@ -109,6 +125,10 @@ impl Backlog {
 
     pub fn cancels(&self, consumer_tag: &[u8]) -> bool {
         self.requests().any(|it| matches!(it.method(), Some(Method::BasicCancel { tag, .. }) if tag == consumer_tag))
+    }
+
+    pub fn has_cancel(&self) -> bool {
+        self.requests().chain(self.in_flight()).any(|request| request.id() == MethodId::BASIC_CANCEL)
     }
 
     /// Of its waiting consumes and gets.
@@ -185,7 +205,8 @@ mod tests {
         [publish(), request(declare("q", 0)), publish()].into_iter().for_each(|it| backlog.push_back(it, &mut usage));
         assert!(usage.backlog() > 0);
         assert_eq!((usage.backlog(), buffer::held()), (backlog.weight(), backlog.weight()));
-        assert_eq!(backlog.clear(&mut usage), 2);
+        assert_eq!(backlog.publishes().count(), 2);
+        backlog.clear(&mut usage);
         assert_eq!((usage.backlog(), buffer::held()), (0, 0));
     }
 

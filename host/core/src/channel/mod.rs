@@ -305,17 +305,42 @@ impl Channel {
         self.closing.mute();
     }
 
-    /// Releases a channel whose backlog needs a link that it will not get. Returns the publishes dropped.
-    pub fn abandon_if_stranded(&mut self, env: &mut Env) -> u64 {
+    /// Releases a channel whose backlog needs a link that it will not get.
+    pub fn abandon_if_stranded(&mut self, reason: &str, env: &mut Env) {
         let settles_next = matches!(self.backlog.front(), Some(Command::Settle(_)));
         if self.placement.lane().is_some() || (settles_next && self.placement.consumer_lane().is_some()) {
             env.wake();
-            return 0;
+        } else {
+            self.abandon(reason, env);
         }
-        let dropped = self.backlog.clear(env.session.usage_mut());
-        env.links.resume_reading(env.session, env.cx);
+    }
+
+    /// Releases the channel, and reports the publishes which that drops.
+    pub fn abandon(&mut self, reason: &str, env: &mut Env) {
+        for publish in self.backlog.publishes() {
+            env.cx.metrics().dropped_publishes.inc();
+            env.cx.losses.add_publish(env.session.info(), publish.exchange, publish.routing_key, reason);
+        }
         self.release(env);
-        dropped
+    }
+
+    /// Its client takes these for sent. One that lacks a confirm or a commit knows to send again.
+    pub fn has_publishes_to_keep(&self) -> bool {
+        self.publishes.mode() == Mode::Plain && self.backlog.has_publishes()
+    }
+
+    /// For a client that has been closed in an outage.
+    pub fn keep_only_publishes(&mut self, reason: &str, env: &mut Env) {
+        if self.has_publishes_to_keep() {
+            self.backlog.drop_requests_after_publishes(env.session.usage_mut());
+        } else {
+            self.abandon_if_stranded(reason, env);
+        }
+    }
+
+    /// Its client waits for a close-ok or a cancel-ok.
+    pub fn is_ending(&self) -> bool {
+        (self.closing.is_closed_by_client() && !self.closing.awaits_close_ok()) || self.backlog.has_cancel()
     }
 
     /// Every way in which a channel ends leads here. It drops what waits, and closes the lanes.

@@ -1,12 +1,12 @@
 //! Checks each frame from a client. Whatever would make a broker close the connection stops here.
 
 use super::channels::Env;
-use super::{Client, Stream};
+use super::{Client, Stream, restore};
 use crate::channel::handlers::publish;
 use crate::channel::{Channel, Command, Pin, Request, Subject, check_body_size, check_properties};
 use crate::close_reason::{Checked, CloseReason};
 use crate::frame::{Frame, Kind, Method, MethodId, Parsed, code};
-use crate::id::ChannelId;
+use crate::id::{ChannelId, Task};
 use crate::message::{Assembly, Content};
 use crate::policy::{ChannelState, CloseOrigin, CloseVerdict, Direction, Reply};
 use crate::rabbitmq::errors;
@@ -100,7 +100,10 @@ fn connection_frame(client: &mut Client, frame: Frame, env: &mut Env) -> Checked
     }
     let phase = client.session.phase();
     match parse(&client.session, frame, env)? {
-        Method::ConnectionClose { .. } if phase.is_open() => client.enter(Phase::ClosedByClient, env),
+        Method::ConnectionClose { .. } if phase.is_open() => {
+            client.enter(Phase::ClosedByClient, env);
+            restore::note_ending(&mut client.session, env.cx);
+        }
         Method::ConnectionClose { .. } if phase.owes_close_ok() => client.send_close_ok(env),
         Method::ConnectionCloseOk {} if phase.owes_close_ok() => client.enter(Phase::Done, env),
         Method::UpdateSecret { secret, reason } if phase.is_open() => {
@@ -137,6 +140,10 @@ fn channel_method(client: &mut Client, id: Option<ChannelId>, frame: Frame, env:
         (_, Some(id)) if !env.channels[id].closing().is_open() => {}
         (_, Some(id)) => {
             errors::check_request(method)?;
+            if method.id() == MethodId::BASIC_CANCEL && client.session.is_held() {
+                restore::note_ending(&mut client.session, env.cx);
+                env.cx.schedule(Task::Channel(id));
+            }
             return Ok(Input::Command(id, Command::Request(Request::new(method))));
         }
     }
@@ -192,6 +199,7 @@ fn close_channel(client: &mut Client, id: Option<ChannelId>, frame: Frame, reply
             }
         }
     }
+    restore::note_ending(&mut client.session, env.cx);
     match id {
         Some(id) => client.with_channel(id, env, Channel::close_by_client),
         None => client.session.send(frame.channel, &Method::ChannelCloseOk {}, env.cx),

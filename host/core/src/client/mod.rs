@@ -21,7 +21,7 @@ use crate::frame::{Method, code};
 use crate::id::{ChannelId, ClientId, Endpoint, LaneId, Task, Time};
 use crate::link::{Links, Owner};
 use crate::loss_log::Lost;
-use crate::policy::{ClientInfo, CloseOrigin, Peer};
+use crate::policy::{ClientInfo, CloseOrigin, Exposure, Peer};
 use crate::pool::Pools;
 use crate::rabbitmq::HEARTBEAT_TIMEOUT;
 use crate::recovery::{Recovery, Replay};
@@ -259,9 +259,19 @@ impl Client {
         self.end_recovery("failed", env);
         self.session.membership_mut().stop_waiting(Wait::Shared);
         self.session.membership_mut().stop_waiting(Wait::Private);
-        let mut dropped = 0;
-        self.with_each_channel(env, |channel, env| dropped += channel.abandon_if_stranded(env));
-        env.cx.losses.add(Lost::Publishes, dropped, self.session.info().id, &reason.reply.text);
+        self.with_each_channel(env, |channel, env| channel.abandon_if_stranded(&reason.reply.text, env));
+    }
+
+    /// Reports what will be lost because the process is about to exit.
+    pub fn abandon(&mut self, env: &mut Env) {
+        let reason = shutdown_reason();
+        self.close(&reason, env);
+        self.with_each_channel(env, |channel, env| {
+            let mut exposure = Exposure::default();
+            channel.placement().lanes().for_each(|lane| lane_loss::expose(channel, lane, env.links, &mut exposure));
+            env.cx.losses.add(Lost::PublishesInDoubt, exposure.unconfirmed, env.session.info().id, &reason.reply.text);
+            channel.abandon(&reason.reply.text, env);
+        });
     }
 
     /// Closes the client to get back the memory that it holds.
@@ -338,7 +348,10 @@ impl Client {
     /// `outcome` is a label of `amqplug_recoveries_total`.
     pub fn end_recovery(&mut self, outcome: &str, env: &mut Env) -> Option<Box<Recovery>> {
         self.end_replay(env);
-        self.session.take_recovery().inspect(|_| env.cx.metrics().recoveries.with_label_values(&[outcome]).inc())
+        let recovery = self.session.take_recovery()?;
+        let outcome = if recovery.only_keeps_publishes() { "failed" } else { outcome };
+        env.cx.metrics().recoveries.with_label_values(&[outcome]).inc();
+        Some(recovery)
     }
 
     /// Takes its close as far as it can go. True once nothing is left of it.

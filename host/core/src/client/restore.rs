@@ -8,6 +8,7 @@ use super::channels::{Channels, Env};
 use crate::channel::handlers::{consume, lane_loss};
 use crate::channel::{Channel, Consumer, ConsumerState};
 use crate::close_reason::CloseReason;
+use crate::context::Context;
 use crate::frame::{Method, Table, code, flag};
 use crate::id::{ChannelId, ConsumerId, LaneId, Task, Time};
 use crate::journal::Entry;
@@ -17,7 +18,7 @@ use crate::policy::Reply;
 use crate::rabbitmq::FAILOVER_TIME;
 use crate::rabbitmq::hazards::REPLY_TO;
 use crate::recovery::{Next, Recovery, Refusal, Replay, Situation, Step, retry};
-use crate::session::{Secret, Session};
+use crate::session::{Phase, Secret, Session};
 use crate::shared::Status;
 
 /// Holds a client through the loss of a link, as the policy has asked.
@@ -27,6 +28,35 @@ pub fn hold(client: &mut Client, reason: &Reply, timeout: Duration, may_have_res
     let needs_replay = (session.is_open() || env.channels.have_waiting_publishes(session))
         && session.membership().private_link().is_none_or(|link| env.pools.links()[link].is_dialling());
     start(client, reason, timeout, true, needs_replay || may_have_restarted, env);
+    if is_ending(&client.session, env.channels) {
+        note_ending(&mut client.session, env.cx);
+    }
+}
+
+/// Closes a client that is not to wait any longer. The publishes that it takes for sent wait on.
+pub fn tell(client: &mut Client, reason: &Reply, env: &mut Env) {
+    let closing = CloseReason::of(reason.clone());
+    client.close(&closing, env);
+    if env.cx.stopping || !env.channels.of(&client.session).any(Channel::has_publishes_to_keep) {
+        return client.give_up(&closing, env);
+    }
+    start(client, reason, Duration::ZERO, false, true, env);
+    if client.session.recovery_mut().is_some_and(|it| it.keep_publishes(env.cx.limits().max_hold, env.cx.now)) {
+        client.with_each_channel(env, |channel, env| channel.keep_only_publishes(&reason.text, env));
+    } else {
+        client.give_up(&closing, env);
+    }
+}
+
+/// The client has sent a close or a cancel. If it is held, it is told rather than left waiting.
+pub fn note_ending(session: &mut Session, cx: &mut Context) {
+    let Some(recovery) = session.recovery_mut() else { return };
+    recovery.owe_answer_by(cx.after(cx.limits().close_wait));
+    cx.schedule(Task::Client(session.id()));
+}
+
+fn is_ending(session: &Session, channels: &Channels) -> bool {
+    session.phase() == Phase::ClosedByClient || (session.is_open() && channels.of(session).any(Channel::is_ending))
 }
 
 /// Starts a recovery, or starts one again with its first deadline.
@@ -47,6 +77,12 @@ fn deadline(session: &Session) -> Time {
 
 /// Takes the steps of the client's replay and recovery that can be taken now.
 pub fn advance(client: &mut Client, env: &mut Env) {
+    if client.session.recovery_mut().is_some_and(|recovery| recovery.take_overdue_answer(env.cx.now))
+        && is_ending(&client.session, env.channels)
+        && let Some(reason) = client.session.recovery().map(|recovery| recovery.reason().clone())
+    {
+        return tell(client, &reason, env);
+    }
     advance_replay(client, env);
     let session = &mut client.session;
     let (Some(recovery), Some(pool)) = (session.recovery(), env.pools.of(session)) else { return };
@@ -58,10 +94,10 @@ pub fn advance(client: &mut Client, env: &mut Env) {
     };
     let Some(next) = session.recovery_mut().map(|recovery| recovery.advance(situation, env.cx.now)) else { return };
     if !matches!(next, Next::GiveUp(_)) {
-        session.review_at(deadline(session), env.cx);
+        session.review_at(session.recovery().map_or(Time::MAX, Recovery::next_deadline), env.cx);
     }
     match next {
-        Next::GiveUp(reason) => client.give_up(&CloseReason::of(reason), env),
+        Next::GiveUp(reason) => tell(client, &reason, env),
         Next::WaitForBroker => env.pools.wait_for_broker(session, env.cx),
         Next::StartReplay => {
             start_replay(client, env);

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::{Core, Policy};
 use crate::channel::handlers::run;
+use crate::client::Client;
 use crate::close_reason::CloseReason;
 use crate::frame::code;
 use crate::id::Task;
@@ -91,6 +92,15 @@ impl<P: Policy> Core<P> {
             lifecycle::close_link(&mut self.pools, link, &mut self.clients, &mut self.cx);
         }
         self.review_pools();
+    }
+
+    /// For a shutdown that cannot wait any longer. It logs the publishes that are lost by that.
+    pub fn abandon(&mut self) {
+        for id in self.clients.ids() {
+            self.with_client(id, Client::abandon);
+        }
+        self.run();
+        self.cx.losses.flush();
     }
 
     fn review_pools(&mut self) {

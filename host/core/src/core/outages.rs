@@ -176,7 +176,13 @@ impl<P: Policy> Core<P> {
         // They are closed before their lanes go, so that they hear of nothing else first.
         closed.iter().for_each(|&id| self.close(id, &reason));
         self.lose_lanes(lanes, impact.cause().protocol_error().is_some());
-        closed.iter().for_each(|&id| self.give_up(id, &reason));
+        for id in closed {
+            // Without a plan, nobody would tell a refused login from an outage, and end the dials for it.
+            match plan {
+                Some(_) => self.with_client(id, |client, env| restore::tell(client, &reason.reply, env)),
+                None => self.give_up(id, &reason),
+            }
+        }
         let plan = plan?;
         for id in held {
             let (timeout, is_in_doubt) = (plan.give_up_after, impact.is_in_doubt(id));

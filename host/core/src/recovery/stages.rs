@@ -70,6 +70,10 @@ pub struct Recovery {
     stage: Stage,
     since: Time,
     deadline: Time,
+    /// When a close or cancel of the client's must have had its answer.
+    answer_due: Option<Time>,
+    /// The client has been closed, and the recovery goes on for its publishes.
+    only_keeps_publishes: bool,
     /// What the client is told if the wait ends badly.
     reason: Reply,
     pending_replay: Option<PendingReplay>,
@@ -82,7 +86,18 @@ impl Recovery {
     pub fn new(reason: Reply, now: Time, deadline: Time, shared: Arc<Shared>) -> Self {
         shared.metrics.held_clients.inc();
         let stage = Stage::AwaitingBroker { needs_replay: false };
-        Self { shared, stage, since: now, deadline, reason, pending_replay: None, by_policy: false, consumers_lost: 0 }
+        Self {
+            shared,
+            stage,
+            since: now,
+            deadline,
+            answer_due: None,
+            only_keeps_publishes: false,
+            reason,
+            pending_replay: None,
+            by_policy: false,
+            consumers_lost: 0,
+        }
     }
 
     /// Goes back to the first stage, and keeps the first deadline.
@@ -116,6 +131,34 @@ impl Recovery {
 
     pub fn deadline(&self) -> Time {
         self.deadline
+    }
+
+    /// When `advance` or `take_overdue_answer` next has something to say by the clock alone.
+    pub fn next_deadline(&self) -> Time {
+        self.deadline.min(self.answer_due.unwrap_or(Time::MAX))
+    }
+
+    /// The client has sent a close or a cancel. Only an outage keeps those waiting for long.
+    pub fn owe_answer_by(&mut self, at: Time) {
+        if self.by_policy && !self.only_keeps_publishes {
+            self.answer_due.get_or_insert(at);
+        }
+    }
+
+    /// True once, when the time for that answer is up.
+    pub fn take_overdue_answer(&mut self, now: Time) -> bool {
+        self.answer_due.take_if(|due| *due <= now).is_some()
+    }
+
+    /// Goes on without its client, until `max_hold` after its start. False if that time has come.
+    pub fn keep_publishes(&mut self, max_hold: Duration, now: Time) -> bool {
+        (self.only_keeps_publishes, self.answer_due) = (true, None);
+        self.deadline = self.since.saturating_add(max_hold);
+        now < self.deadline
+    }
+
+    pub fn only_keeps_publishes(&self) -> bool {
+        self.only_keeps_publishes
     }
 
     pub fn reason(&self) -> &Reply {

@@ -43,6 +43,8 @@ pub enum Cause {
     HoldEnding,
     /// Its hold ran out, or the policy stopped dialling for it.
     GivenUp,
+    /// The policy stopped dialling for its login, or had no plan at all. That also ends the wait of kept publishes.
+    Abandoned,
     /// The policy closed it, or refused a method in a way that closes it.
     Refused,
     MessageRejected,

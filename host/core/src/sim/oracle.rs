@@ -19,6 +19,7 @@ pub const MUST_BE_SEEN: &[&str] = &[
     "publish acked",
     "publish nacked",
     "publish returned",
+    "publish outlived its client",
     "delivery acked",
     "transaction committed",
     "close vouched for a publish",

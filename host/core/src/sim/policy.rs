@@ -269,6 +269,9 @@ impl Hooks for TestPolicy {
                 Holding::Safe => exposure.unconfirmed == 0,
                 Holding::Random => !one_in(&mut self.rng, 5),
             };
+            if self.scenario.holding == Holding::Nobody {
+                self.incidents.record(app, Scope::Connection, Cause::Abandoned);
+            }
             if !holds {
                 self.incidents.record(app, Scope::Connection, Cause::NotHeld);
                 continue;
@@ -304,6 +307,8 @@ impl Hooks for TestPolicy {
             .iter()
             .filter(is_meant)
             .for_each(|&app| self.incidents.record(app, Scope::Connection, Cause::GivenUp));
+        let abandoned = self.present.values().filter(is_meant);
+        abandoned.for_each(|&app| self.incidents.record(app, Scope::Connection, Cause::Abandoned));
         verdict
     }
 

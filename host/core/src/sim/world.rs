@@ -126,7 +126,7 @@ impl World {
             self.apps.iter_mut().for_each(|app| app.leave(&mut self.oracle));
         }
         self.run_until(Self::audit_emptiness);
-        self.apps.iter().for_each(|app| app.check_forwarded(&self.oracle));
+        self.apps.iter().for_each(|app| app.check_forwarded(&mut self.oracle));
         self.oracle.coverage.insert("rounds", self.rounds);
         self.oracle.coverage
     }

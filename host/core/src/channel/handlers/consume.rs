@@ -5,6 +5,7 @@ use crate::channel::consumer::{Consumer, ConsumerState, Stream};
 use crate::channel::consumers::Change;
 use crate::channel::env::Env;
 use crate::channel::placement::Placement;
+use crate::channel::request::Request;
 use crate::close_reason::CloseReason;
 use crate::frame::{Method, code, flag};
 use crate::id::{ConsumerId, LaneId};
@@ -35,11 +36,24 @@ pub fn make_change(channel: &mut Channel, change: Change, env: &mut Env) {
     }
 }
 
-/// Its client has ended it meanwhile, and would drop what it took from the queue. Some are still
-/// needed: waiting publishes use direct reply-to, and only a consumer's end deletes an auto-delete queue.
+/// Its client has ended it meanwhile, and would drop what it took from the queue.
 fn is_unwanted(channel: &Channel, consumer: &Consumer, session: &Session) -> bool {
-    let is_needed = consumer.queue().starts_with(REPLY_TO) || session.own_queue_traits(consumer.queue()).auto_delete;
-    !is_needed && (!channel.closing.is_open() || channel.backlog.cancels(consumer.tag()))
+    !is_needed(consumer, session) && (!channel.closing.is_open() || channel.backlog.cancels(consumer.tag()))
+}
+
+/// Waiting publishes use direct reply-to, and only a consumer's end deletes an auto-delete queue.
+fn is_needed(consumer: &Consumer, session: &Session) -> bool {
+    consumer.queue().starts_with(REPLY_TO) || session.own_queue_traits(consumer.queue()).auto_delete
+}
+
+/// The tag of a basic.cancel that needs no broker, because the consumer went with its link.
+pub fn lost_consumer_cancelled_by<'a>(channel: &Channel, request: &'a Request, session: &Session) -> Option<&'a [u8]> {
+    if !session.is_held() || channel.placement.lanes().next().is_some() {
+        return None;
+    }
+    let Method::BasicCancel { tag, .. } = request.method()? else { return None };
+    let consumer = channel.consumers.find(tag).and_then(|id| channel.consumers.get(id));
+    consumer.is_none_or(|consumer| !is_needed(consumer, session)).then_some(tag)
 }
 
 /// The broker no longer has the consumer. `by_us` is false if the client asked for that.

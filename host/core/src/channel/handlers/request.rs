@@ -21,6 +21,13 @@ pub fn filter(channel: &mut Channel, request: &mut Request, env: &mut Env) {
 /// Returns the request if it has to wait.
 pub fn forward(channel: &mut Channel, request: Request, env: &mut Env) -> Option<Request> {
     let method = request.method().filter(|_| !channel.closing.is_released())?;
+    if let Some(tag) = consume::lost_consumer_cancelled_by(channel, &request, env.session) {
+        channel.consumers.find(tag).into_iter().for_each(|id| consume::cancelled(channel, id, false, env));
+        if request.wants_answer() {
+            channel.send(&Method::BasicCancelOk { tag }, env);
+        }
+        return None;
+    }
     channel.consumers.check(method).map_err(|reason| env.escalate(Escalation::CloseAndRelease(reason))).ok()?;
     let Ok(lane) = acquire_lane(channel, method, env) else { return Some(request) };
     require_fit(request.payload().len(), method.id(), lane, env)?;

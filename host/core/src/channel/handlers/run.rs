@@ -17,7 +17,9 @@ pub fn next(channel: &mut Channel, env: &mut Env) -> Next {
         return Next::Wait;
     }
     if !matches!(channel.backlog.front(), Some(Command::Release)) {
-        if channel.consumers.has_changes() {
+        let needs_no_broker = matches!(channel.backlog.front(), Some(Command::Request(request))
+            if consume::lost_consumer_cancelled_by(channel, request, env.session).is_some());
+        if channel.consumers.has_changes() && !needs_no_broker {
             match channel.consumers.next_change() {
                 None => channel.consumers.finish_changes(channel.placement.delivery_lane(), env),
                 Some(change) => {

@@ -3,6 +3,7 @@
 use super::{App, Channel, Mode, State};
 use crate::Time;
 use crate::sim::broker::{BUILT_IN_EXCHANGE, Broker, WORK_QUEUES};
+use crate::sim::faults::LONGEST_DELAY;
 use crate::sim::oracle::{Delivery, Oracle, Outcome};
 use crate::sim::scenario::is_auto_delete;
 use crate::sim::topology::{Effect, Item};
@@ -83,15 +84,20 @@ impl App {
     }
 
     /// However it left, the whole messages that the proxy read from it have reached the broker.
-    pub fn check_forwarded(&self, oracle: &Oracle) {
-        for &(message, end) in &self.sent_whole {
+    pub fn check_forwarded(&self, oracle: &mut Oracle) {
+        for &(message, end, mode) in &self.sent_whole {
             let sent = &oracle.messages[message];
+            let was_kept =
+                sent.stored_at.zip(self.closed_at).is_some_and(|(stored, closed)| stored > closed + LONGEST_DELAY);
             if let Some(read_at) = self.wire.read_at(end).filter(|_| !sent.is_stored() && !sent.refused) {
                 assert!(
-                    self.excuses_lost_publish(message, read_at, oracle),
+                    self.excuses_lost_publish(message, read_at, mode, oracle),
                     "message {message} of client {} vanished",
                     self.index
                 );
+            }
+            if was_kept {
+                oracle.saw("publish outlived its client");
             }
         }
     }

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use super::mistakes::SPARE;
-use super::{App, Channel, Consumer, Queue, State};
+use super::{App, Channel, Consumer, Mode, Queue, State};
 use crate::Time;
 use crate::frame::{MethodId, code, flag};
 use crate::sim::faults::LONGEST_DELAY;
@@ -64,7 +64,9 @@ impl App {
                 had(&CUT_OFF) || self.had(&[DialFailed, NoUpstream], self.connected_at..=at, oracle)
             }
             code::CONNECTION_FORCED => {
-                had(&[GivenUp]) || (had(&CUT_OFF) && (self.state == State::Leaving || had(&[NotHeld, Shutdown])))
+                had(&[GivenUp])
+                    || self.has_waited_to_end(at, oracle)
+                    || (had(&CUT_OFF) && (self.state == State::Leaving || had(&[NotHeld, Shutdown])))
             }
             // The policy's close made its stray close-ok a proper one, and the next one stray.
             code::CHANNEL_ERROR => self.mistake == Some(code::COMMAND_INVALID) && self.spare_had(&[Refused], oracle),
@@ -79,6 +81,12 @@ impl App {
             code::INTERNAL_ERROR => had(&[InternalError]),
             _ => false,
         }
+    }
+
+    /// It was held for all of `limits.close_wait` after it had sent a close or a cancel.
+    fn has_waited_to_end(&self, at: Time, oracle: &Oracle) -> bool {
+        let Some(since) = at.checked_sub(oracle.limits.close_wait) else { return false };
+        self.first_ended_at <= since && self.had(&[Held], since..=since, oracle) && self.had(&[Held], at..=at, oracle)
     }
 
     /// A link that consumers share cannot be paused for one that falls behind.
@@ -103,6 +111,7 @@ impl App {
             || self.connection_had(&[Refused, Evicted, Shutdown, NotHeld, GivenUp], before.clone(), oracle)
             || self.had(&[InternalError, BrokerLimit, LinkLimit, BufferLimit], before.clone(), oracle)
             || (self.state == State::Leaving && self.had(&CUT_OFF, before.clone(), oracle))
+            || (self.first_ended_at < at && self.had(&[Held], before.clone(), oracle))
             || self.met_channel_max(oracle)
             || self.is_overrun(oracle);
         let is_new = self.state == State::Expecting(MethodId::CONNECTION_START);
@@ -264,12 +273,16 @@ impl App {
     }
 
     /// The core read all of the message at `read_at`, and the broker never got it.
-    pub(super) fn excuses_lost_publish(&self, message: usize, read_at: Time, oracle: &Oracle) -> bool {
+    pub(super) fn excuses_lost_publish(&self, message: usize, read_at: Time, mode: Mode, oracle: &Oracle) -> bool {
         let author = oracle.messages[message].author;
         // With no link to be had, what waits for one is dropped.
-        let no_link = [NotHeld, GivenUp, MistakeAtBroker, InternalError, BrokerLimit, LinkLimit];
+        let no_link = [Abandoned, MistakeAtBroker, InternalError, BrokerLimit, LinkLimit];
+        // A client that is closed without its confirm knows to send again.
+        let was_told = self.had(&[NotHeld, GivenUp], read_at..=Time::MAX, oracle)
+            || (self.first_ended_at < Time::MAX && self.had(&[Held], read_at..=Time::MAX, oracle));
         self.ended_before(message, oracle)
-            || oracle.channel_had(author, &[LinkLost], Time::ZERO..=Time::MAX)
+            || (was_told && mode != Mode::Plain)
+            || oracle.channel_had(author, &[LinkLost], read_at..=Time::MAX)
             || self.had(&no_link, read_at..=Time::MAX, oracle)
             || (self.had(&[Shutdown], read_at..=Time::MAX, oracle)
                 && self.had(&[Held, PoolLost, LinkLost, DialFailed, NoUpstream], read_at..=Time::MAX, oracle))

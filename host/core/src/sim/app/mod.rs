@@ -141,11 +141,13 @@ pub struct App {
     /// When it sent connection.close, and when the proxy did.
     left_at: Time,
     closed_at: Option<Time>,
+    /// When it first sent a close or a cancel.
+    first_ended_at: Time,
     most_channels: usize,
     /// The most bytes of messages that it has had under way at once.
     most_unfinished: u64,
     /// Each message outside a transaction, and how much the core must read to have all of it.
-    sent_whole: Vec<(usize, usize)>,
+    sent_whole: Vec<(usize, usize, Mode)>,
 }
 
 impl App {
@@ -180,6 +182,7 @@ impl App {
             consumer_lost_at: None,
             left_at: Time::MAX,
             closed_at: None,
+            first_ended_at: Time::MAX,
             most_channels: 0,
             most_unfinished: 0,
             sent_whole: Vec::new(),
@@ -204,7 +207,7 @@ impl App {
 
     /// Those that the core has read whole.
     pub fn publishes_read(&self) -> impl Iterator<Item = usize> {
-        self.sent_whole.iter().filter(|&&(_, end)| end <= self.wire.read_by_core).map(|&(message, _)| message)
+        self.sent_whole.iter().filter(|&&(_, end, _)| end <= self.wire.read_by_core).map(|&(message, ..)| message)
     }
 
     pub fn has_plans(&self) -> bool {
@@ -260,6 +263,10 @@ impl App {
         }
         while self.may_act(oracle.now) {
             self.act(oracle);
+            let is_ending = |it: &Channel| it.closes > 0 || it.consumers.iter().any(|consumer| consumer.ending);
+            if self.channels.values().any(is_ending) {
+                self.first_ended_at = self.first_ended_at.min(oracle.now);
+            }
             if oracle.rng.bool() {
                 break;
             }
@@ -271,7 +278,7 @@ impl App {
         channel.unsent.drain(..).for_each(|frame| self.wire.put(&frame));
         let counts = channel.mode != Mode::Transaction && !self.wire.peer_closed && !self.wire.core_closed;
         if let Some(&message) = channel.published.last().filter(|_| counts) {
-            self.sent_whole.push((message, self.wire.read_by_core + self.wire.to_core.len()));
+            self.sent_whole.push((message, self.wire.read_by_core + self.wire.to_core.len(), channel.mode));
         }
     }
 
@@ -298,6 +305,7 @@ impl App {
             self.stop_acting();
             self.send(0, Method::ConnectionClose { code: code::SUCCESS, text: b"bye", class: 0, method: 0 });
             (self.state, self.next_beat, self.left_at) = (State::Leaving, Time::MAX, oracle.now);
+            self.first_ended_at = self.first_ended_at.min(oracle.now);
         } else if !self.is_gone() {
             self.crash(oracle);
         }

@@ -56,6 +56,16 @@ def test_after_a_password_change_a_client_declares_and_deletes_on_a_shared_link(
     assert len(relay.received("connection.close", reply_code=403)) == 1
 
 
+def test_after_a_password_change_clients_take_turns_with_the_last_link(start_proxy, node, user, queue):
+    proxy = start_proxy(workers=1)
+    declarer, publisher = (proxy.connect(**user).channel() for _ in range(2))
+    node.change_password(user["user"], "changed")
+    declarer.declare(queue, durable=True)
+    publisher.call("confirm.select")
+    publisher.publish_confirmed(queue)
+    assert declarer.count(queue) == 1
+
+
 def test_a_login_is_trusted_until_the_recheck(start_proxy, relay, user):
     proxy = start_proxy()
     for _ in range(10):

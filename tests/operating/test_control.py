@@ -96,6 +96,14 @@ def test_the_broker_shows_a_private_links_name_and_address(start_proxy, node, qu
     assert name in theirs
 
 
+def test_named_clients_that_only_delete_take_turns_with_one_link(start_proxy, relay):
+    proxy = start_proxy(workers=1)
+    for _ in range(10):
+        with named(proxy, unique("request")) as client:
+            client.channel().call("queue.delete", queue=unique("absent"))
+    assert len(relay.links) == 1
+
+
 def test_text_from_clients_stays_text(start_proxy, queue, tap):
     proxy = start_proxy(flags=["-d"])
     channel = named(proxy, HOSTILE).channel()

@@ -62,6 +62,7 @@ def test_what_the_client_knows_to_have_failed_is_not_done_later(start_proxy, rel
     confirming = plain.client.channel(confirm=True)
     begin_outage(proxy, relay)
     confirming.publish(unconfirmed)
+    plain.send("queue.delete", queue=kept, nowait=True)
     plain.publish(kept)
     plain.send("queue.purge", queue=kept)
     assert plain.client.expect_closed().code == 320
@@ -81,6 +82,17 @@ def test_at_max_hold_they_are_counted_and_logged(start_proxy, relay, queue):
     expected = {("error", "guest", "/", "", queue, 20), ("error", "guest", "/", "amq.topic", key, 1)}
     eventually(lambda: drops(proxy) == expected)
     proxy.wait_for_metric("amqplug_held_clients", 0)
+
+
+def test_those_behind_an_error_that_their_client_cannot_hear_are_logged(start_proxy, relay, queue):
+    proxy = start_proxy(JSON_LOG + BRIEF_HOLD)
+    channel = publisher(proxy)
+    begin_outage(proxy, relay)
+    channel.send("queue.declare", queue=unique("absent"), passive=True, nowait=True)
+    channel.publish_all(queue, BODIES)
+    assert channel.client.expect_closed().code == 320
+    relay.resume()
+    eventually(lambda: drops(proxy) == {("error", "guest", "/", "", queue, 20)})
 
 
 def test_a_shutdown_in_an_outage_logs_them(start_proxy, relay, queue):

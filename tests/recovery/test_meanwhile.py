@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 
 import pytest
 
@@ -106,15 +107,31 @@ def test_a_consumer_that_was_ended_meanwhile_gets_nothing(proxy, relay, node, qu
     assert is_undisturbed(cancelled)
 
 
-def test_a_worker_shuts_down_in_good_order_with_no_broker(proxy, relay, make_queue):
-    channel = proxy.connect().channel()
-    tags = [channel.consume(make_queue(), prefetch=1) for _ in range(3)]
+def test_a_worker_shuts_down_in_good_order_with_no_broker(proxy, relay, node, make_queue):
+    channel, queue = proxy.connect().channel(), make_queue()
+    tags = [channel.consume(name, prefetch=1) for name in (queue, make_queue(), make_queue())]
+    job = receives(channel, node, queue)
     begin_outage(proxy, relay)
+    channel.ack(job)
     for tag in reversed(tags):
         assert channel.call("basic.cancel", consumer_tag=tag).consumer_tag == tag
     channel.close()
     channel.client.call("connection.close", reply_code=200)
     proxy.wait_for_metric("amqplug_held_clients", 0)
+
+
+def test_a_close_that_was_answered_does_not_shorten_the_wait_of_the_next(start_proxy, relay, queue):
+    proxy = start_proxy('[limits]\nclose_wait = "3s"\n')
+    channel = proxy.connect().channel()
+    round_trip(channel)
+    begin_outage(proxy, relay)
+    channel.client.channel().close()
+    time.sleep(1.5)
+    channel.publish(queue)
+    asked = time.monotonic()
+    channel.send("channel.close", reply_code=200)
+    assert channel.client.expect_closed().code == 320
+    assert time.monotonic() - asked > 2.9
 
 
 def test_an_idle_client_that_first_needs_a_broker_meanwhile_waits_too(proxy, relay, queue):

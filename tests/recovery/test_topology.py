@@ -382,15 +382,16 @@ def test_an_updated_secret_is_used_for_the_new_link(proxy, relay, node, queue, u
     receives(channel, node, queue)
 
 
-@pytest.mark.parametrize(
-    ("method", "class_id", "method_id"), [("queue.declare", 50, 10), ("queue.bind", 50, 20), ("basic.consume", 60, 20)]
-)
-def test_a_replay_that_ends_the_link_is_reported_and_not_repeated(proxy, relay, method, class_id, method_id):
-    channel, _, _ = subscriber(proxy, unique("queue"), auto_delete=True)
+@pytest.mark.parametrize(("method", "method_id"), [("queue.declare", 10), ("queue.bind", 20)])
+def test_a_replay_that_ends_the_link_is_reported_and_not_repeated(proxy, relay, node, queue, method, method_id):
+    channel = proxy.connect().channel()
+    channel.call("queue.bind", queue=channel.declare(unique("queue"), auto_delete=True), exchange="amq.match")
     begin_outage(proxy, relay)
+    channel.publish(queue, b"kept")
     text = "INTERNAL_ERROR - Feature `transient_nonexcl_queues` is deprecated."
-    relay.before(TO_BROKER, method, lambda link: link.force_close(541, text, class_id=class_id, method_id=method_id))
+    relay.before(TO_BROKER, method, lambda link: link.force_close(541, text, class_id=50, method_id=method_id))
     relay.resume()
     closed = channel.client.expect_closed()
     assert (closed.code, closed.text) == (541, text)
-    proxy.wait_for_metric("amqplug_held_clients", 0)
+    assert node.take(queue, 1)[0].body == b"kept"
+    assert len(relay.sent(method)) <= 2

@@ -61,6 +61,13 @@ impl LossLog {
                 tracing::warn!(count, first_client, first_reason, "{wording}");
             }
         }
+        if self.publishes.len() > 1 {
+            // The lines of the routes may meet the log's rate limit.
+            tracing::error!(
+                count = self.publishes.values().map(|sum| sum.count).sum::<u64>(),
+                "dropped publishes in all"
+            );
+        }
         for (route, Sum { count, first_client, first_reason }) in std::mem::take(&mut self.publishes) {
             let [user, vhost, exchange, routing_key] = [0, 1, 2, 3].map(|at| route.as_ref().map(|it| it[at].as_str()));
             tracing::error!(

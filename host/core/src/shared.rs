@@ -67,8 +67,12 @@ impl Shared {
         self.short_of_links_until.fetch_max((now + SHORTAGE_LASTS).as_millis() as u64, Relaxed);
     }
 
+    pub(crate) fn short_of_links_until(&self) -> Time {
+        Duration::from_millis(self.short_of_links_until.load(Relaxed))
+    }
+
     pub(crate) fn is_short_of_links(&self, limit: usize, now: Time) -> bool {
-        (now.as_millis() as u64) < self.short_of_links_until.load(Relaxed) && self.links.load(Relaxed) >= limit
+        now < self.short_of_links_until() && self.links.load(Relaxed) >= limit
     }
 }
 

@@ -202,12 +202,9 @@ async fn shut_down(proxy: &Proxy, running: JoinSet<()>, wait_for_clients: bool) 
     }
 }
 
-/// Has the workers log what is lost. One that is stuck does not hold up the exit.
+/// Has the workers log what is lost. One that is stuck is passed over.
 async fn abandon(proxy: &Proxy) {
-    let report = async {
-        for worker in &proxy.workers {
-            worker.run(Core::abandon).await;
-        }
-    };
-    timeout(LAST_REPORT_WAIT, report).await.ok();
+    for worker in &proxy.workers {
+        timeout(LAST_REPORT_WAIT, worker.run(Core::abandon)).await.ok();
+    }
 }

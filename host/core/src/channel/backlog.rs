@@ -81,15 +81,18 @@ impl Backlog {
         self.commands = VecDeque::new();
     }
 
-    /// For a client that has been told that its requests failed. A purge must not follow minutes later.
-    pub fn drop_requests_after_publishes(&mut self, usage: &mut Usage) {
-        let kept = self.commands.iter().rposition(Command::is_publish).map_or(0, |last| last + 1);
-        for command in self.commands.split_off(kept) {
-            match command {
-                Command::Request(_) => usage.remove_backlog(command.weight(), false),
-                _ => self.commands.push_back(command),
+    /// For a client that has been told that its requests failed. Only those stay that its publishes may
+    /// need: a purge must not follow minutes later.
+    pub fn drop_failed_requests(&mut self, usage: &mut Usage) {
+        let mut publishes_left = self.commands.iter().filter(|command| command.is_publish()).count();
+        self.commands.retain(|command| {
+            publishes_left -= usize::from(command.is_publish());
+            let has_failed = matches!(command, Command::Request(it) if publishes_left == 0 || it.is_destructive());
+            if has_failed {
+                usage.remove_backlog(command.weight(), false);
             }
-        }
+            !has_failed
+        });
     }
 
     /// For a client that will take no more messages.
@@ -127,8 +130,8 @@ impl Backlog {
         self.requests().any(|it| matches!(it.method(), Some(Method::BasicCancel { tag, .. }) if tag == consumer_tag))
     }
 
-    pub fn has_cancel(&self) -> bool {
-        self.requests().chain(self.in_flight()).any(|request| request.id() == MethodId::BASIC_CANCEL)
+    pub fn awaits_cancel_ok(&self) -> bool {
+        self.requests().chain(self.in_flight()).any(|it| it.id() == MethodId::BASIC_CANCEL && it.wants_answer())
     }
 
     /// Of its waiting consumes and gets.

@@ -209,7 +209,10 @@ impl Consumers {
     /// Keeps further messages from a client that will not take them.
     pub fn stop(&mut self, env: &mut Env) {
         for id in self.ids() {
-            match self.get(id).map(|consumer| (consumer.state(), consumer.is_for_direct_reply_to())) {
+            // A standby must not start before what this one holds is requeued.
+            let stays =
+                |it: &Consumer| it.is_for_direct_reply_to() || (it.traits().single_active_consumer && !it.no_ack());
+            match self.get(id).map(|consumer| (consumer.state(), stays(consumer))) {
                 Some((ConsumerState::Live, false)) => self.change(id, ConsumerState::Stopping, env),
                 Some((ConsumerState::Detached | ConsumerState::Held(_), _)) => drop(self.remove(id, env)),
                 _ => {}

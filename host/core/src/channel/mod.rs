@@ -270,6 +270,9 @@ impl Channel {
 
     /// Closes the channel for an error. As on a broker, what the client sent after that is dropped.
     pub fn fail(&mut self, reason: Box<CloseReason>, origin: CloseOrigin, env: &mut Env) {
+        if !env.session.is_open() {
+            self.report_dropped_publishes(&reason.reply.text, env);
+        }
         self.close(reason, origin, env);
         self.release(env);
     }
@@ -317,11 +320,15 @@ impl Channel {
 
     /// Releases the channel, and reports the publishes which that drops.
     pub fn abandon(&mut self, reason: &str, env: &mut Env) {
+        self.report_dropped_publishes(reason, env);
+        self.release(env);
+    }
+
+    fn report_dropped_publishes(&self, reason: &str, env: &mut Env) {
         for publish in self.backlog.publishes() {
             env.cx.metrics().dropped_publishes.inc();
             env.cx.losses.add_publish(env.session.info(), publish.exchange, publish.routing_key, reason);
         }
-        self.release(env);
     }
 
     /// Its client takes these for sent. One that lacks a confirm or a commit knows to send again.
@@ -332,7 +339,7 @@ impl Channel {
     /// For a client that has been closed in an outage.
     pub fn keep_only_publishes(&mut self, reason: &str, env: &mut Env) {
         if self.has_publishes_to_keep() {
-            self.backlog.drop_requests_after_publishes(env.session.usage_mut());
+            self.backlog.drop_failed_requests(env.session.usage_mut());
         } else {
             self.abandon_if_stranded(reason, env);
         }
@@ -340,7 +347,7 @@ impl Channel {
 
     /// Its client waits for a close-ok or a cancel-ok.
     pub fn is_ending(&self) -> bool {
-        (self.closing.is_closed_by_client() && !self.closing.awaits_close_ok()) || self.backlog.has_cancel()
+        (self.closing.is_closed_by_client() && !self.closing.awaits_close_ok()) || self.backlog.awaits_cancel_ok()
     }
 
     /// Every way in which a channel ends leads here. It drops what waits, and closes the lanes.

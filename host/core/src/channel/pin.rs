@@ -84,7 +84,7 @@ impl Pin {
     /// A client that can have no new link takes no precautions, which would close it for certain.
     pub fn for_request(method: Method, channel: Situation, env: &Env) -> Option<Self> {
         Self::wanted_by(method, channel, env)
-            .filter(|pin| !(pin.is_precaution() && env.session.membership().is_locked_out()))
+            .filter(|pin| !(pin.is_precaution() && env.session.membership().is_locked_out(env.cx.now)))
     }
 
     fn wanted_by(method: Method, channel: Situation, env: &Env) -> Option<Self> {

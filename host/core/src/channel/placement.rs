@@ -86,6 +86,9 @@ impl Placement {
         }
         if pin.lasts() {
             env.session.channels_mut().note_lasting_pin();
+            if env.session.channels().lasting_pins() == 1 {
+                env.pool.share_unnamed_link(env.session, env.links, env.cx);
+            }
         }
         env.wake_at(self.pinned_until);
     }

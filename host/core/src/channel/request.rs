@@ -79,14 +79,18 @@ impl Request {
             && self.method().and_then(Method::queue) != Some(REPLY_TO)
     }
 
+    /// Made twice, or late, it destroys what its client did not mean.
+    pub fn is_destructive(&self) -> bool {
+        match self.method() {
+            Some(Method::BasicGet { flags, .. }) => flags & flag::GET_NO_ACK != 0,
+            Some(Method::QueuePurge { .. } | Method::QueueDelete { .. } | Method::ExchangeDelete { .. }) => true,
+            _ => false,
+        }
+    }
+
     /// Its lane has ended before the answer. False if it must not be sent again.
     pub fn note_unanswered(&mut self, link_was_lost: bool) -> bool {
-        let is_repeatable = match self.method() {
-            Some(Method::BasicGet { flags, .. }) => flags & flag::GET_NO_ACK == 0,
-            Some(Method::QueuePurge { .. } | Method::QueueDelete { .. } | Method::ExchangeDelete { .. }) => false,
-            _ => true,
-        };
-        let may_retry = is_repeatable && self.losses < MOST_LOSSES;
+        let may_retry = !self.is_destructive() && self.losses < MOST_LOSSES;
         self.losses += u8::from(link_was_lost);
         may_retry
     }

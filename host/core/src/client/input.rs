@@ -101,8 +101,8 @@ fn connection_frame(client: &mut Client, frame: Frame, env: &mut Env) -> Checked
     let phase = client.session.phase();
     match parse(&client.session, frame, env)? {
         Method::ConnectionClose { .. } if phase.is_open() => {
+            restore::note_ending(&mut client.session, env);
             client.enter(Phase::ClosedByClient, env);
-            restore::note_ending(&mut client.session, env.cx);
         }
         Method::ConnectionClose { .. } if phase.owes_close_ok() => client.send_close_ok(env),
         Method::ConnectionCloseOk {} if phase.owes_close_ok() => client.enter(Phase::Done, env),
@@ -141,7 +141,7 @@ fn channel_method(client: &mut Client, id: Option<ChannelId>, frame: Frame, env:
         (_, Some(id)) => {
             errors::check_request(method)?;
             if method.id() == MethodId::BASIC_CANCEL && client.session.is_held() {
-                restore::note_ending(&mut client.session, env.cx);
+                restore::note_ending(&mut client.session, env);
                 env.cx.schedule(Task::Channel(id));
             }
             return Ok(Input::Command(id, Command::Request(Request::new(method))));
@@ -199,7 +199,7 @@ fn close_channel(client: &mut Client, id: Option<ChannelId>, frame: Frame, reply
             }
         }
     }
-    restore::note_ending(&mut client.session, env.cx);
+    restore::note_ending(&mut client.session, env);
     match id {
         Some(id) => client.with_channel(id, env, Channel::close_by_client),
         None => client.session.send(frame.channel, &Method::ChannelCloseOk {}, env.cx),

@@ -29,7 +29,7 @@ pub fn hold(client: &mut Client, reason: &Reply, timeout: Duration, may_have_res
         && session.membership().private_link().is_none_or(|link| env.pools.links()[link].is_dialling());
     start(client, reason, timeout, true, needs_replay || may_have_restarted, env);
     if is_ending(&client.session, env.channels) {
-        note_ending(&mut client.session, env.cx);
+        owe_answer(&mut client.session, false, env.cx);
     }
 }
 
@@ -48,10 +48,16 @@ pub fn tell(client: &mut Client, reason: &Reply, env: &mut Env) {
     }
 }
 
-/// The client has sent a close or a cancel. If it is held, it is told rather than left waiting.
-pub fn note_ending(session: &mut Session, cx: &mut Context) {
-    let Some(recovery) = session.recovery_mut() else { return };
-    recovery.owe_answer_by(cx.after(cx.limits().close_wait));
+/// Before a close or a cancel of the client's is run. If it is held, it is told rather than left waiting.
+pub fn note_ending(session: &mut Session, env: &mut Env) {
+    if session.is_held() {
+        owe_answer(session, !is_ending(session, env.channels), env.cx);
+    }
+}
+
+/// `is_first` if all earlier ones have had their answers.
+fn owe_answer(session: &mut Session, is_first: bool, cx: &mut Context) {
+    session.recovery_mut().into_iter().for_each(|it| it.owe_answer_by(cx.after(cx.limits().close_wait), is_first));
     cx.schedule(Task::Client(session.id()));
 }
 
@@ -230,6 +236,13 @@ pub fn refused(client: &mut Client, reply: &Reply, env: &mut Env) {
         Refusal::StartOver => replay.start_over(steps(&client.session, env.channels)),
         Refusal::GiveUp(Step::Declare(entry)) => give_up_entry(client, &entry, reply, env),
         Refusal::GiveUp(Step::FindQueue(channel, id)) => lose_consumer(client, channel, id, reply, env),
+    }
+}
+
+/// The broker has closed the link over it.
+pub fn forget_step_in_flight(client: &mut Client) {
+    if let Some(Step::Declare(entry)) = client.replay.as_ref().and_then(|replay| replay.step_in_flight()) {
+        client.session.journal_mut().into_iter().for_each(|journal| journal.forget(entry));
     }
 }
 

@@ -9,8 +9,8 @@ use crate::client::restore;
 use crate::close_reason::CloseReason;
 use crate::frame::{MethodId, code};
 use crate::id::{ClientId, LaneId, LinkId, PoolId, Task};
-use crate::link::Role;
-use crate::policy::{Cause, DialFailure, DialPlan, DialVerdict, Exposure, Loss};
+use crate::link::{Pending, Role};
+use crate::policy::{Cause, DialFailure, DialPlan, DialVerdict, Exposure, Loss, Reply};
 use crate::pool::dial::{self, Dial};
 use crate::pool::lifecycle;
 use crate::rabbitmq::replies;
@@ -21,6 +21,8 @@ use crate::session::{Phase, Secret, Session, Wait};
 const LEAST_RETRY: Duration = Duration::from_millis(10);
 /// A wait that is overdue ends when every upstream is down, which other workers may be the ones to find.
 const OVERDUE_POLL: Duration = Duration::from_secs(1);
+/// A link that another client has taken for a declare or a delete.
+const LINK_RETURNS_WITHIN: Duration = Duration::from_secs(3);
 
 /// A held client that a failed dial was for.
 struct Held {
@@ -70,6 +72,11 @@ impl<P: Policy> Core<P> {
         let (cause, refusal) = match dial::start(&mut self.pools, pool, owner, &mut self.clients, &mut self.cx) {
             Dial::Started => return true,
             Dial::Later => return false,
+            // Going through all waiters for each newcomer would cost their square.
+            Dial::AtLimit(_) if owner.is_none() && self.cx.now < self.pools[pool].backoff().retry_at() => {
+                dial::retry_later(&self.pools, pool, &mut self.cx);
+                return false;
+            }
             Dial::AtLimit(cause) => (cause, Refusal::AtLimit),
             Dial::Impossible(cause) => (cause, Refusal::Final),
         };
@@ -93,13 +100,17 @@ impl<P: Policy> Core<P> {
         if let Some(client) = owner {
             // One that is leaving may have waited for nothing but this link.
             self.cx.schedule(Task::Client(client));
-            let was_provoked =
-                lanes.iter().any(|&lane| self.pools.links()[lane].pending().may_have_provoked_error(about));
+            let pending = || lanes.iter().map(|&lane| self.pools.links()[lane].pending());
+            let was_replay = pending().any(|it| it.has_replayed(about));
+            let was_provoked = was_replay || pending().any(Pending::may_have_provoked_error);
             if let Some(reply) = cause.protocol_error().filter(|it| was_provoked || !replies::may_be_node_failure(it)) {
                 let reason = CloseReason::new(reply.clone(), about);
+                if was_replay {
+                    restore::forget_step_in_flight(&mut self.clients[client]);
+                }
                 self.close(client, &reason);
                 self.lose_lanes(&lanes, false);
-                return self.give_up(client, &reason);
+                return if was_replay { self.tell(client, &reason.reply) } else { self.give_up(client, &reason) };
             }
             self.clients[client].session_mut().note_private_link_lost();
         }
@@ -179,7 +190,7 @@ impl<P: Policy> Core<P> {
         for id in closed {
             // Without a plan, nobody would tell a refused login from an outage, and end the dials for it.
             match plan {
-                Some(_) => self.with_client(id, |client, env| restore::tell(client, &reason.reply, env)),
+                Some(_) => self.tell(id, &reason.reply),
                 None => self.give_up(id, &reason),
             }
         }
@@ -189,6 +200,10 @@ impl<P: Policy> Core<P> {
             self.with_client(id, |client, env| restore::hold(client, &reason.reply, timeout, is_in_doubt, env));
         }
         Some(plan.dial)
+    }
+
+    fn tell(&mut self, id: ClientId, reason: &Reply) {
+        self.with_client(id, |client, env| restore::tell(client, reason, env));
     }
 
     /// With `find_suspects`, the channels that may have caused the loss try again on their own.
@@ -291,20 +306,32 @@ impl<P: Policy> Core<P> {
         cause: &Cause,
         refusal: Refusal,
     ) {
-        let is_final = refusal != Refusal::ByOneUpstream;
+        let (is_final, now) = (refusal != Refusal::ByOneUpstream, self.cx.now);
         let attempt = self.pools[pool].backoff_mut().note_refusal(self.cx.now);
         let (tries, mut held, mut stranded) = (self.pools[pool].upstreams(&self.cx).len(), Vec::new(), Vec::new());
         for id in owner.map_or_else(|| self.pools[pool].prune_waiters(false, &mut self.clients), |owner| vec![owner]) {
-            let Some(failed) = self.fail_waiter(pool, id, true) else { continue };
             let session = self.clients[id].session_mut();
-            let waited = self.cx.now - session.membership().waiting_since();
+            if self.pools[pool].fall_back(session, self.pools.links(), &mut self.cx) {
+                continue;
+            }
+            let waited = now - session.membership().waiting_since();
+            let may_inherit_link =
+                self.pools[pool].open_links() > 0 && session.is_open() && waited < LINK_RETURNS_WITHIN;
             match cause {
                 _ if session.is_held() => held.push(Held { pool, id, is_served: false }),
-                _ if refusal == Refusal::AtLimit && waited < self.cx.limits().link_wait && !self.cx.stopping => {}
-                _ if refusal == Refusal::Password && owner.is_some() && session.may_do_without_private_link() => {
+                // `limit_wait_for_link` ends this wait.
+                _ if refusal == Refusal::AtLimit && !self.cx.stopping => {
+                    let deadline = session.membership().waiting_since().saturating_add(self.cx.limits().link_wait);
+                    session.review_at(deadline, &mut self.cx);
+                }
+                _ if refusal == Refusal::Password && owner.is_some() && session.may_do_without_private_link(now) => {
                     session.do_without_private_link(&mut self.cx);
                 }
-                _ if !is_final && failed < tries => {}
+                _ if refusal == Refusal::Password && owner.is_none() && may_inherit_link => {
+                    session.membership_mut().note_locked_out(now);
+                    self.pools[pool].backoff_mut().set_retry_at(now + LINK_RETURNS_WITHIN);
+                }
+                _ if !is_final && session.membership_mut().note_failed_dial() < tries => {}
                 Cause::Closed(reply) if is_final || self.clients[id].is_in_handshake() => {
                     self.give_up(id, &CloseReason::of(reply.clone()));
                 }
@@ -352,17 +379,23 @@ impl<P: Policy> Core<P> {
         None
     }
 
-    /// Bounds the wait of a client whose upstreams are all being probed by someone else.
+    /// Bounds the wait of a client that is not held, at `limits.links` or while someone else probes all upstreams.
     pub(super) fn limit_wait_for_link(&mut self, id: ClientId) {
         let (session, now) = (self.clients[id].session(), self.cx.now);
         let pool = self.pools.of(session).filter(|_| session.membership().is_waiting() && !session.is_held());
         let Some((pool, upstreams)) = pool.map(|pool| (pool, pool.upstreams(&self.cx))) else { return };
         let timeout = self.cx.settings.pool.connect_timeout.saturating_mul(upstreams.len() as u32);
-        let deadline = session.membership().waiting_since().saturating_add(timeout);
-        if now >= deadline && pool.is_all_down(&self.cx) {
+        let since = session.membership().waiting_since();
+        // No broker is asked during a wait at the limit.
+        let deadline = since.max(self.cx.shared.short_of_links_until()).saturating_add(timeout);
+        let limit_deadline = since.saturating_add(self.cx.limits().link_wait);
+        if now >= limit_deadline && self.cx.shared.is_short_of_links(self.cx.limits().links, now) {
+            self.tell(id, &dial::link_limit_reply(&self.cx));
+        } else if now >= deadline && pool.is_all_down(&self.cx) {
             self.strand(&[id], upstreams.first().map_or("", |upstream| &upstream.name), &Cause::timed_out());
         } else {
-            session.review_at(if now < deadline { deadline } else { now + OVERDUE_POLL }, &mut self.cx);
+            let next = |deadline| if now < deadline { deadline } else { now + OVERDUE_POLL };
+            session.review_at(next(deadline).min(next(limit_deadline)), &mut self.cx);
         }
     }
 }

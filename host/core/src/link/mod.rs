@@ -11,4 +11,4 @@ pub use connection::{Link, LinkState, Role, Timeout};
 pub use delayed::DelayedFrame;
 pub use lane::{Lane, Mode, Owner};
 pub use links::{Closed, Links};
-pub use pending::Requester;
+pub use pending::{Pending, Requester};

@@ -121,14 +121,15 @@ impl Pending {
         self.has_hazard = false;
     }
 
-    /// Something of the client's is in flight that could make the broker close the link. What the proxy
-    /// asks on its behalf was granted before, so that counts only if the broker names it.
-    pub fn may_have_provoked_error(&self, about: MethodId) -> bool {
-        let is_named = |request: &Request| {
-            matches!(request.requester, Requester::Replay | Requester::Attach(_))
-                && about.answer() == Some(request.answer)
-        };
-        self.has_hazard || self.has_client_request() || self.requests.iter().any(is_named)
+    /// Something of the client's is in flight that could make the broker close the link.
+    pub fn may_have_provoked_error(&self) -> bool {
+        self.has_hazard || self.has_client_request()
+    }
+
+    /// Whether the method that a broker's error is `about` is a replay's. That was granted before, so
+    /// nothing less makes it the cause.
+    pub fn has_replayed(&self, about: MethodId) -> bool {
+        self.requests.iter().any(|it| it.requester == Requester::Replay && about.answer() == Some(it.answer))
     }
 
     pub fn published(&self) -> u64 {
@@ -199,9 +200,9 @@ mod tests {
         pending.note_publish(0, false, ms(0));
         pending.expect(MethodId::BASIC_GET_OK, Requester::Replay);
         pending.take_answer(MethodId::CHANNEL_FLOW_OK, ms(1));
-        assert!(pending.unfenced() == 1 && pending.may_have_provoked_error(MethodId::default()));
+        assert!(pending.unfenced() == 1 && pending.may_have_provoked_error());
         assert_eq!(pending.take_answer(MethodId::BASIC_GET_EMPTY, ms(2)), Some(Requester::Replay));
-        assert!(pending.unfenced() == 0 && !pending.may_have_provoked_error(MethodId::default()));
+        assert!(pending.unfenced() == 0 && !pending.may_have_provoked_error());
     }
 
     #[test]

@@ -10,7 +10,7 @@ use crate::context::Context;
 use crate::frame::{Method, code};
 use crate::id::{ClientId, LinkId, PoolId, Task, Time};
 use crate::link::{Link, LinkState, Role};
-use crate::policy::Cause;
+use crate::policy::{Cause, Reply};
 use crate::rabbitmq::replies;
 use crate::session::Sessions;
 use crate::upstream::Upstream;
@@ -36,7 +36,7 @@ pub fn start(
     let pool = &pools.all[id];
     let is_urgent = match owner {
         Some(client) => !sessions.session(client).is_held(),
-        None => pool.has_urgent_waiter(sessions),
+        None => pool.has_urgent_waiter(sessions, cx.now),
     };
     if !is_urgent && cx.now < pool.backoff().retry_at() {
         return dial_later(id, pool.backoff().retry_at(), cx);
@@ -128,9 +128,13 @@ fn at_link_limit(pools: &Pools, id: PoolId, cx: &mut Context) -> Dial {
         return dial_later(id, cx.now + POLL, cx);
     }
     cx.shared.note_link_shortage(cx.now);
+    Dial::AtLimit(Cause::Closed(link_limit_reply(cx)))
+}
+
+pub fn link_limit_reply(cx: &Context) -> Reply {
     let most = cx.limits().links;
     let detail = format_args!("the proxy has {most} broker connections, the most that limits.links allows");
-    Dial::AtLimit(Cause::Closed(CloseReason::general(code::RESOURCE_ERROR, detail).reply))
+    CloseReason::general(code::RESOURCE_ERROR, detail).reply
 }
 
 /// Brings a failed upstream back into use without making anyone wait for it.

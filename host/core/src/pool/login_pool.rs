@@ -10,8 +10,8 @@ use super::declares::AcceptedDeclares;
 use super::login::{Login, PoolKey};
 use crate::close_reason::Checked;
 use crate::context::Context;
-use crate::id::{ClientId, LinkId, PoolId, Task, Time};
-use crate::link::{Link, Links, Role};
+use crate::id::{ClientId, LaneId, LinkId, PoolId, Task, Time};
+use crate::link::{Link, Links, Owner, Role};
 use crate::rabbitmq::errors;
 use crate::session::{LinkClass, Phase, Secret, Session, Sessions, Wait};
 use crate::upstream::Upstream;
@@ -315,6 +315,30 @@ impl Pool {
         true
     }
 
+    /// For a client that has come to need a private link for long. One that it took for a moment lacks
+    /// its name, so that is shared from now on, and its channels move.
+    pub fn share_unnamed_link(&mut self, session: &mut Session, links: &mut Links, cx: &mut Context) {
+        let Some(id) = session.membership().private_link() else { return };
+        let link = &links[id];
+        let is_harmless = |lane: LaneId| {
+            !links[lane].pending().may_have_provoked_error() && !matches!(links[lane].owner(), Some(Owner::Replay(_)))
+        };
+        let is_plain = link.is_open() && !link.is_dedicated() && !link.is_draining() && !link.is_blocked();
+        let may_dial = !self.backoff.has_just_failed(cx.now) && !session.is_held() && !session.is_pinned();
+        if is_plain
+            && may_dial
+            && link.name().is_none()
+            && session.link_name().is_some()
+            && link.lanes().owned() > 0
+            && link.lanes().ids().into_iter().all(is_harmless)
+        {
+            links.take_from(session, cx);
+            links[id].set_role(Role::Shared(LinkClass::Publishers));
+            self.shared[LinkClass::Publishers as usize].push(id);
+            session.wake(cx);
+        }
+    }
+
     /// The client's private link is open.
     pub(super) fn hand_over(&mut self, id: LinkId, session: &mut Session, links: &mut Links, cx: &mut Context) {
         session.membership_mut().take_private_link(id);
@@ -371,10 +395,12 @@ impl Pool {
         shared.iter().chain(private).copied().collect()
     }
 
-    /// One that is not held cannot wait out a backoff.
-    pub(super) fn has_urgent_waiter(&self, sessions: &mut dyn Sessions) -> bool {
+    /// One that is neither held nor locked out cannot wait out a backoff.
+    pub(super) fn has_urgent_waiter(&self, sessions: &mut dyn Sessions, now: Time) -> bool {
         let mut waiting = self.waiting[Wait::Shared as usize].iter();
-        waiting.any(|&client| sessions.find_session(client).is_some_and(|session| !session.is_held()))
+        waiting.any(|&client| {
+            sessions.find_session(client).is_some_and(|it| !it.is_held() && !it.membership().is_locked_out(now))
+        })
     }
 
     /// Lets those who wait for a shared link try again, ahead of those who want a private one.

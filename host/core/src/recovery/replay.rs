@@ -85,6 +85,10 @@ impl Replay {
         (self.lane, self.in_flight) = (Some(lane), true);
     }
 
+    pub fn step_in_flight(&self) -> Option<&Step> {
+        self.steps.front().filter(|_| self.in_flight)
+    }
+
     /// Returns the step that is done.
     pub fn answered(&mut self) -> Option<Step> {
         self.in_flight = false;

@@ -139,9 +139,9 @@ impl Recovery {
     }
 
     /// The client has sent a close or a cancel. Only an outage keeps those waiting for long.
-    pub fn owe_answer_by(&mut self, at: Time) {
+    pub fn owe_answer_by(&mut self, at: Time, is_first: bool) {
         if self.by_policy && !self.only_keeps_publishes {
-            self.answer_due.get_or_insert(at);
+            self.answer_due = self.answer_due.filter(|_| !is_first).or(Some(at));
         }
     }
 

@@ -1,6 +1,11 @@
 //! A client's place in its pool: the link that it has to itself, and the links that it waits for.
 
+use std::time::Duration;
+
 use crate::id::{LinkId, PoolId, Time};
+
+/// A refusal can pass, as when the broker's directory server was away.
+const LOCKED_OUT_FOR: Duration = Duration::from_secs(10);
 
 /// Who shares a link. An alarm blocks whoever publishes, so consumers are kept apart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,8 +31,8 @@ pub struct Membership {
     wanted_class: LinkClass,
     waiting_since: Time,
     failed_dials: usize,
-    /// The broker no longer takes its password, so it has only the links that are open.
-    is_locked_out: bool,
+    /// The broker has refused its password, so until this time it makes do with the links that are open.
+    locked_out_until: Time,
 }
 
 impl Membership {
@@ -93,12 +98,12 @@ impl Membership {
         self.wanted_class = class;
     }
 
-    pub fn is_locked_out(&self) -> bool {
-        self.is_locked_out
+    pub fn is_locked_out(&self, now: Time) -> bool {
+        now < self.locked_out_until
     }
 
-    pub fn note_locked_out(&mut self) {
-        self.is_locked_out = true;
+    pub fn note_locked_out(&mut self, now: Time) {
+        self.locked_out_until = now + LOCKED_OUT_FOR;
     }
 
     /// Returns how many dials have failed in this wait.

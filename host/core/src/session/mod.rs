@@ -115,9 +115,9 @@ impl Session {
         self.property("connection_name")
     }
 
-    /// What its private link is called in the broker. It may go on to consume on one that it took for a declare.
+    /// What its private link is called in the broker: its own name, if it will keep the link for long.
     pub fn link_name(&self) -> Option<Name> {
-        self.name().filter(|name| name.len() <= LONGEST_LINK_NAME).map(Name::from)
+        self.name().filter(|name| name.len() <= LONGEST_LINK_NAME && self.channels.lasting_pins() > 0).map(Name::from)
     }
 
     #[inline]
@@ -253,12 +253,12 @@ impl Session {
     }
 
     /// After its password was refused. If it asks for a private link again, it did need one.
-    pub fn may_do_without_private_link(&self) -> bool {
-        !self.membership.is_locked_out() && self.channels.lasting_pins() == 0 && self.secret.is_none()
+    pub fn may_do_without_private_link(&self, now: Time) -> bool {
+        !self.membership.is_locked_out(now) && self.channels.lasting_pins() == 0 && self.secret.is_none()
     }
 
     pub fn do_without_private_link(&mut self, cx: &mut Context) {
-        self.membership.note_locked_out();
+        self.membership.note_locked_out(cx.now);
         self.withdraw_request_for_private_link(cx);
     }
 

@@ -17,9 +17,7 @@ pub fn next(channel: &mut Channel, env: &mut Env) -> Next {
         return Next::Wait;
     }
     if !matches!(channel.backlog.front(), Some(Command::Release)) {
-        let needs_no_broker = matches!(channel.backlog.front(), Some(Command::Request(request))
-            if consume::lost_consumer_cancelled_by(channel, request, env.session).is_some());
-        if channel.consumers.has_changes() && !needs_no_broker {
+        if channel.consumers.has_changes() && !next_needs_no_broker(channel, env) {
             match channel.consumers.next_change() {
                 None => channel.consumers.finish_changes(channel.placement.delivery_lane(), env),
                 Some(change) => {
@@ -36,6 +34,15 @@ pub fn next(channel: &mut Channel, env: &mut Env) -> Next {
         channel.place(Placement::leave_misplaced_lane, env).ok();
     }
     channel.backlog.pop(env.session.usage_mut()).map_or(Next::Wait, Next::Run)
+}
+
+/// So that a worker can finish and stop in an outage, while its other consumers wait to be attached.
+fn next_needs_no_broker(channel: &Channel, env: &Env) -> bool {
+    match channel.backlog.front() {
+        Some(Command::Request(request)) => consume::lost_consumer_cancelled_by(channel, request, env.session).is_some(),
+        Some(Command::Settle(_)) => env.session.is_held() && channel.placement.lanes().next().is_none(),
+        _ => false,
+    }
 }
 
 pub fn timer(channel: &mut Channel, env: &mut Env) {

@@ -86,7 +86,10 @@ impl App {
     /// It was held for all of `limits.close_wait` after it had sent a close or a cancel.
     fn has_waited_to_end(&self, at: Time, oracle: &Oracle) -> bool {
         let Some(since) = at.checked_sub(oracle.limits.close_wait) else { return false };
-        self.first_ended_at <= since && self.had(&[Held], since..=since, oracle) && self.had(&[Held], at..=at, oracle)
+        self.is_ending()
+            && self.ending_since <= since
+            && self.had(&[Held], since..=since, oracle)
+            && self.had(&[Held], at..=at, oracle)
     }
 
     /// A link that consumers share cannot be paused for one that falls behind.
@@ -111,7 +114,7 @@ impl App {
             || self.connection_had(&[Refused, Evicted, Shutdown, NotHeld, GivenUp], before.clone(), oracle)
             || self.had(&[InternalError, BrokerLimit, LinkLimit, BufferLimit], before.clone(), oracle)
             || (self.state == State::Leaving && self.had(&CUT_OFF, before.clone(), oracle))
-            || (self.first_ended_at < at && self.had(&[Held], before.clone(), oracle))
+            || (self.is_ending() && self.had(&[Held], before.clone(), oracle))
             || self.met_channel_max(oracle)
             || self.is_overrun(oracle);
         let is_new = self.state == State::Expecting(MethodId::CONNECTION_START);
@@ -266,7 +269,7 @@ impl App {
     fn ended_before(&self, message: usize, oracle: &Oracle) -> bool {
         let sent = &oracle.messages[message];
         // Without the capability, a consumer that does not come back costs the channel.
-        let lost_consumer = oracle.channel_had(sent.author, &[ConsumerHeld], Time::ZERO..=Time::MAX);
+        let lost_consumer = oracle.channel_had(sent.author, &[ConsumerHeld, LinkLost], Time::ZERO..=Time::MAX);
         oracle.channel_had(sent.author, &CHANNEL_ENDS, Time::ZERO..=Time::MAX)
             || (lost_consumer && !self.has_capabilities)
             || oracle.channel_had(sent.author, &[OwnError], Time::ZERO..=sent.sent_at)
@@ -279,7 +282,7 @@ impl App {
         let no_link = [Abandoned, MistakeAtBroker, InternalError, BrokerLimit, LinkLimit];
         // A client that is closed without its confirm knows to send again.
         let was_told = self.had(&[NotHeld, GivenUp], read_at..=Time::MAX, oracle)
-            || (self.first_ended_at < Time::MAX && self.had(&[Held], read_at..=Time::MAX, oracle));
+            || (self.ending_since < Time::MAX && self.had(&[Held], read_at..=Time::MAX, oracle));
         self.ended_before(message, oracle)
             || (was_told && mode != Mode::Plain)
             || oracle.channel_had(author, &[LinkLost], read_at..=Time::MAX)

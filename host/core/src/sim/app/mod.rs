@@ -141,8 +141,8 @@ pub struct App {
     /// When it sent connection.close, and when the proxy did.
     left_at: Time,
     closed_at: Option<Time>,
-    /// When it first sent a close or a cancel.
-    first_ended_at: Time,
+    /// Since when it has awaited the answer to some close or cancel, or last did.
+    ending_since: Time,
     most_channels: usize,
     /// The most bytes of messages that it has had under way at once.
     most_unfinished: u64,
@@ -182,7 +182,7 @@ impl App {
             consumer_lost_at: None,
             left_at: Time::MAX,
             closed_at: None,
-            first_ended_at: Time::MAX,
+            ending_since: Time::MAX,
             most_channels: 0,
             most_unfinished: 0,
             sent_whole: Vec::new(),
@@ -208,6 +208,11 @@ impl App {
     /// Those that the core has read whole.
     pub fn publishes_read(&self) -> impl Iterator<Item = usize> {
         self.sent_whole.iter().filter(|&&(_, end, _)| end <= self.wire.read_by_core).map(|&(message, ..)| message)
+    }
+
+    fn is_ending(&self) -> bool {
+        let cancels = |channel: &Channel| channel.awaited.iter().any(|(id, _)| *id == MethodId::BASIC_CANCEL_OK);
+        self.state == State::Leaving || self.channels.values().any(|channel| channel.closes > 0 || cancels(channel))
     }
 
     pub fn has_plans(&self) -> bool {
@@ -262,10 +267,10 @@ impl App {
             self.crash(oracle);
         }
         while self.may_act(oracle.now) {
+            let was_ending = self.is_ending();
             self.act(oracle);
-            let is_ending = |it: &Channel| it.closes > 0 || it.consumers.iter().any(|consumer| consumer.ending);
-            if self.channels.values().any(is_ending) {
-                self.first_ended_at = self.first_ended_at.min(oracle.now);
+            if !was_ending && self.is_ending() {
+                self.ending_since = oracle.now;
             }
             if oracle.rng.bool() {
                 break;
@@ -303,9 +308,11 @@ impl App {
     pub fn leave(&mut self, oracle: &mut Oracle) {
         if self.state == State::Open && !one_in(&mut oracle.rng, 4) {
             self.stop_acting();
+            if !self.is_ending() {
+                self.ending_since = oracle.now;
+            }
             self.send(0, Method::ConnectionClose { code: code::SUCCESS, text: b"bye", class: 0, method: 0 });
             (self.state, self.next_beat, self.left_at) = (State::Leaving, Time::MAX, oracle.now);
-            self.first_ended_at = self.first_ended_at.min(oracle.now);
         } else if !self.is_gone() {
             self.crash(oracle);
         }

@@ -196,3 +196,13 @@ def test_a_client_may_answer_a_cancel(proxy, relay, node):
     channel.send("basic.cancel-ok", consumer_tag=tag)
     channel.client.channel(confirm=True).publish_confirmed("nowhere")
     assert not relay.sent("basic.cancel-ok")
+
+
+def test_a_tag_that_the_broker_cancelled_is_freed_before_it_is_used_again(proxy, relay, node, queue):
+    channel = proxy.connect().channel()
+    channel.consume(doomed := channel.declare(unique("queue"), durable=True), consumer_tag="worker")
+    node.connect().channel().call("queue.delete", queue=doomed)
+    channel.expect("basic.cancel")
+    channel.consume(queue, consumer_tag="worker")
+    about_it = [method.name for method in relay.link_of("basic.consume").sent(consumer_tag="worker")]
+    assert about_it == ["basic.consume", "basic.cancel", "basic.consume"]

@@ -12,7 +12,7 @@ use crate::link::Requester;
 use crate::loss_log::Lost;
 use crate::policy::CancelEvent;
 use crate::rabbitmq::qos::Qos;
-use crate::rabbitmq::{errors, hazards};
+use crate::rabbitmq::{self, errors, hazards};
 
 const MOST_CONSUMERS: usize = 65_536;
 
@@ -21,12 +21,15 @@ const MOST_CONSUMERS: usize = 65_536;
 pub enum Change {
     Attach(ConsumerId),
     Cancel(ConsumerId),
+    FreeTag,
 }
 
 #[derive(Default)]
 pub struct Consumers {
     by_id: BTreeMap<ConsumerId, Box<Consumer>>,
     by_tag: BTreeMap<Name, ConsumerId>,
+    /// Of consumers that the broker has cancelled on the present lane.
+    tags_to_free: Vec<Name>,
     /// For the consumers that start from now on.
     qos: Qos,
     /// Some consumer may have to be attached or cancelled.
@@ -159,6 +162,9 @@ impl Consumers {
 
     /// A failed attach closes the lane, so those that have failed go first, before others hold deliveries.
     pub fn next_change(&self) -> Option<Change> {
+        if !self.tags_to_free.is_empty() {
+            return Some(Change::FreeTag);
+        }
         let ranked = self.by_id.iter().filter_map(|(&id, consumer)| match consumer.state() {
             ConsumerState::Reaping | ConsumerState::Stopping => Some((0, Change::Cancel(id))),
             ConsumerState::Detached => Some((1 + u8::from(consumer.failing_since().is_none()), Change::Attach(id))),
@@ -189,6 +195,17 @@ impl Consumers {
         let Some(consumer) = self.get(id) else { return };
         env.links.send_cancel(lane, consumer.tag(), Requester::Cancel(id), env.cx);
         self.awaits_answer = true;
+    }
+
+    /// With no lane there is nothing to free.
+    pub fn free_tag(&mut self, lane: Option<LaneId>, env: &mut Env) {
+        match self.tags_to_free.pop().zip(lane) {
+            Some((tag, lane)) => {
+                env.links.send_request(lane, &rabbitmq::free_tag(&tag), Requester::FreeTag, env.cx);
+                self.awaits_answer = true;
+            }
+            None => env.wake(),
+        }
     }
 
     /// Our consume or cancel has been answered, or never will be.
@@ -240,7 +257,10 @@ impl Consumers {
     /// The broker's basic.cancel. Returns the consumer if it is over, which a plugin can put off.
     pub fn cancelled_by_broker(&mut self, tag: &[u8], env: &mut Env) -> Option<Box<Consumer>> {
         let id = self.find(tag)?;
-        let consumer = self.get_mut(id).filter(|consumer| consumer.state() == ConsumerState::Live)?;
+        let consumer = self.by_id.get_mut(&id).filter(|consumer| consumer.state() == ConsumerState::Live)?;
+        self.tags_to_free.push(tag.into());
+        self.has_changes = true;
+        env.wake();
         env.session.journal_mut().into_iter().for_each(|journal| journal.forget_queue(consumer.queue()));
         let event = CancelEvent { client: env.session.info(), channel: env.number, tag, queue: consumer.queue() };
         let Some(hold) = env.cx.policy.cancel(&event) else { return self.remove(id, env) };
@@ -302,7 +322,7 @@ mod tests {
         consumers.change(reaped, ConsumerState::Reaping, env);
         for change in [Change::Cancel(reaped), Change::Attach(failed), Change::Attach(old), Change::Attach(new)] {
             assert_eq!(consumers.next_change(), Some(change));
-            let (Change::Cancel(id) | Change::Attach(id)) = change;
+            let (Change::Cancel(id) | Change::Attach(id)) = change else { panic!("{change:?}") };
             consumers.remove(id, env);
         }
     }

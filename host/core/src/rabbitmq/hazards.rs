@@ -59,7 +59,7 @@ fn of_properties(client: &ClientInfo, exchange: &[u8], properties: &[u8], to_que
     unusual.then_some(Hazard::Unusual)
 }
 
-/// RabbitMQ 4.2 takes whatever follows this prefix for a UUID.
+/// RabbitMQ 4.2 fails on some texts that follow this prefix and are no UUID.
 fn is_false_uuid(id: &[u8]) -> bool {
     let fits = |(at, byte): (usize, &u8)| {
         if matches!(at, 8 | 13 | 18 | 23) { *byte == b'-' } else { byte.is_ascii_hexdigit() }

@@ -1,5 +1,5 @@
 //! All that the core knows of RabbitMQ beyond the AMQP specification: what crashes it, what it says,
-//! how long it takes, and where 3.10 and 4.2 differ.
+//! how long it takes, and where its versions differ.
 
 pub mod deprecations;
 pub mod errors;
@@ -77,6 +77,12 @@ pub fn understands_blocked(properties: Table) -> bool {
 
 fn has_capability(properties: Table, name: &str) -> bool {
     matches!(properties.get("capabilities"), Some(Value::Table(all)) if all.get(name) == Some(Value::Bool(true)))
+}
+
+/// Follows the broker's basic.cancel. After a consumer timeout 4.3 keeps the tag until then, and closes
+/// the connection if that is used again.
+pub fn free_tag(tag: &[u8]) -> Method<'_> {
+    Method::BasicCancel { tag, flags: 0 }
 }
 
 /// From the arguments of queue.declare.

@@ -33,6 +33,14 @@ pub fn hold(client: &mut Client, reason: &Reply, timeout: Duration, may_have_res
     }
 }
 
+/// For a client that the policy does not hold, and that may have lost nothing. Closing it could be for
+/// nothing, and leaving it could hide a restart; a replay is harmless either way.
+pub fn replay_in_doubt(client: &mut Client, reason: &Reply, env: &mut Env) {
+    if client.session.is_open() && client.session.is_recoverable() && !env.cx.stopping {
+        start(client, reason, 2 * FAILOVER_TIME, false, true, env);
+    }
+}
+
 /// Closes a client that is not to wait any longer. The publishes that it takes for sent wait on.
 pub fn tell(client: &mut Client, reason: &Reply, env: &mut Env) {
     let closing = CloseReason::of(reason.clone());

@@ -183,7 +183,7 @@ impl<P: Policy> Core<P> {
             session.is_recoverable()
                 && plan.as_ref().is_some_and(|it| it.hold.binary_search(&session.info().id).is_ok())
         });
-        closed.retain(|&id| impact.is_certain(id));
+        let in_doubt: Vec<_> = closed.extract_if(.., |id| !impact.is_certain(*id)).collect();
         // They are closed before their lanes go, so that they hear of nothing else first.
         closed.iter().for_each(|&id| self.close(id, &reason));
         self.lose_lanes(lanes, impact.cause().protocol_error().is_some());
@@ -193,6 +193,9 @@ impl<P: Policy> Core<P> {
                 Some(_) => self.tell(id, &reason.reply),
                 None => self.give_up(id, &reason),
             }
+        }
+        for id in in_doubt {
+            self.with_client(id, |client, env| restore::replay_in_doubt(client, &reason.reply, env));
         }
         let plan = plan?;
         for id in held {

@@ -36,6 +36,7 @@ def test_they_are_sent_after_their_client_was_given_up(start_proxy, relay, node,
     channel.publish_all(queue, BODIES)
     assert channel.client.expect_closed().code == 320
     proxy.wait_for_metric("amqplug_clients", 0)
+    proxy.wait_for_log("their publishes are kept")
     relay.resume()
     assert [message.body for message in node.take(queue, 20)] == BODIES
     proxy.wait_for_metric("amqplug_recoveries_total", 1, outcome="failed")

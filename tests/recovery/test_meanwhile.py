@@ -193,3 +193,16 @@ def test_the_last_publish_of_a_client_that_left_finds_its_transient_queue(proxy,
     assert node.exists(queue) and node.take(queue, 1)[0].body == b"last words"
     assert len(relay.sent("queue.declare", queue=private)) == len(relay.sent("queue.bind")) == 1
     direct.call("queue.delete", queue=queue)
+
+
+def test_each_consumer_is_restored_on_a_link_of_its_own_name(start_proxy, relay, queue):
+    proxy, names = start_proxy(workers=1), [f"worker-{number}" for number in range(4)]
+    for name in names:
+        channel = proxy.connect(properties={"connection_name": name}).channel()
+        channel.declare(unique("replies"), auto_delete=True, exclusive=True)
+        channel.consume(queue, consumer_tag=name)
+    with outage(proxy, relay):
+        eventually(lambda: proxy.metric("amqplug_dials_total", outcome="failed"))
+    for name in names:
+        [link] = [link for link in relay.open_links if link.sent("basic.consume", consumer_tag=name)]
+        assert link.sent("connection.start-ok")[0].client_properties["connection_name"] == name

@@ -13,13 +13,15 @@ pub enum Lost {
     PublishesInDoubt,
     Consumers,
     Declarations,
+    PublishingClients,
 }
 
-const WORDING: [&str; 4] = [
+const WORDING: [&str; 5] = [
     "no-ack consumers lost their link, and with it any messages on the way",
     "publishes were sent to a broker, which had not shown that it took them",
     "consumers cannot be restored",
     "queues, exchanges or bindings cannot be restored",
+    "clients were closed, and their publishes are kept until a broker takes them",
 ];
 
 struct Sum {
@@ -65,7 +67,7 @@ impl LossLog {
             // The lines of the routes may meet the log's rate limit.
             tracing::error!(
                 count = self.publishes.values().map(|sum| sum.count).sum::<u64>(),
-                "dropped publishes in all"
+                "publishes were dropped on several routes, which follow"
             );
         }
         for (route, Sum { count, first_client, first_reason }) in std::mem::take(&mut self.publishes) {

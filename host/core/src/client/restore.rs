@@ -50,6 +50,7 @@ pub fn tell(client: &mut Client, reason: &Reply, env: &mut Env) {
     }
     start(client, reason, Duration::ZERO, false, true, env);
     if client.session.recovery_mut().is_some_and(|it| it.keep_publishes(env.cx.limits().max_hold, env.cx.now)) {
+        env.cx.losses.add(Lost::PublishingClients, 1, client.session.info().id, &reason.text);
         client.with_each_channel(env, |channel, env| channel.keep_only_publishes(&reason.text, env));
     } else {
         client.give_up(&closing, env);

@@ -16,6 +16,7 @@ pub struct Backoff {
     refusals: u32,
     retry_at: Time,
     failed_until: Time,
+    last_dial_failed: bool,
     /// Upstreams to try first and last.
     preferred: Option<String>,
     avoided: Option<String>,
@@ -36,8 +37,13 @@ impl Backoff {
         self.failed_until > now
     }
 
+    /// And none has succeeded since, so a link with another's name is good enough too.
+    pub fn is_failing(&self, now: Time) -> bool {
+        self.last_dial_failed && self.has_just_failed(now)
+    }
+
     pub fn note_failure(&mut self, now: Time) {
-        self.failed_until = now + FAILURE_MEMORY;
+        (self.failed_until, self.last_dial_failed) = (now + FAILURE_MEMORY, true);
     }
 
     /// Returns how many there have been in a row.
@@ -49,7 +55,7 @@ impl Backoff {
     }
 
     pub fn note_success(&mut self) {
-        (self.refusals, self.retry_at) = (0, Time::ZERO);
+        (self.refusals, self.retry_at, self.last_dial_failed) = (0, Time::ZERO, false);
     }
 
     pub fn prefer(&mut self, upstream: Option<String>) {

@@ -252,7 +252,7 @@ impl Pool {
 
     /// A link keeps the name that it was dialled with, so it is reused under that name if possible.
     fn best_idle(&self, name: Option<&[u8]>, links: &Links, now: Time) -> Option<LinkId> {
-        let any_name = self.backoff.has_just_failed(now);
+        let any_name = self.backoff.is_failing(now);
         let suits = |link: &Link| self.is_usable(link, now) && (any_name || link.name() == name);
         self.idle.iter().rev().copied().find(|&id| suits(&links[id]))
     }
@@ -324,7 +324,7 @@ impl Pool {
             !links[lane].pending().may_have_provoked_error() && !matches!(links[lane].owner(), Some(Owner::Replay(_)))
         };
         let is_plain = link.is_open() && !link.is_dedicated() && !link.is_draining() && !link.is_blocked();
-        let may_dial = !self.backoff.has_just_failed(cx.now) && !session.is_held() && !session.is_pinned();
+        let may_dial = !self.backoff.is_failing(cx.now) && !session.is_held() && !session.is_pinned();
         if is_plain
             && may_dial
             && link.name().is_none()

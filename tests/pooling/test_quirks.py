@@ -206,3 +206,5 @@ def test_a_tag_that_the_broker_cancelled_is_freed_before_it_is_used_again(proxy,
     channel.consume(queue, consumer_tag="worker")
     about_it = [method.name for method in relay.link_of("basic.consume").sent(consumer_tag="worker")]
     assert about_it == ["basic.consume", "basic.cancel", "basic.consume"]
+    # An answer could be stuck behind deliveries that the client is not reading, and its acks behind that.
+    assert relay.sent("basic.cancel", nowait=True)

@@ -21,14 +21,14 @@ const MOST_CONSUMERS: usize = 65_536;
 pub enum Change {
     Attach(ConsumerId),
     Cancel(ConsumerId),
-    FreeTag,
+    FreeTags,
 }
 
 #[derive(Default)]
 pub struct Consumers {
     by_id: BTreeMap<ConsumerId, Box<Consumer>>,
     by_tag: BTreeMap<Name, ConsumerId>,
-    /// Of consumers that the broker has cancelled on the present lane.
+    /// Of consumers that the broker has cancelled. They wait for a request in flight, which may be a commit.
     tags_to_free: Vec<Name>,
     /// For the consumers that start from now on.
     qos: Qos,
@@ -163,7 +163,7 @@ impl Consumers {
     /// A failed attach closes the lane, so those that have failed go first, before others hold deliveries.
     pub fn next_change(&self) -> Option<Change> {
         if !self.tags_to_free.is_empty() {
-            return Some(Change::FreeTag);
+            return Some(Change::FreeTags);
         }
         let ranked = self.by_id.iter().filter_map(|(&id, consumer)| match consumer.state() {
             ConsumerState::Reaping | ConsumerState::Stopping => Some((0, Change::Cancel(id))),
@@ -198,14 +198,11 @@ impl Consumers {
     }
 
     /// With no lane there is nothing to free.
-    pub fn free_tag(&mut self, lane: Option<LaneId>, env: &mut Env) {
-        match self.tags_to_free.pop().zip(lane) {
-            Some((tag, lane)) => {
-                env.links.send_request(lane, &rabbitmq::free_tag(&tag), Requester::FreeTag, env.cx);
-                self.awaits_answer = true;
-            }
-            None => env.wake(),
+    pub fn free_tags(&mut self, lane: Option<LaneId>, env: &mut Env) {
+        for tag in std::mem::take(&mut self.tags_to_free) {
+            lane.into_iter().for_each(|lane| env.links.send_no_wait(lane, &rabbitmq::free_tag(&tag), env.cx));
         }
+        env.wake();
     }
 
     /// Our consume or cancel has been answered, or never will be.
@@ -338,6 +335,17 @@ mod tests {
         let qos = |prefetch| Method::BasicQos { prefetch_size: 0, prefetch, flags: 0 };
         assert_eq!(fixture.sent_on(lane), [qos(1), consume("q", "a", 0), qos(2)].map(Method::to_vec));
         assert!(consumers.is_in_sync());
+    }
+
+    #[test]
+    fn freeing_a_tag_holds_up_nothing_and_takes_no_answer() {
+        let (mut consumers, mut fixture, lane, _) = started([("a", 0)]);
+        consumers.cancelled_by_broker(b"a", &mut fixture.env());
+        assert_eq!(consumers.next_change(), Some(Change::FreeTags));
+        consumers.free_tags(Some(lane), &mut fixture.env());
+        assert_eq!(fixture.sent_on(lane), [Method::BasicCancel { tag: b"a", flags: flag::CANCEL_NO_WAIT }.to_vec()]);
+        assert!(!consumers.awaits_answer() && consumers.next_change().is_none());
+        assert_eq!(fixture.pools.links_mut()[lane].pending_mut().take_answer(MethodId::BASIC_CANCEL_OK, ms(1)), None);
     }
 
     #[test]

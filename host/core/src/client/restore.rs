@@ -34,9 +34,9 @@ pub fn hold(client: &mut Client, reason: &Reply, timeout: Duration, may_have_res
 }
 
 /// For a client that the policy does not hold, and that may have lost nothing. Closing it could be for
-/// nothing, and leaving it could hide a restart; a replay is harmless either way.
+/// nothing, and leaving it could hide a restart.
 pub fn replay_in_doubt(client: &mut Client, reason: &Reply, env: &mut Env) {
-    if client.session.is_open() && client.session.is_recoverable() && !env.cx.stopping {
+    if client.session.is_open() && !env.cx.stopping {
         start(client, reason, 2 * FAILOVER_TIME, false, true, env);
     }
 }

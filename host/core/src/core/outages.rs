@@ -183,7 +183,8 @@ impl<P: Policy> Core<P> {
             session.is_recoverable()
                 && plan.as_ref().is_some_and(|it| it.hold.binary_search(&session.info().id).is_ok())
         });
-        let in_doubt: Vec<_> = closed.extract_if(.., |id| !impact.is_certain(*id)).collect();
+        let can_replay = |id: &mut ClientId| !impact.is_certain(*id) && self.clients[*id].session().is_recoverable();
+        let in_doubt: Vec<_> = closed.extract_if(.., can_replay).collect();
         // They are closed before their lanes go, so that they hear of nothing else first.
         closed.iter().for_each(|&id| self.close(id, &reason));
         self.lose_lanes(lanes, impact.cause().protocol_error().is_some());

@@ -153,7 +153,7 @@ impl Lane {
 
     /// Nothing is sent on a lane after its close.
     #[inline]
-    fn takes_frames(&self) -> bool {
+    pub(super) fn takes_frames(&self) -> bool {
         !matches!(self.state, LaneState::Closing | LaneState::Crossed(_) | LaneState::Ended)
     }
 

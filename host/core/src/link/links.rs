@@ -231,6 +231,14 @@ impl Links {
         self.send_request(id, &Method::BasicCancel { tag, flags: 0 }, requester, cx);
     }
 
+    /// Only for a method that cannot fail, since nobody could place its error.
+    pub fn send_no_wait(&mut self, id: LaneId, method: &Method, cx: &mut Context) {
+        let (lane, link) = self.with_link(id);
+        if lane.takes_frames() {
+            link.send(lane.number(), method, cx);
+        }
+    }
+
     /// For a new lane.
     pub fn select_mode(&mut self, id: LaneId, mode: Mode, cx: &mut Context) {
         self.lanes[id].set_mode(mode);

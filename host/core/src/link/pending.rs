@@ -24,8 +24,6 @@ pub enum Requester {
     Cancel(ConsumerId),
     /// A cancel, after which the consumer is to be attached again.
     Suspend(ConsumerId),
-    /// A cancel of a consumer that the broker has cancelled.
-    FreeTag,
     Replay,
 }
 

@@ -80,9 +80,9 @@ fn has_capability(properties: Table, name: &str) -> bool {
 }
 
 /// Follows the broker's basic.cancel. After a consumer timeout 4.3 keeps the tag until then, and closes
-/// the connection if that is used again.
+/// the connection if that is used again. An answer would come behind deliveries that the client may not be reading.
 pub fn free_tag(tag: &[u8]) -> Method<'_> {
-    Method::BasicCancel { tag, flags: 0 }
+    Method::BasicCancel { tag, flags: flag::CANCEL_NO_WAIT }
 }
 
 /// From the arguments of queue.declare.

@@ -28,7 +28,7 @@ pub fn make_change(channel: &mut Channel, change: Change, env: &mut Env) {
                 channel.consumers.send_attach(id, lane, env);
             }
         }
-        (Change::FreeTag, lane) => channel.consumers.free_tag(lane, env),
+        (Change::FreeTags, lane) => channel.consumers.free_tags(lane, env),
         (Change::Cancel(id), Some(lane)) => channel.consumers.send_cancel(id, lane, env),
         (Change::Cancel(id), None) => {
             cancelled(channel, id, true, env);

@@ -78,10 +78,6 @@ pub fn answer(channel: &mut Channel, requester: Requester, lane: LaneId, answer:
             channel.consumers.get_mut(id).into_iter().for_each(|consumer| consumer.note_attached(env.cx.now));
             env.wake();
         }
-        Requester::FreeTag => {
-            channel.consumers.note_answer();
-            env.wake();
-        }
         Requester::Cancel(id) => {
             channel.consumers.note_answer();
             env.wake();

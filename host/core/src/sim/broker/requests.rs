@@ -14,7 +14,10 @@ impl Channel {
     pub fn request(&mut self, unit: &Unit, context: &mut Context) -> Result<(), Refusal> {
         let (mut method, about) = (unit.method(), unit.id());
         if method.take_no_wait() {
-            illegal(unit, "with no-wait, whose failure nobody could place");
+            match method {
+                Method::BasicCancel { tag, .. } if self.consumers.iter().all(|it| it.tag != tag) => return Ok(()),
+                _ => illegal(unit, "with no-wait, whose failure nobody could place"),
+            }
         }
         let precondition = |detail| Err(Refusal::new(code::PRECONDITION_FAILED, about, detail));
         match method {

@@ -199,8 +199,9 @@ impl Consumers {
 
     /// With no lane there is nothing to free.
     pub fn free_tags(&mut self, lane: Option<LaneId>, env: &mut Env) {
-        for tag in std::mem::take(&mut self.tags_to_free) {
-            lane.into_iter().for_each(|lane| env.links.send_no_wait(lane, &rabbitmq::free_tag(&tag), env.cx));
+        let tags = std::mem::take(&mut self.tags_to_free);
+        if let Some(lane) = lane {
+            tags.iter().for_each(|tag| env.links.send_no_wait(lane, &rabbitmq::free_tag(tag), env.cx));
         }
         env.wake();
     }

@@ -233,9 +233,8 @@ impl Links {
 
     /// Only for a method that cannot fail, since nobody could place its error.
     pub fn send_no_wait(&mut self, id: LaneId, method: &Method, cx: &mut Context) {
-        let (lane, link) = self.with_link(id);
-        if lane.takes_frames() {
-            link.send(lane.number(), method, cx);
+        if self.lanes[id].takes_frames() {
+            self.send(id, method, cx);
         }
     }
 

@@ -77,7 +77,7 @@ pub struct Recovery {
     /// What the client is told if the wait ends badly.
     reason: Reply,
     pending_replay: Option<PendingReplay>,
-    /// Otherwise the core began it by itself, for a consumer that would not attach or a restart that may have been.
+    /// Otherwise the core began it by itself, for a consumer that would not attach or after a possible restart.
     by_policy: bool,
     consumers_lost: u32,
 }

@@ -1,0 +1,1 @@
+"""Real frameworks through real faults, directly and through the proxy. trial.py says what is played and counted."""

@@ -100,7 +100,7 @@ impl Clients {
 
     pub(crate) fn owner_of(&self, lane: &Lane) -> Option<ClientId> {
         lane.owner().map(|owner| match owner {
-            Owner::Channel(channel) => self.channels[channel].client(),
+            Owner::Channel(channel) | Owner::Parked(channel) => self.channels[channel].client(),
             Owner::Replay(client) => client,
         })
     }
@@ -123,7 +123,9 @@ impl Clients {
             session: self.all[channel.client()].session(),
             now,
         });
-        all.filter(|it| query.stalled_for.is_none_or(|least| it.consumer.unacked() > 0 && it.stalled_for() >= least))
+        let is_stalled = |it: &Observed, least: Duration| it.consumer.unacked() > 0 && it.stalled_for() >= least;
+        all.filter(|it| query.all_holders || it.is_consuming())
+            .filter(|it| query.least_stall(it.consumer.traits()).is_none_or(|least| is_stalled(it, least)))
             .filter(|it| query.status.is_none_or(|status| it.status() == status))
             .take(query.limit)
             .map(|it| it.view())
@@ -141,6 +143,10 @@ struct Observed<'a> {
 }
 
 impl Observed<'_> {
+    fn is_consuming(&self) -> bool {
+        self.channel.consumers().get(self.id).is_some()
+    }
+
     fn stalled_for(&self) -> Duration {
         match self.consumer.unacked() {
             0 => Duration::ZERO,
@@ -183,6 +189,7 @@ impl Observed<'_> {
             transactional: channel.is_transactional(),
             cancel_notify: session.understands_cancel(),
             not_reading: session.is_not_reading(now),
+            is_consuming: self.is_consuming(),
         }
     }
 }

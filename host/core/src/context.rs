@@ -1,6 +1,7 @@
 //! What every part of a worker's core may use: the time, the settings, the scheduler and the plugins.
 
 use std::collections::VecDeque;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,6 +29,12 @@ pub struct Context<P: ?Sized = dyn Hooks> {
     pub losses: LossLog,
     pub tap: Tap,
     pub interests: Interests,
+    /// Rises with each change of the policy, from 1.
+    pub policy_version: u32,
+    /// A secret of this worker's.
+    pub fingerprint_key: [u64; 4],
+    /// The time since 1970 at which `now` was zero.
+    pub epoch: Duration,
     /// For rewriting a method without allocating.
     pub scratch: Vec<u8>,
     ready: VecDeque<Task>,
@@ -48,6 +55,9 @@ impl<P: Hooks> Context<P> {
             losses: LossLog::default(),
             tap: Tap::default(),
             interests: policy.interests(),
+            policy_version: 1,
+            fingerprint_key: [0, 1, 2, 3].map(|part| RandomState::new().hash_one(part)),
+            epoch: Duration::ZERO,
             scratch: Vec::new(),
             ready: VecDeque::new(),
             policy,

@@ -77,7 +77,7 @@ pub fn links(clients: &Clients, pools: &Pools, now: Time) -> Vec<LinkReport> {
 }
 
 fn lane(lane: &Lane, clients: &Clients) -> LaneReport {
-    let channel = lane.channel().map(|channel| &clients.channels()[channel]);
+    let channel = lane.channel().or(lane.parked_for()).map(|channel| &clients.channels()[channel]);
     let session = clients.owner_of(lane).map(|client| clients[client].session());
     LaneReport {
         number: lane.number(),

@@ -56,9 +56,18 @@ impl Ledger {
         self.runs.iter().map(|run| run.len).sum()
     }
 
-    /// In the client's numbers.
-    pub fn highest_open(&self) -> Option<u64> {
-        self.runs.back().map(|run| run.last(Side::Client))
+    #[inline]
+    pub fn highest_open(&self, side: Side) -> Option<u64> {
+        self.runs.back().map(|run| run.last(side))
+    }
+
+    pub fn runs(&self) -> impl Iterator<Item = &Run> {
+        self.runs.iter()
+    }
+
+    /// The run of that one open tag of the client's.
+    pub fn get(&self, tag: u64) -> Option<Run> {
+        self.find(Side::Client, tag).map(|at| self.runs[at].slice(tag - self.runs[at].client, 1))
     }
 
     /// Open tags are kept as runs, so only a pathological order of settling leads here.
@@ -89,6 +98,12 @@ impl Ledger {
     #[inline]
     pub fn issue(&mut self, broker: u64, consumer: Option<ConsumerId>) -> u64 {
         let client = self.skip();
+        self.reissue(client, broker, consumer)
+    }
+
+    /// Opens an earlier tag again, which is above all that are open.
+    #[inline]
+    pub fn reissue(&mut self, client: u64, broker: u64, consumer: Option<ConsumerId>) -> u64 {
         match self.runs.back_mut() {
             Some(run)
                 if run.client + run.len == client

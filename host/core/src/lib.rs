@@ -12,6 +12,7 @@ mod clients;
 mod close_reason;
 mod context;
 mod core;
+mod fingerprint;
 pub mod frame;
 mod id;
 mod inspect;
@@ -36,6 +37,7 @@ mod tap;
 #[cfg(test)]
 mod testing;
 mod timers;
+mod turns;
 mod upstream;
 
 pub use clients::Clients;

@@ -11,7 +11,7 @@ use crate::rabbitmq::errors::{BODY_TOO_LONG, EXPECTED_BODY, EXPECTED_HEADER};
 /// A chunk becomes one body frame of RabbitMQ's default frame_max.
 const CHUNK_PAYLOAD: usize = buffer::LARGE - 2 * OVERHEAD;
 /// What a queued message costs beyond its bytes.
-const BOOKKEEPING: usize = 256;
+pub const BOOKKEEPING: usize = 256;
 
 /// A message where it lies: in the bytes just read, or in a `Message`.
 pub struct Content<'a> {
@@ -31,6 +31,10 @@ enum Storage<'a> {
 }
 
 impl<'a> Content<'a> {
+    pub fn new(method: &'a [u8], properties: &'a [u8], body: &'a [u8]) -> Self {
+        Self { method, properties, size: body.len() as u64, storage: Storage::Borrowed(Body::Plain(body)) }
+    }
+
     /// The message whose header and body frames follow `method` directly and completely, and the
     /// bytes after it. Anything else, errors included, is left to an `Assembly`.
     #[inline(always)]

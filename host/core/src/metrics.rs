@@ -23,6 +23,8 @@ pub struct Metrics {
     pub(crate) recoveries: IntCounterVec,
     pub(crate) no_ack_gaps: IntCounter,
     pub(crate) dropped_publishes: IntCounter,
+    pub(crate) resent_publishes: IntCounter,
+    pub(crate) reattached_deliveries: IntCounter,
     waits: HistogramVec,
     /// Toward the broker, then toward clients.
     messages: [IntCounter; 2],
@@ -76,6 +78,11 @@ impl Metrics {
             recoveries: labelled("amqplug_recoveries_total", "Held clients whose wait ended", "outcome")?,
             no_ack_gaps: counter("amqplug_no_ack_gaps_total", "No-ack consumers that may have missed messages")?,
             dropped_publishes: counter("amqplug_dropped_publishes_total", "Publishes that never reached a broker")?,
+            resent_publishes: counter("amqplug_resent_publishes_total", "Publishes sent again after a loss")?,
+            reattached_deliveries: counter(
+                "amqplug_reattached_deliveries_total",
+                "Redeliveries kept from a client that had them",
+            )?,
             waits: add(registry, HistogramVec::new(waits, &["for"])?)?,
             messages: by_direction("amqplug_messages_total", "Messages forwarded")?,
             message_bytes: by_direction("amqplug_message_bytes_total", "Body bytes forwarded")?,

@@ -52,6 +52,15 @@ pub trait Hooks {
 
     fn restored(&mut self, _restoration: &Restoration) {}
 
+    /// Asked when a client first does something that they bear on, and again after each `Core::change_policy`.
+    fn terms(&mut self, _client: &Arc<ClientInfo>) -> Terms {
+        Terms::default()
+    }
+
+    fn setback(&mut self, _client: &Arc<ClientInfo>, _setback: &Setback) -> SetbackVerdict {
+        SetbackVerdict::Keep
+    }
+
     /// What the calls so far asked for. The core drains this after each frame, so it is hot.
     fn next_action(&mut self) -> Option<PluginAction> {
         None
@@ -314,6 +323,61 @@ pub struct Restoration<'a> {
     pub consumers_lost: u32,
 }
 
+/// What the core keeps for a client, in order to make a loss good.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Terms {
+    pub resend_confirmed: bool,
+    pub resend_unconfirmed: bool,
+    pub reattach: bool,
+    pub redeclare_durable: bool,
+}
+
+/// What a client has of one queue.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Holding {
+    pub queue: String,
+    /// Those that the broker has taken back.
+    pub deliveries: u64,
+    pub traits: QueueTraits,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Stake {
+    pub is_planned: bool,
+    pub holdings: Vec<Holding>,
+    pub uncopied_confirmed: u64,
+    pub uncopied_unconfirmed: u64,
+    pub untracked_deliveries: u64,
+    pub has_unrecorded_topology: bool,
+    /// Of its latest request whose reply can no longer reach it.
+    pub request_age: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Item {
+    Exchange,
+    Queue,
+    Binding,
+    Consumer,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Setback {
+    /// The client is about to be held.
+    LinkLost(Stake),
+    /// It holds deliveries that have not come back to it.
+    DeliveriesGone { holdings: Vec<Holding>, waited: Duration, idle_for: Duration },
+    /// The broker will not take something back. A binding or a consumer goes by the name of its destination or queue.
+    Refused { item: Item, name: String, reply: Reply, waited: Duration },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SetbackVerdict {
+    Keep,
+    Tell,
+    Wait(Duration),
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PluginAction {
     pub client: u64,
@@ -352,6 +416,9 @@ pub struct QueueTraits {
     pub auto_delete: bool,
     pub exclusive: bool,
     pub single_active_consumer: bool,
+    /// It has `x-expires`.
+    pub expires: bool,
+    pub consumer_timeout: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -380,6 +447,8 @@ pub struct ConsumerView {
     pub transactional: bool,
     pub cancel_notify: bool,
     pub not_reading: bool,
+    /// False for basic.get, and for a consumer that has ended.
+    pub is_consuming: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -388,4 +457,13 @@ pub struct ConsumerQuery {
     pub limit: usize,
     pub stalled_for: Option<Duration>,
     pub status: Option<ConsumerStatus>,
+    /// Also what holds deliveries and is no consumer, and whatever is past a consumer timeout of its own.
+    pub all_holders: bool,
+}
+
+impl ConsumerQuery {
+    pub fn least_stall(&self, traits: QueueTraits) -> Option<Duration> {
+        let own = traits.consumer_timeout.filter(|_| self.all_holders);
+        self.stalled_for.map(|least| own.map_or(least, |own| own.min(least)))
+    }
 }

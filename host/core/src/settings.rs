@@ -40,6 +40,10 @@ pub struct Route {
 pub struct AuthSettings {
     pub recheck_after: Duration,
     pub allow_remote_guest: bool,
+    /// For how long after a broker accepted a login it is admitted while none answers. Zero is off.
+    pub admit_in_outage: Duration,
+    /// The user is the name that comes with an OAuth token, and not the token's subject.
+    pub trust_name_with_token: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -79,7 +83,12 @@ pub struct Limits {
 
 impl Default for AuthSettings {
     fn default() -> Self {
-        Self { recheck_after: Duration::from_secs(60), allow_remote_guest: false }
+        Self {
+            recheck_after: Duration::from_secs(60),
+            allow_remote_guest: false,
+            admit_in_outage: Duration::ZERO,
+            trust_name_with_token: false,
+        }
     }
 }
 

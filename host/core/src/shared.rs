@@ -12,6 +12,7 @@ use crate::id::Time;
 use crate::journal::Entry;
 use crate::metrics::Metrics;
 use crate::policy::QueueTraits;
+use crate::turns::{Turn, Turns};
 
 /// A worker that waits for a link asks again sooner than this.
 const SHORTAGE_LASTS: Duration = Duration::from_secs(1);
@@ -27,9 +28,15 @@ pub struct Shared {
     pub(crate) buffered: AtomicUsize,
     /// Held clients whose journals are not back yet.
     pub(crate) pending_replays: AtomicUsize,
-    /// Streams, auto-delete queues and those with a single active consumer.
+    /// The queues that have any trait.
     pub(crate) known_queues: Known<QueueTraits>,
     pub(crate) topology: KnownTopology,
+    /// When a broker last accepted each login, by a digest with `login_salt`.
+    pub(crate) accepted_logins: Known<Option<Time>>,
+    pub(crate) login_salt: u64,
+    /// The declares and binds that brokers have granted, while `auth.admit_in_outage` is on.
+    pub(crate) granted: Known<bool>,
+    turns: Turns,
 }
 
 impl Shared {
@@ -45,7 +52,16 @@ impl Shared {
             pending_replays: AtomicUsize::new(0),
             known_queues: Known::default(),
             topology: KnownTopology::default(),
+            accepted_logins: Known::default(),
+            login_salt: std::hash::RandomState::new().hash_one(()),
+            granted: Known::default(),
+            turns: Turns::default(),
         }
+    }
+
+    /// Those with the same `login` take turns.
+    pub(crate) fn join_line(&self, login: impl Hash) -> Turn {
+        self.turns.join(self.granted.hasher.hash_one(login))
     }
 
     /// The number by which plugins and operators know a client or a link.
@@ -61,6 +77,10 @@ impl Shared {
     /// False if there are `limit` already.
     pub(crate) fn reserve_link(&self, limit: usize) -> bool {
         reserve(&self.links, limit)
+    }
+
+    pub(crate) fn has_spare_links(&self, limit: usize) -> bool {
+        self.links.load(Relaxed) < limit
     }
 
     pub(crate) fn note_link_shortage(&self, now: Time) {

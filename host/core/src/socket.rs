@@ -24,6 +24,8 @@ pub enum Action {
     Read(Endpoint),
     /// The core has forgotten it: drop the socket or the dial.
     Close(Endpoint),
+    /// The same, so that the peer's next write fails.
+    Reset(Endpoint),
 }
 
 pub type Actions = VecDeque<Action>;

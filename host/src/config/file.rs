@@ -98,6 +98,8 @@ pub struct Route {
 pub struct Auth {
     pub recheck_after: Option<Span>,
     pub allow_remote_guest: Option<Switch>,
+    pub admit_in_outage: Option<Span>,
+    pub trust_name_with_token: Option<Switch>,
 }
 
 #[derive(Default, Deserialize)]

@@ -70,6 +70,11 @@ pub fn resolve(flags: Flags, mut file: File, path: Option<PathBuf>) -> Result<Co
         auth: AuthSettings {
             recheck_after: file.auth.recheck_after.map_or(auth.recheck_after, |span| span.0),
             allow_remote_guest: file.auth.allow_remote_guest.map_or(auth.allow_remote_guest, |switch| switch.0),
+            admit_in_outage: file.auth.admit_in_outage.map_or(auth.admit_in_outage, |span| span.0),
+            trust_name_with_token: file
+                .auth
+                .trust_name_with_token
+                .map_or(auth.trust_name_with_token, |switch| switch.0),
         },
         pool: pool(&file.pool)?,
         limits: limits(&file.limits)?,

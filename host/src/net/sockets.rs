@@ -120,6 +120,7 @@ impl<P: Policy> Sockets<P> {
     pub fn add_client(&mut self, stream: Stream, peer: Peer, load: LoadGuard) {
         // The core may reuse the slot of a client whose `Close` still waits.
         self.act();
+        self.core.set_unix_time(std::time::UNIX_EPOCH.elapsed().unwrap_or_default());
         let client = self.core.accept(peer);
         self.add(Endpoint::Client(client), stream, Some(load));
     }
@@ -224,6 +225,7 @@ impl<P: Policy> Sockets<P> {
                     self.dialling.insert(link, dial);
                 }
                 Action::Close(endpoint) => self.close(endpoint),
+                Action::Reset(endpoint) => self.table.remove(endpoint).into_iter().for_each(|it| it.stream.reset()),
             }
         }
     }

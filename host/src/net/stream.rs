@@ -93,6 +93,13 @@ pub(super) struct Stream {
 }
 
 impl Stream {
+    /// Ends it as a lost connection ends: what has reached the peer can be read, and its next write fails.
+    pub(super) fn reset(self) {
+        if let Transport::Tcp(stream) = &self.transport {
+            // Failing that, it is an orderly close.
+            let _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
+        }
+    }
     pub fn plain(transport: Transport) -> Self {
         Self { transport, tls: None }
     }

@@ -5,15 +5,15 @@ use wasmtime::component::{ComponentType, Lower};
 mod generated {
     wasmtime::component::bindgen!({
         path: "wit",
-        world: "plugin",
+        inline: "package amqplug:host; world all { include amqplug:plugin/plugin@0.1.0; export amqplug:plugin/outages@0.1.0; }",
         imports: { "amqplug:plugin/actions": trappable },
         additional_derives: [PartialEq],
     });
 }
 
-pub use generated::Plugin as World;
+pub use generated::All as World;
 pub use generated::amqplug::plugin::{actions, clock, log, metrics, random, store, types, views};
-pub use generated::exports::amqplug::plugin::{channels, clients, frames, lifecycle, links, messages};
+pub use generated::exports::amqplug::plugin::{channels, clients, frames, lifecycle, links, messages, outages};
 
 pub const PACKAGE: &str = "amqplug:plugin";
 pub const VERSION: &str = "0.1.0";

@@ -308,6 +308,30 @@ impl Hooks for Chain {
         }
     }
 
+    fn terms(&mut self, client: &Arc<ClientInfo>) -> Terms {
+        let context = CallContext { event: Event::Terms, client: Some(client), delivery: None, about: &String::new };
+        let opinion = self.slots.iter_mut().filter(|slot| slot.subscribed.outages).find_map(|slot| {
+            let shown = convert::client(client);
+            let call = |guest: &mut Instance| Ok(guest.call(guest.exports.choose_terms, (&shown,))?.0);
+            slot.ask(&mut self.actions, &context, call, |terms| Ok(terms.map(convert::terms))).given().flatten()
+        });
+        opinion.unwrap_or_default()
+    }
+
+    fn setback(&mut self, client: &Arc<ClientInfo>, setback: &Setback) -> SetbackVerdict {
+        let context = CallContext { event: Event::Setback, client: Some(client), delivery: None, about: &String::new };
+        let opinion = self.slots.iter_mut().filter(|slot| slot.subscribed.outages).find_map(|slot| {
+            let shown = (convert::client(client), convert::setback(setback));
+            let call = |guest: &mut Instance| Ok(guest.call(guest.exports.on_setback, (&shown.0, &shown.1))?.0);
+            match slot.ask(&mut self.actions, &context, call, |verdict| Ok(convert::setback_verdict(*verdict))) {
+                Answer::Given(opinion) => opinion,
+                Answer::Ignored => None,
+                Answer::Refused => Some(SetbackVerdict::Tell),
+            }
+        });
+        opinion.unwrap_or(SetbackVerdict::Keep)
+    }
+
     #[inline]
     fn next_action(&mut self) -> Option<PluginAction> {
         self.actions.pop_front()

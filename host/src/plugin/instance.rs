@@ -9,7 +9,7 @@ use wasmtime::component::{self, ComponentNamedList, Lift, Lower, TypedFunc};
 use wasmtime::{Store, UpdateDeadline};
 
 use super::bindings::{
-    Delivery, Message, PackedRoute, VERSION, channels, clients, frames, lifecycle, links, messages, types,
+    Delivery, Message, PackedRoute, VERSION, channels, clients, frames, lifecycle, links, messages, outages, types,
 };
 use super::fault::Fault;
 use super::host::{Host, wasi};
@@ -37,6 +37,8 @@ pub struct Exports {
     pub lost: Export<(&'static links::Loss,), (Option<links::Recovery>,)>,
     pub dial_failed: Export<(&'static links::DialFailure,), (links::DialVerdict,)>,
     pub restored: Export<(links::Restoration,), ()>,
+    pub choose_terms: Export<(&'static types::Client,), (Option<outages::Terms>,)>,
+    pub on_setback: Export<(&'static types::Client, &'static outages::Setback), (outages::SetbackVerdict,)>,
 }
 
 pub struct Instance {
@@ -172,6 +174,8 @@ impl Exports {
             lost: export(store, guest, "links", "lost")?,
             dial_failed: export(store, guest, "links", "dial-failed")?,
             restored: export(store, guest, "links", "restored")?,
+            choose_terms: export(store, guest, "outages", "choose-terms")?,
+            on_setback: export(store, guest, "outages", "on-setback")?,
         })
     }
 }

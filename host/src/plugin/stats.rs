@@ -21,12 +21,13 @@ macro_rules! label {
 label!(Event {
     Configure "configure", Tick "tick", Login "login", Gone "gone", Method "method", Publish "publish",
     Delivery "delivery", Close "close", Cancel "cancel", Lost "lost", DialFailed "dial_failed", Restored "restored",
+    Terms "terms", Setback "setback",
 });
 
 label!(Verdict {
     Forward "forward", Allow "allow", Pass "pass", Delay "delay", Refuse "refuse", Route "route", Replace "replace",
     Change "change", Reject "reject", Hold "hold", Suppress "suppress", Answer "answer", Recover "recover",
-    Retry "retry", GiveUp "give_up",
+    Retry "retry", GiveUp "give_up", Keep "keep", Tell "tell", Wait "wait",
 });
 
 label!(Action {

@@ -41,6 +41,7 @@ pub struct Subscribed {
     pub(super) closes: bool,
     pub(super) cancels: bool,
     pub(super) links: bool,
+    pub(super) outages: bool,
     pub(super) tick: Option<Duration>,
 }
 
@@ -76,7 +77,8 @@ impl Subscribed {
             deliveries: deliveries.is_some(),
             methods: methods.collect(),
         };
-        Ok(Self { clients, frames, publishes, deliveries, closes, cancels, links, tick })
+        let outages = links && code.exports.contains(&"outages");
+        Ok(Self { clients, frames, publishes, deliveries, closes, cancels, links, outages, tick })
     }
 
     pub(super) fn wants_bodies(&self) -> bool {

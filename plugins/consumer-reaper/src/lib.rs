@@ -6,7 +6,7 @@ mod settings;
 use std::time::Duration;
 
 use amqplug_sdk::settings::Span;
-use amqplug_sdk::views::{self, Consumer, ConsumerQuery, ConsumerState};
+use amqplug_sdk::views::{self, Consumer, ConsumerQuery, ConsumerState, Holder};
 use amqplug_sdk::{Millis, Plugin, Reply, Subscriptions, actions, metrics, warn};
 
 use crate::remediation::{Remediation, TransientQueues};
@@ -64,10 +64,10 @@ impl Plugin for Reaper {
         let mut tick = Tick::default();
         for _ in 0..PAGES_PER_TICK {
             let stalled_for = Some(self.shortest_limit);
-            let page = views::list_consumers(ConsumerQuery { after: self.cursor, stalled_for, ..Default::default() });
-            for consumer in &page {
-                self.cursor = consumer.id;
-                if let Some(handled) = self.examine(consumer, &mut tick)
+            let page = views::list_holders(ConsumerQuery { after: self.cursor, stalled_for, ..Default::default() });
+            for holder in &page {
+                self.cursor = holder.consumer.id;
+                if let Some(handled) = self.examine(holder, &mut tick)
                     && self.this_sweep.len() < MAX_REMEMBERED
                 {
                     self.this_sweep.push(handled);
@@ -87,15 +87,16 @@ impl Plugin for Reaper {
 
 impl Reaper {
     /// Deals with a consumer if it is dead, and returns what to remember of it.
-    fn examine(&self, consumer: &Consumer, tick: &mut Tick) -> Option<Handled> {
+    fn examine(&self, holder: &Holder, tick: &mut Tick) -> Option<Handled> {
+        let consumer = &holder.consumer;
         let index = self.last_sweep.binary_search_by_key(&consumer.id, |handled| handled.id).ok();
         let earlier = index.map(|index| self.last_sweep[index]).filter(|handled| handled.settled == consumer.settled);
-        let (limit, action) = self.settings.for_queue(&consumer.queue);
+        let (limit, action) = self.settings.for_holder(holder);
         let is_dead = consumer.state == ConsumerState::Active && consumer.stalled_for >= limit;
         if !is_dead || earlier.is_some_and(|handled| !handled.only_logged) {
             return earlier;
         }
-        let remediation = Remediation::choose(consumer, action, &mut tick.transient);
+        let remediation = Remediation::choose(holder, action, &mut tick.transient);
         let only_logged = matches!(remediation, Remediation::Log(_));
         // One that cannot be remembered would be logged at every sweep.
         if only_logged && (earlier.is_some() || self.this_sweep.len() == MAX_REMEMBERED) {
@@ -110,7 +111,8 @@ impl Reaper {
 fn apply(remediation: Remediation, consumer: &Consumer, log: bool) {
     let Consumer { handle, queue, unacked, stalled_for, .. } = consumer;
     let stall = format!("settled none of its {unacked} deliveries for {}", Span::from_millis(*stalled_for));
-    let reason = |code, name| Reply::new(code, format!("{name} - consumer-reaper: consumer '{}' {stall}", handle.tag));
+    let who = if handle.tag.is_empty() { "basic.get".into() } else { format!("consumer '{}'", handle.tag) };
+    let reason = |code, name| Reply::new(code, format!("{name} - consumer-reaper: {who} {stall}"));
     let (outcome, detail) = match remediation {
         Remediation::Cancel => {
             actions::cancel_consumer(handle, &reason(406, "PRECONDITION_FAILED"));
@@ -128,8 +130,8 @@ fn apply(remediation: Remediation, consumer: &Consumer, log: bool) {
     };
     metrics::count("reaped_total", &[("action", remediation.label())], 1);
     if log {
-        let (tag, client, channel) = (&handle.tag, handle.client, handle.channel);
-        warn!("consumer '{tag}' of queue '{queue}' (client {client}, channel {channel}) {stall}; {outcome}{detail}");
+        let (client, channel) = (handle.client, handle.channel);
+        warn!("{who} of queue '{queue}' (client {client}, channel {channel}) {stall}; {outcome}{detail}");
     }
 }
 

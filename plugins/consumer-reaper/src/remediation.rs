@@ -1,7 +1,7 @@
 //! Chooses how to free a dead consumer's messages without destroying any.
 
 use amqplug_sdk::ClientId;
-use amqplug_sdk::views::{self, Consumer, ConsumerQuery};
+use amqplug_sdk::views::{self, Consumer, ConsumerQuery, Holder};
 
 use crate::settings::Action;
 
@@ -19,22 +19,26 @@ pub enum Remediation {
 
 impl Remediation {
     /// An action that the operator chose is obeyed. Otherwise nothing is done that deletes a queue.
-    pub fn choose(consumer: &Consumer, action: Option<Action>, transient: &mut TransientQueues) -> Self {
+    pub fn choose(holder: &Holder, action: Option<Action>, transient: &mut TransientQueues) -> Self {
+        let consumer = &holder.consumer;
         let remediation = match action {
             Some(Action::Log) => return Self::Log("the action is log"),
             Some(Action::CloseConnection) => Self::CloseConnection,
-            // A basic.cancel would wait behind all that the client has not read.
+            // Anything else would wait behind all that the client has not read.
             _ if consumer.not_reading => Self::CloseConnection,
-            _ if consumer.transactional || !consumer.cancel_notify => Self::CloseChannel,
-            _ => Self::Cancel,
+            Some(Action::Cancel) if holder.consuming && consumer.cancel_notify && !consumer.transactional => {
+                Self::Cancel
+            }
+            // At a close libraries drop their copies, which many do not at basic.cancel.
+            _ => Self::CloseChannel,
         };
         if action.is_some() {
             remediation
         } else if consumer.stream {
             Self::Log("a stream has nothing to requeue")
-        } else if consumer.auto_delete || consumer.exclusive {
-            Self::Log("its queue is auto-delete or exclusive")
-        } else if remediation != Self::Cancel && transient.would_be_deleted(consumer, remediation) {
+        } else if consumer.auto_delete || consumer.exclusive || holder.expires {
+            Self::Log("its queue is auto-delete or exclusive, or expires")
+        } else if transient.would_be_deleted(consumer, remediation) {
             Self::Log("closing could delete another queue that its client consumes")
         } else {
             remediation
@@ -71,11 +75,12 @@ impl TransientQueues {
     }
 
     fn read_page(&mut self) {
-        let page = views::list_consumers(ConsumerQuery { after: self.cursor, ..ConsumerQuery::default() });
-        for consumer in &page {
+        let page = views::list_holders(ConsumerQuery { after: self.cursor, ..ConsumerQuery::default() });
+        for Holder { consumer, expires, .. } in &page {
             self.cursor = consumer.id;
-            if consumer.auto_delete || consumer.exclusive {
-                self.owners.push((consumer.handle.client, consumer.auto_delete.then_some(consumer.handle.channel)));
+            let goes_with_channel = consumer.auto_delete || *expires;
+            if goes_with_channel || consumer.exclusive {
+                self.owners.push((consumer.handle.client, goes_with_channel.then_some(consumer.handle.channel)));
             }
         }
         self.pages_read += 1;

@@ -2,6 +2,7 @@
 
 use amqplug_sdk::Millis;
 use amqplug_sdk::settings::{Pattern, Span};
+use amqplug_sdk::views::Holder;
 use serde::Deserialize;
 
 const DEFAULT_STALLED_AFTER: Millis = 30 * 60 * 1000;
@@ -10,6 +11,7 @@ const DEFAULT_STALLED_AFTER: Millis = 30 * 60 * 1000;
 #[serde(rename_all = "kebab-case")]
 pub enum Action {
     Cancel,
+    CloseChannel,
     CloseConnection,
     Log,
 }
@@ -30,10 +32,14 @@ struct QueueRule {
 }
 
 impl Settings {
-    /// The first rule that matches decides; what it leaves out comes from the top level.
-    pub fn for_queue(&self, queue: &str) -> (Millis, Option<Action>) {
-        let rule = self.queues.iter().find(|rule| rule.pattern.matches(queue));
-        (self.limit(rule.and_then(|rule| rule.stalled_after)), rule.and_then(|rule| rule.action).or(self.action))
+    /// The first rule that matches decides; what it leaves out comes from the top level. A holder's own timeout
+    /// replaces the top level's, and a rule can only lengthen it.
+    pub fn for_holder(&self, holder: &Holder) -> (Millis, Option<Action>) {
+        let rule = self.queues.iter().find(|rule| rule.pattern.matches(&holder.consumer.queue));
+        let own = rule.and_then(|rule| rule.stalled_after).map(Span::millis).max(holder.timeout);
+        // A queue that expires takes its messages along, which only a rule for that queue can mean.
+        let general = self.action.filter(|&action| !holder.expires || action == Action::Log);
+        (own.unwrap_or(self.limit(None)), rule.and_then(|rule| rule.action).or(general))
     }
 
     pub fn shortest_limit(&self) -> Millis {

@@ -3,16 +3,21 @@
 //! Every decision follows from its event and the settings, so a swap in mid-outage changes nothing.
 
 mod cause;
+mod setbacks;
+mod settings;
 
 use std::time::Duration;
 
+use amqplug_sdk::outages::{Setback, SetbackVerdict, Terms};
 use amqplug_sdk::settings::Span;
 use amqplug_sdk::views::{self, ConsumerQuery, ConsumerState};
 use amqplug_sdk::{
-    CancelEvent, CancelVerdict, Channels, DialFailure, DialPlan, DialVerdict, Links, Loss, Millis, Plugin, Recovery,
-    Restoration, Subscriptions, actions, info, metrics, random, store, warn,
+    CancelEvent, CancelVerdict, Channels, Client, DialFailure, DialPlan, DialVerdict, Links, Loss, Millis, Outages,
+    Plugin, Recovery, Restoration, Subscriptions, actions, info, metrics, random, store, warn,
 };
-use serde::Deserialize;
+
+use crate::setbacks::Decision;
+use crate::settings::{InDoubt, Redeclare, Settings};
 
 const RESUBSCRIBE_EVERY: Duration = Duration::from_millis(500);
 
@@ -20,33 +25,8 @@ const RESUBSCRIBE_EVERY: Duration = Duration::from_millis(500);
 const QUIET_AFTER_EVENT: Duration = Duration::from_secs(5);
 const QUIET_AFTER_DIAL: Duration = Duration::from_secs(30);
 
-#[derive(Deserialize)]
-#[serde(default)]
-struct Settings {
-    give_up_after: Span,
-    backoff_min: Span,
-    backoff_max: Span,
-    keep_unconfirmed: bool,
-    resubscribe: bool,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            give_up_after: Span::from_millis(60_000),
-            backoff_min: Span::from_millis(50),
-            backoff_max: Span::from_millis(500),
-            keep_unconfirmed: false,
-            resubscribe: false,
-        }
-    }
-}
-
 struct Reconnect {
-    give_up_after: Millis,
-    backoff_min: Millis,
-    backoff_max: Millis,
-    keep_unconfirmed: bool,
+    settings: Settings,
     /// The last held consumer that was tried, where there are more than one tick takes.
     cursor: u64,
 }
@@ -55,22 +35,7 @@ impl Plugin for Reconnect {
     type Settings = Settings;
 
     fn configure(settings: Settings) -> Result<(Self, Subscriptions), String> {
-        let plugin = Self {
-            give_up_after: settings.give_up_after.millis(),
-            backoff_min: settings.backoff_min.millis(),
-            backoff_max: settings.backoff_max.millis(),
-            keep_unconfirmed: settings.keep_unconfirmed,
-            cursor: 0,
-        };
-        if plugin.give_up_after == 0 {
-            return Err("give_up_after: must be above 0".into());
-        }
-        if plugin.backoff_min == 0 {
-            return Err("backoff_min: must be above 0".into());
-        }
-        if plugin.backoff_max < plugin.backoff_min {
-            return Err(format!("backoff_min: must not be above backoff_max, which is {}", settings.backoff_max));
-        }
+        settings.check()?;
         for name in ["losses_total", "clients_held_total", "clients_restored_total", "dial_failures_total"] {
             count(name, 0);
         }
@@ -78,7 +43,7 @@ impl Plugin for Reconnect {
         if settings.resubscribe {
             subscriptions = subscriptions.cancels().tick_every(RESUBSCRIBE_EVERY);
         }
-        Ok((plugin, subscriptions))
+        Ok((Self { settings, cursor: 0 }, subscriptions))
     }
 
     fn tick(&mut self) {
@@ -94,7 +59,8 @@ impl Plugin for Reconnect {
 impl Reconnect {
     /// Doubles with each failure. The wait is drawn from the upper half, so that proxies drift apart.
     fn backoff(&self, attempt: u32) -> Millis {
-        let ceiling = self.backoff_min.saturating_mul(1 << attempt.saturating_sub(1).min(32)).min(self.backoff_max);
+        let (least, most) = (self.settings.backoff_min.millis(), self.settings.backoff_max.millis());
+        let ceiling = least.saturating_mul(1 << attempt.saturating_sub(1).min(32)).min(most);
         ceiling - random::next() % (ceiling / 2 + 1)
     }
 }
@@ -104,9 +70,10 @@ impl Links for Reconnect {
         let (upstream, why) = (name(&loss.upstream), cause::describe(&loss.cause));
         count("losses_total", 1);
         let is_final = cause::login_was_deleted(&loss.cause);
+        let Settings { give_up_after, keep_unconfirmed, resend_unconfirmed, .. } = self.settings;
         let mut hold = Vec::new();
         for client in &loss.clients {
-            if is_final || (client.unconfirmed > 0 && !self.keep_unconfirmed) {
+            if is_final || (client.unconfirmed > 0 && !keep_unconfirmed && !resend_unconfirmed) {
                 metrics::count(
                     "clients_closed_total",
                     &[("reason", if is_final { "deleted" } else { "unconfirmed" })],
@@ -123,15 +90,14 @@ impl Links for Reconnect {
             }
         } else {
             if !hold.is_empty() && should_log("lost", upstream, QUIET_AFTER_EVENT) {
-                let timeout = Span::from_millis(self.give_up_after);
-                warn!("lost a link to {upstream} ({why}); holding clients for up to {timeout}");
+                warn!("lost a link to {upstream} ({why}); holding clients for up to {give_up_after}");
             }
             if hold.len() < loss.clients.len() && should_log("unconfirmed", upstream, QUIET_AFTER_EVENT) {
                 warn!("closing clients whose unconfirmed publishes may not have reached {upstream} ({why})");
             }
         }
-        let dial = DialPlan { after: random::next() % self.backoff_min, prefer: None };
-        Some(Recovery { hold, give_up_after: self.give_up_after, dial })
+        let dial = DialPlan { after: random::next() % self.settings.backoff_min.millis(), prefer: None };
+        Some(Recovery { hold, give_up_after: give_up_after.millis(), dial })
     }
 
     fn dial_failed(&mut self, failure: DialFailure) -> DialVerdict {
@@ -163,13 +129,39 @@ impl Links for Reconnect {
     }
 }
 
+impl Outages for Reconnect {
+    fn choose_terms(&mut self, _: Client) -> Option<Terms> {
+        let Settings { in_doubt, resend_unconfirmed, reattach, redeclare, .. } = self.settings;
+        let (resend_confirmed, redeclare_durable) = (in_doubt == InDoubt::Resend, redeclare == Redeclare::All);
+        Some(Terms { resend_confirmed, resend_unconfirmed, reattach, redeclare_durable })
+    }
+
+    fn on_setback(&mut self, client: Client, setback: Setback) -> SetbackVerdict {
+        let reason = match setbacks::decide(&self.settings, &client, &setback) {
+            Decision::Keep => return SetbackVerdict::Keep,
+            Decision::Wait(time) => return SetbackVerdict::Wait(time),
+            Decision::Tell(reason) => reason,
+        };
+        metrics::count("clients_closed_total", &[("reason", reason)], 1);
+        if should_log("told", reason, QUIET_AFTER_EVENT) {
+            let detail = if let Setback::Refused(refusal) = &setback { &*refusal.reply.text } else { reason };
+            warn!(
+                "closing client {} and any like it, so that it recovers: {} ({detail})",
+                client.id,
+                setbacks::explain(reason)
+            );
+        }
+        SetbackVerdict::Tell
+    }
+}
+
 impl Channels for Reconnect {
     fn on_cancel(&mut self, event: CancelEvent) -> CancelVerdict {
         count("consumers_held_total", 1);
         if should_log("cancelled", "", QUIET_AFTER_EVENT) {
             info!("the broker cancelled a consumer of '{}'; holding it until the queue is back", event.queue);
         }
-        CancelVerdict::Hold(self.give_up_after)
+        CancelVerdict::Hold(self.settings.give_up_after.millis())
     }
 }
 
@@ -187,7 +179,7 @@ fn should_log(kind: &str, upstream: &str, quiet: Duration) -> bool {
     store::compare_and_set(&format!("{kind} {upstream}"), None, &[], Some(quiet)).unwrap_or(true)
 }
 
-amqplug_sdk::export!(Reconnect: Links, Channels);
+amqplug_sdk::export!(Reconnect: Links, Outages, Channels);
 
 #[cfg(test)]
 mod tests;

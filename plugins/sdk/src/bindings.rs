@@ -46,4 +46,9 @@ optional_interface!(
     "export_channels",
     "package sdk:channels; world channels { export amqplug:plugin/channels@0.1.0; }"
 );
+optional_interface!(
+    outages,
+    "export_outages",
+    "package sdk:outages; world outages { export amqplug:plugin/outages@0.1.0; }"
+);
 optional_interface!(links, "export_links", "package sdk:links; world links { export amqplug:plugin/links@0.1.0; }");

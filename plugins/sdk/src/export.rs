@@ -10,6 +10,7 @@ use crate::bindings::clients::exports::amqplug::plugin::clients;
 use crate::bindings::frames::exports::amqplug::plugin::frames;
 use crate::bindings::links::exports::amqplug::plugin::links;
 use crate::bindings::messages::exports::amqplug::plugin::{messages, screening};
+use crate::bindings::outages::exports::amqplug::plugin::outages;
 use crate::*;
 
 /// Makes a type the plugin of this crate, and exports the listed traits' interfaces and no others.
@@ -73,6 +74,9 @@ macro_rules! __export_interface {
     };
     (Links, $guest:ident) => {
         $crate::bindings::links::export_links!($guest with_types_in $crate::bindings::links);
+    };
+    (Outages, $guest:ident) => {
+        $crate::bindings::outages::export_outages!($guest with_types_in $crate::bindings::outages);
     };
 }
 
@@ -172,6 +176,16 @@ impl<S: Slot<Plugin: Channels>> channels::Guest for Guest<S> {
 
     fn on_cancel(event: CancelEvent) -> CancelVerdict {
         S::with(|plugin| plugin.on_cancel(event))
+    }
+}
+
+impl<S: Slot<Plugin: Outages>> outages::Guest for Guest<S> {
+    fn choose_terms(client: Client) -> Option<outages::Terms> {
+        S::with(|plugin| plugin.choose_terms(client))
+    }
+
+    fn on_setback(client: Client, setback: outages::Setback) -> outages::SetbackVerdict {
+        S::with(|plugin| plugin.on_setback(client, setback))
     }
 }
 

@@ -38,6 +38,7 @@ pub mod actions;
 pub mod clock;
 pub mod log;
 pub mod metrics;
+pub mod outages;
 pub mod random;
 pub mod settings;
 pub mod store;
@@ -77,4 +78,4 @@ pub use bindings::links::exports::amqplug::plugin::links::{
 pub use bindings::messages::exports::amqplug::plugin::messages::{
     Change, Delivery, Message, MessageVerdict, Metadata, Properties, Rejection,
 };
-pub use plugin::{Channels, Clients, Frames, Links, Messages, Plugin};
+pub use plugin::{Channels, Clients, Frames, Links, Messages, Outages, Plugin};

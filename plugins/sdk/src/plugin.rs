@@ -2,6 +2,7 @@
 
 use serde::de::DeserializeOwned;
 
+use crate::outages::{Setback, SetbackVerdict, Terms};
 use crate::{
     CancelEvent, CancelVerdict, Client, ClientId, CloseEvent, CloseVerdict, Delivery, DialFailure, DialVerdict,
     LoginVerdict, Loss, Message, MessageVerdict, MethodEvent, MethodVerdict, Recovery, Restoration, Subscriptions,
@@ -77,4 +78,17 @@ pub trait Links: Plugin {
 
     /// A held client is working again.
     fn restored(&mut self, restoration: Restoration) {}
+}
+
+/// Making losses good, or telling clients of them. It is called along with [`Links`].
+#[allow(unused_variables)]
+pub trait Outages: Links {
+    /// What the proxy keeps for this client. `None` leaves the decision to the next plugin.
+    fn choose_terms(&mut self, client: Client) -> Option<Terms> {
+        None
+    }
+
+    fn on_setback(&mut self, client: Client, setback: Setback) -> SetbackVerdict {
+        SetbackVerdict::Pass
+    }
 }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-pub use crate::bindings::base::amqplug::plugin::views::{Consumer, ConsumerQuery, ConsumerState};
+pub use crate::bindings::base::amqplug::plugin::views::{Consumer, ConsumerQuery, ConsumerState, Holder};
 use crate::{Client, ClientId, Field, Value, host};
 
 /// The most entries that one call of [`list_clients`] or [`list_consumers`] returns.
@@ -69,6 +69,19 @@ pub fn list_clients(after: ClientId, limit: u32) -> Vec<Client> {
 /// One page of consumers, in order of id. Empty outside `tick`.
 pub fn list_consumers(query: ConsumerQuery) -> Vec<Consumer> {
     host::views::list_consumers(query)
+}
+
+/// Like [`list_consumers`], with whatever else holds deliveries. One that has been stalled for its own timeout
+/// passes `stalled_for` too.
+pub fn list_holders(query: ConsumerQuery) -> Vec<Holder> {
+    host::views::list_holders(query)
+}
+
+/// A consumer with no timeout of its own, on a queue that does not expire.
+impl From<Consumer> for Holder {
+    fn from(consumer: Consumer) -> Self {
+        Self { consumer, consuming: true, timeout: None, expires: false }
+    }
 }
 
 /// Whether the plugin's verdicts and actions are only counted and logged. An instance keeps its mode.

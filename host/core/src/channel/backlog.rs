@@ -33,6 +33,10 @@ impl Command {
         }
     }
 
+    fn is_open_request(&self) -> bool {
+        matches!(self, Self::Request(request) if !request.is_answered())
+    }
+
     fn is_publish(&self) -> bool {
         matches!(self, Self::Publish { .. })
     }
@@ -41,6 +45,8 @@ impl Command {
 #[derive(Default)]
 pub struct Backlog {
     commands: VecDeque<Command>,
+    /// Those of `commands` that the proxy has not answered in the broker's place.
+    open_requests: u32,
     in_flight: Option<Box<Request>>,
     /// By a plugin's verdict, or before a retry.
     paused_until: Time,
@@ -58,22 +64,31 @@ impl Backlog {
         self.is_empty() && self.in_flight.is_none()
     }
 
+    pub fn is_answered(&self) -> bool {
+        self.open_requests == 0 && self.in_flight.is_none()
+    }
+
     pub fn front(&self) -> Option<&Command> {
         self.commands.front()
     }
 
     pub fn push_back(&mut self, command: Command, usage: &mut Usage) {
         usage.add_backlog(command.weight(), command.is_publish());
+        self.open_requests += u32::from(command.is_open_request());
         self.commands.push_back(command);
     }
 
     pub fn push_front(&mut self, command: Command, usage: &mut Usage) {
         usage.add_backlog(command.weight(), command.is_publish());
+        self.open_requests += u32::from(command.is_open_request());
         self.commands.push_front(command);
     }
 
     pub fn pop(&mut self, usage: &mut Usage) -> Option<Command> {
-        self.commands.pop_front().inspect(|command| usage.remove_backlog(command.weight(), command.is_publish()))
+        let command = self.commands.pop_front()?;
+        usage.remove_backlog(command.weight(), command.is_publish());
+        self.open_requests -= u32::from(command.is_open_request());
+        Some(command)
     }
 
     pub fn clear(&mut self, usage: &mut Usage) {
@@ -85,24 +100,25 @@ impl Backlog {
     /// need: a purge must not follow minutes later.
     pub fn drop_failed_requests(&mut self, usage: &mut Usage) {
         let mut publishes_left = self.commands.iter().filter(|command| command.is_publish()).count();
-        self.commands.retain(|command| {
+        self.drop_requests(usage, |command| {
             publishes_left -= usize::from(command.is_publish());
-            let has_failed = matches!(command, Command::Request(it) if publishes_left == 0 || it.is_destructive());
-            if has_failed {
-                usage.remove_backlog(command.weight(), false);
-            }
-            !has_failed
+            matches!(command, Command::Request(it) if publishes_left == 0 || it.is_destructive())
         });
     }
 
     /// For a client that will take no more messages.
     pub fn drop_consumes_and_gets(&mut self, usage: &mut Usage) {
+        self.drop_requests(usage, |command| matches!(command, Command::Request(request) if request.takes_messages()));
+    }
+
+    fn drop_requests(&mut self, usage: &mut Usage, mut is_meant: impl FnMut(&Command) -> bool) {
         self.commands.retain(|command| {
-            let takes_messages = matches!(command, Command::Request(request) if request.takes_messages());
-            if takes_messages {
+            let is_dropped = is_meant(command);
+            if is_dropped {
                 usage.remove_backlog(command.weight(), false);
+                self.open_requests -= u32::from(command.is_open_request());
             }
-            !takes_messages
+            !is_dropped
         });
     }
 

@@ -5,7 +5,7 @@ use crate::id::{Name, Time};
 use crate::policy::QueueTraits;
 use crate::rabbitmq::hazards::REPLY_TO;
 use crate::rabbitmq::qos::Qos;
-use crate::rabbitmq::streams;
+use crate::rabbitmq::{consumer_timeout, streams};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ConsumerState {
@@ -21,11 +21,14 @@ pub enum ConsumerState {
 }
 
 /// Whether its queue is a stream.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stream {
     No,
     /// Only its deliveries' offsets say so, and those may have been copied from a stream.
     Probably,
+    /// A declare said so too, but another queue may have that name by now.
+    Declared,
+    /// The broker took an offset among the consumer's arguments.
     Yes,
 }
 
@@ -53,14 +56,28 @@ impl Consumer {
     /// None unless `request` is a basic.consume. The broker may have chosen the tag.
     pub fn new(request: Method, tag: &[u8], qos: Qos, traits: QueueTraits, now: Time) -> Option<Self> {
         let Method::BasicConsume { queue, flags, arguments, .. } = request else { return None };
+        let believed = if traits.stream { Stream::Declared } else { Stream::No };
         Some(Self {
             tag: tag.into(),
-            queue: queue.into(),
             flags,
             arguments: arguments.0.into(),
             qos,
+            traits: QueueTraits { consumer_timeout: consumer_timeout(arguments).or(traits.consumer_timeout), ..traits },
+            stream: if streams::names_offset(arguments) { Stream::Yes } else { believed },
+            ..Self::for_gets(queue, traits, now)
+        })
+    }
+
+    /// Stands for a channel's basic.gets from one queue.
+    pub fn for_gets(queue: &[u8], traits: QueueTraits, now: Time) -> Self {
+        Self {
+            tag: Name::default(),
+            queue: queue.into(),
+            flags: 0,
+            arguments: Name::default(),
+            qos: Qos::default(),
             traits,
-            stream: if traits.stream || streams::names_offset(arguments) { Stream::Yes } else { Stream::No },
+            stream: Stream::No,
             last_offset: None,
             state: ConsumerState::Live,
             unacked: 0,
@@ -69,7 +86,7 @@ impl Consumer {
             started_at: now,
             progress_at: now,
             failing_since: None,
-        })
+        }
     }
 
     pub fn tag(&self) -> &[u8] {
@@ -137,10 +154,9 @@ impl Consumer {
         !self.no_ack() && (self.traits.single_active_consumer || (self.unacked > 0 && self.qos.per_consumer > 0))
     }
 
-    /// A queue that ends with the link or the consumer loses least by being consumed to the last.
-    pub fn is_worth_suspending(&self) -> bool {
-        let ends_too = self.traits.exclusive || self.traits.auto_delete || self.is_for_direct_reply_to();
-        self.no_ack() && self.state == ConsumerState::Live && !ends_too
+    /// As far as is known of its queue.
+    pub fn ends_with_its_link(&self) -> bool {
+        self.traits.exclusive || self.traits.auto_delete || self.is_for_direct_reply_to()
     }
 
     #[inline]
@@ -159,7 +175,7 @@ impl Consumer {
         if self.stream != Stream::No || (is_first && streams::takes_consumer(self.no_ack(), self.qos.per_consumer)) {
             self.last_offset = streams::offset_of(properties);
             if self.stream != Stream::Yes {
-                self.stream = if self.last_offset.is_some() { Stream::Probably } else { Stream::No };
+                self.stream = if self.last_offset.is_some() { self.stream.max(Stream::Probably) } else { Stream::No };
             }
         }
     }
@@ -176,8 +192,8 @@ impl Consumer {
         (self.unacked, self.progress_at) = (self.unacked.saturating_sub(count), now);
     }
 
-    pub fn note_requeued(&mut self) {
-        self.unacked = 0;
+    pub fn set_unacked(&mut self, count: u64) {
+        self.unacked = count;
     }
 
     pub fn note_attached(&mut self, now: Time) {

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use super::consumer::{Consumer, ConsumerState, Stream};
 use super::env::Env;
+use super::holders::Holders;
 use crate::close_reason::Checked;
 use crate::frame::Method;
 use crate::id::{ConsumerId, LaneId, Name};
-use crate::ledger::Run;
+
 use crate::link::Requester;
 use crate::loss_log::Lost;
 use crate::policy::CancelEvent;
@@ -28,6 +29,7 @@ pub enum Change {
 pub struct Consumers {
     by_id: BTreeMap<ConsumerId, Box<Consumer>>,
     by_tag: BTreeMap<Name, ConsumerId>,
+    holders: Holders,
     /// Of consumers that the broker has cancelled. They wait for a request in flight, which may be a commit.
     tags_to_free: Vec<Name>,
     /// For the consumers that start from now on.
@@ -113,7 +115,10 @@ impl Consumers {
         self.find(tag).and_then(|same_tag| self.remove(same_tag, env));
         let traits = env.session.queue_traits(request.queue().unwrap_or_default(), env.cx);
         let Some(mut consumer) = Consumer::new(request, tag, self.qos, traits, env.cx.now) else { return };
-        env.session.journal_mut().into_iter().for_each(|journal| journal.consumer_started(consumer.queue()));
+        env.session
+            .journal_mut()
+            .into_iter()
+            .for_each(|journal| journal.consumer_started(consumer.queue(), env.cx.now));
         let client_takes_messages = env.session.is_open() && env.session.socket().is_writable();
         if !client_takes_messages && !consumer.is_for_direct_reply_to() {
             consumer.set_state(ConsumerState::Stopping);
@@ -129,13 +134,14 @@ impl Consumers {
         let consumer = self.by_id.remove(&id)?;
         self.by_tag.remove(consumer.tag());
         env.consumer_index.remove(id);
-        env.session.journal_mut().into_iter().for_each(|journal| journal.consumer_ended(consumer.queue()));
+        env.session.journal_mut().into_iter().for_each(|journal| journal.consumer_ended(consumer.queue(), env.cx.now));
         env.cx.metrics().consumers.dec();
         Some(consumer)
     }
 
     pub fn clear(&mut self, env: &mut Env) {
         self.ids().into_iter().for_each(|id| drop(self.remove(id, env)));
+        self.recount(std::iter::empty(), env);
     }
 
     /// The broker is told when the channel next runs.
@@ -211,10 +217,9 @@ impl Consumers {
         self.awaits_answer = false;
     }
 
-    /// Before a planned close, since the broker would go on sending what it never sends again. True
-    /// while such deliveries may be on their way.
-    pub fn suspend_no_ack(&self, lane: LaneId, env: &mut Env) -> bool {
-        let exposed = || self.iter().filter(|(_, consumer)| consumer.is_worth_suspending());
+    /// Cancels consumers ahead of a planned move. True while any of them can still be sent deliveries.
+    pub fn suspend(&self, lane: LaneId, is_meant: impl Fn(&Consumer) -> bool, env: &mut Env) -> bool {
+        let exposed = || self.iter().filter(|(_, it)| it.state() == ConsumerState::Live && is_meant(it));
         if !env.links[lane].pending().answers().any(hazards::races_with_cancel) {
             exposed().for_each(|(id, it)| env.links.send_cancel(lane, it.tag(), Requester::Suspend(id), env.cx));
         }
@@ -268,14 +273,50 @@ impl Consumers {
         None
     }
 
-    /// The consumer to which some deliveries went.
-    #[inline]
-    pub fn of(&mut self, run: Run) -> Option<&mut Consumer> {
-        self.get_mut(run.consumer?)
+    /// A consumer, or whatever else holds deliveries under that id.
+    pub fn holder(&self, id: ConsumerId) -> Option<&Consumer> {
+        self.get(id).or_else(|| self.holders.get(id))
     }
 
-    pub fn note_all_requeued(&mut self) {
-        self.by_id.values_mut().for_each(|consumer| consumer.note_requeued());
+    #[inline]
+    pub fn holder_mut(&mut self, id: Option<ConsumerId>) -> Option<&mut Consumer> {
+        let id = id?;
+        self.by_id.get_mut(&id).map(|consumer| &mut **consumer).or_else(|| self.holders.get_mut(id))
+    }
+
+    pub fn holder_of_gets(&mut self, queue: &[u8], env: &mut Env) -> ConsumerId {
+        self.holders.for_gets(queue, env)
+    }
+
+    /// For a consumer that has been removed. Its client may still settle what it has.
+    pub fn keep_as_holder(&mut self, id: ConsumerId, mut consumer: Box<Consumer>, env: &mut Env) {
+        if consumer.unacked() > 0 {
+            consumer.set_state(ConsumerState::Live);
+            env.consumer_index.insert_again(id, env.id);
+            self.holders.add_ended(id, consumer);
+        }
+    }
+
+    #[inline]
+    pub fn remove_idle_holder(&mut self, id: Option<ConsumerId>, env: &mut Env) {
+        if let Some(id) = id.filter(|_| !self.holders.is_empty()) {
+            self.holders.remove_if_idle(id, env);
+        }
+    }
+
+    /// After the broker has taken deliveries back. `held` is all that is left.
+    pub fn recount(&mut self, held: impl Iterator<Item = (Option<ConsumerId>, u64)>, env: &mut Env) {
+        let mut counts = BTreeMap::new();
+        held.for_each(|(id, count)| *counts.entry(id).or_insert(0) += count);
+        for id in self.ids().into_iter().chain(self.holders.ids()).map(Some) {
+            self.holder_mut(id).into_iter().for_each(|it| it.set_unacked(counts.get(&id).copied().unwrap_or(0)));
+            self.remove_idle_holder(id, env);
+        }
+    }
+
+    #[cfg(test)]
+    pub fn count_holders(&self) -> usize {
+        self.holders.ids().len()
     }
 }
 
@@ -361,9 +402,9 @@ mod tests {
     }
 
     #[test]
-    fn only_no_ack_consumers_are_suspended_and_never_twice_at_once() {
+    fn only_the_consumers_that_are_meant_are_suspended_and_never_twice_at_once() {
         let (consumers, mut fixture, lane, [_, no_ack]) = started([("a", 0), ("b", flag::CONSUME_NO_ACK)]);
-        assert!((0..2).all(|_| consumers.suspend_no_ack(lane, &mut fixture.env())));
+        assert!((0..2).all(|_| consumers.suspend(lane, Consumer::no_ack, &mut fixture.env())));
         assert_eq!(names(&fixture.sent_on(lane)), ["basic.cancel"]);
         let pending = fixture.pools.links_mut()[lane].pending_mut();
         assert_eq!(pending.take_answer(MethodId::BASIC_CANCEL_OK, ms(1)), Some(Requester::Suspend(no_ack)));

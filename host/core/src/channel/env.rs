@@ -63,8 +63,12 @@ impl ConsumerIndex {
     pub fn insert(&mut self, channel: ChannelId) -> ConsumerId {
         let id = ConsumerId::after(self.last);
         self.last = id.number();
-        self.channels.insert(id.number(), (id, channel));
+        self.insert_again(id, channel);
         id
+    }
+
+    pub fn insert_again(&mut self, id: ConsumerId, channel: ChannelId) {
+        self.channels.insert(id.number(), (id, channel));
     }
 
     pub fn remove(&mut self, id: ConsumerId) {

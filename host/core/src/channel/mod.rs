@@ -1,20 +1,24 @@
 //! A channel as its client sees it. It outlives the lanes that carry it.
 //!
-//! Each of its six parts keeps its own state and decides for itself. `Channel` holds them together,
+//! Each of its parts keeps its own state and decides for itself. `Channel` holds them together,
 //! and does what all of its `handlers` need: sending to the client, getting a lane, and closing.
 
 mod backlog;
+mod carryover;
 mod closing;
 mod consumer;
 mod consumers;
+mod copies;
 mod deliveries;
 mod env;
 mod filter;
 pub mod handlers;
+mod holders;
 mod pin;
 mod placement;
 mod publishes;
 mod request;
+mod surplus;
 mod topology;
 
 pub use backlog::{Backlog, Command};
@@ -30,6 +34,7 @@ pub use placement::Placement;
 use placement::{NoLane, Outstanding};
 pub use publishes::{Publishes, check_body_size, check_properties};
 pub use request::Request;
+use surplus::Surplus;
 
 use crate::close_reason::CloseReason;
 use crate::frame::{Method, MethodId, code};
@@ -37,6 +42,7 @@ use crate::id::{ClientId, LaneId, Name, PoolId, Time};
 use crate::link::{Links, Mode};
 use crate::policy::{ChannelState, CloseOrigin, Direction, Reply};
 use crate::session::{Phase, Session, Usage};
+use crate::turns::Turn;
 
 /// What a channel that has been woken wants done.
 pub enum Next {
@@ -54,8 +60,11 @@ pub struct Channel {
     placement: Placement,
     publishes: Publishes,
     deliveries: Deliveries,
+    surplus: Surplus,
     consumers: Consumers,
     last_queue: Option<Name>,
+    /// Its client has had close-ok in an outage, and may have used the number again.
+    turn: Option<Box<Turn>>,
 }
 
 impl Channel {
@@ -69,8 +78,10 @@ impl Channel {
             placement: Placement::default(),
             publishes: Publishes::default(),
             deliveries: Deliveries::default(),
+            surplus: Surplus::default(),
             consumers: Consumers::default(),
             last_queue: None,
+            turn: None,
         }
     }
 
@@ -92,6 +103,12 @@ impl Channel {
     #[inline]
     pub fn closing(&self) -> &Closing {
         &self.closing
+    }
+
+    /// Its client takes it for closed, and is sent nothing more on it.
+    #[inline]
+    pub fn is_kept(&self) -> bool {
+        self.turn.is_some()
     }
 
     pub fn backlog(&self) -> &Backlog {
@@ -135,10 +152,24 @@ impl Channel {
         self.placement.has_publishes_in_flight(lane, self.outstanding(), links)
     }
 
+    #[inline]
+    pub fn has_surplus_on(&self, lane: LaneId) -> bool {
+        !self.surplus.is_empty() && self.placement.delivery_lane() == Some(lane)
+    }
+
+    /// How many of the deliveries that go with its lane could be re-attached.
+    pub fn recognisable(&self, lane: LaneId) -> u64 {
+        if self.is_transactional() { 0 } else { self.deliveries.recognisable(lane) }
+    }
+
+    fn recount_deliveries(&mut self, env: &mut Env) {
+        self.consumers.recount(self.deliveries.by_consumer(), env);
+    }
+
     /// Nothing is queued, and no request or consumer awaits an answer.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.backlog.is_idle() && self.consumers.is_in_sync()
+        self.backlog.is_idle() && self.consumers.is_in_sync() && !self.placement.is_leaving_consumer_lane()
     }
 
     /// By a plugin's verdict or fault.
@@ -184,7 +215,7 @@ impl Channel {
     /// Sends the client a method. If a plugin refuses that, the client is sent nothing more but a close.
     #[inline]
     pub fn send(&mut self, method: &Method, env: &mut Env) {
-        if !env.session.phase().takes_answers() || !self.closing.takes_methods() {
+        if !env.session.phase().takes_answers() || !self.closing.takes_methods() || self.is_kept() {
             return;
         }
         if env.cx.interests.wants(Direction::ToClient, method.id())
@@ -270,7 +301,7 @@ impl Channel {
 
     /// Closes the channel for an error. As on a broker, what the client sent after that is dropped.
     pub fn fail(&mut self, reason: Box<CloseReason>, origin: CloseOrigin, env: &mut Env) {
-        if !env.session.is_open() {
+        if !env.session.is_open() || self.is_kept() {
             self.report_dropped_publishes(&reason.reply.text, env);
         }
         self.close(reason, origin, env);
@@ -360,17 +391,21 @@ impl Channel {
         env.wake();
         if let Some(lane) = self.placement.delivery_lane() {
             let (tags, leaves_consumers) = self.consumers.to_cancel_before_close();
-            env.links.close_consuming_lane(lane, tags, leaves_consumers || self.deliveries.holds_any(), env.cx);
+            let requeues = leaves_consumers || self.deliveries.holds_any(lane) || !self.surplus.is_empty();
+            env.links.close_consuming_lane(lane, tags, requeues, env.cx);
         }
+        self.surplus = Surplus::default();
+        self.publishes.drop_copies();
+        self.placement.close_all_parked(|lane| self.deliveries.has_carried_on(lane), env);
         self.placement.lane().into_iter().for_each(|lane| env.links.close_lane(lane, env.cx));
     }
 
     /// Completes the client's side of the handshake once the broker has let go.
     fn finish_close(&mut self, env: &mut Env) -> Next {
-        if self.placement.lanes().next().is_some() {
+        if self.placement.lanes().next().is_some() || self.placement.has_parked() {
             return Next::Wait;
         }
-        let replies = self.closing.finish(env.session.is_open());
+        let replies = self.closing.finish(env.session.is_open() && !self.is_kept());
         replies.close().into_iter().for_each(|reason| self.send_close_method(&reason.channel_close(), env));
         (0..replies.close_oks()).for_each(|_| self.send_close_method(&Method::ChannelCloseOk {}, env));
         self.consumers.clear(env);

@@ -136,7 +136,8 @@ fn may_share(queue: &[u8], channel: Situation, env: &Env) -> bool {
         && channel.pin != Some(Pin::Suspect)
         && (channel.has_consumer_lane || !channel.pin.is_some_and(Pin::lasts))
         && !hazards::is_unquotable(env.session.info(), [queue])
-        && env.session.queue_traits(queue, env.cx) == QueueTraits::default()
+        && QueueTraits { expires: false, consumer_timeout: None, ..env.session.queue_traits(queue, env.cx) }
+            == QueueTraits::default()
 }
 
 #[cfg(test)]

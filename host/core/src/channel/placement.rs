@@ -9,6 +9,9 @@ use crate::rabbitmq::errors;
 use crate::recovery::Recovery;
 use crate::session::{LinkClass, Wait};
 
+/// Lanes that a channel keeps open for publishes that they may buffer.
+const MOST_PARKED: usize = 4;
+
 /// What the broker has yet to acknowledge of a channel, which a move must wait for.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Outstanding {
@@ -31,13 +34,23 @@ pub struct Placement {
     lane: Option<LaneId>,
     /// With `pool.share_consumers`, the lane of its consumers, on a link that carries no publishes.
     consumer_lane: Option<LaneId>,
+    is_leaving_consumer_lane: bool,
+    /// Those that it has left and keeps open, the oldest first.
+    parked: Vec<LaneId>,
     pin: Option<Pin>,
     pinned_until: Time,
 }
 
 impl Default for Placement {
     fn default() -> Self {
-        Self { lane: None, consumer_lane: None, pin: None, pinned_until: Time::MAX }
+        Self {
+            lane: None,
+            consumer_lane: None,
+            is_leaving_consumer_lane: false,
+            parked: Vec::new(),
+            pin: None,
+            pinned_until: Time::MAX,
+        }
     }
 }
 
@@ -60,6 +73,33 @@ impl Placement {
 
     pub fn lanes(&self) -> impl Iterator<Item = LaneId> + use<> {
         self.lane.into_iter().chain(self.consumer_lane)
+    }
+
+    #[inline]
+    pub fn has_parked(&self) -> bool {
+        !self.parked.is_empty()
+    }
+
+    #[cfg(test)]
+    pub fn parked(&self) -> &[LaneId] {
+        &self.parked
+    }
+
+    pub fn start_leaving_consumer_lane(&mut self) {
+        self.is_leaving_consumer_lane = self.consumer_lane.is_some();
+    }
+
+    #[inline]
+    pub fn is_leaving_consumer_lane(&self) -> bool {
+        self.is_leaving_consumer_lane
+    }
+
+    /// Its consumers' lane, if they are to move.
+    #[inline]
+    pub fn consumer_lane_to_leave(&mut self, links: &Links) -> Option<LaneId> {
+        let lane = self.consumer_lane?;
+        self.is_leaving_consumer_lane |= links.link_of(lane).is_draining();
+        self.is_leaving_consumer_lane.then_some(lane)
     }
 
     #[inline]
@@ -104,10 +144,25 @@ impl Placement {
         }
     }
 
+    /// Where a lane cannot be closed safely after many publishes, those do not go on a link that was taken for a moment.
+    #[inline]
+    pub fn end_precaution_for_publishes(&mut self, env: &mut Env) {
+        let is_at_risk = |lane: LaneId| {
+            env.links[lane].mode() == Mode::Plain && env.links.link_of(lane).version().may_drop_publishes_at_close()
+        };
+        if self.pin.is_some_and(Pin::is_precaution) && self.lane.is_some_and(is_at_risk) {
+            (self.pin, self.pinned_until) = (None, Time::MAX);
+        }
+    }
+
     /// `is_needed` while the command that set the pin may still be waiting for its link or its answer.
     pub fn expire_pin(&mut self, is_needed: bool, env: &mut Env) {
         if self.pinned_until <= env.cx.now {
-            if is_needed || env.pool.is_channel_limited(env.cx.now) {
+            let is_private = |&lane: &LaneId| env.links.link_of(lane).owner().is_some();
+            if is_needed
+                || self.lane.filter(is_private).is_some_and(|lane| may_buffer(lane, env.links))
+                || env.pool.is_channel_limited(env.cx.now)
+            {
                 self.pinned_until = env.cx.now + BRIEFLY;
             } else {
                 (self.pin, self.pinned_until) = (None, Time::MAX);
@@ -160,6 +215,10 @@ impl Placement {
         }
         if env.pool.is_channel_limited(env.cx.now) {
             self.add_pin(Pin::Suspect, env);
+        }
+        if let Some(lane) = self.unpark(env) {
+            env.links.select_mode(lane, outstanding.mode, env.cx);
+            return Ok(*self.lane.insert(lane));
         }
         let link = match self.pin {
             None => env.pool.acquire_shared(LinkClass::Publishers, env.session, env.links, env.cx),
@@ -245,17 +304,88 @@ impl Placement {
             env.links.fence(lane, env.cx);
             return Err(NoLane::Wait);
         }
+        let link = env.links.link_of(lane);
+        let has_room = !env.pool.has_met_channel_limit() && env.cx.shared.has_spare_links(env.cx.limits().links);
+        if may_buffer(lane, env.links) && is_for_publishers(lane, env.links) && !link.is_draining() && has_room {
+            if self.parked.len() >= MOST_PARKED {
+                let oldest = self.parked.iter().copied().find(|&it| is_for_publishers(it, env.links));
+                oldest.into_iter().for_each(|oldest| self.close(oldest, env));
+            }
+            self.park(lane, env);
+        } else {
+            self.close(lane, env);
+        }
+        Ok(())
+    }
+
+    fn close(&mut self, lane: LaneId, env: &mut Env) {
         self.detach(lane, env);
         env.links.close_lane(lane, env.cx);
-        Ok(())
+    }
+
+    /// Leaves a lane and keeps it open.
+    pub fn park(&mut self, lane: LaneId, env: &mut Env) {
+        self.forget(lane);
+        self.parked.push(lane);
+        env.links[lane].cancel_move();
+        env.links[lane].set_parked(true);
+    }
+
+    /// A lane on a shared link that it can go back to.
+    fn unpark(&mut self, env: &mut Env) -> Option<LaneId> {
+        let (links, now) = (&*env.links, env.cx.now);
+        let suits = |&lane: &LaneId| {
+            is_for_publishers(lane, links)
+                && links.link_of(lane).is_healthy(now)
+                && !links[lane].is_due_for_reopening(now)
+        };
+        let lane = self.parked.remove(self.parked.iter().position(suits).filter(|_| self.pin.is_none())?);
+        env.links[lane].set_parked(false);
+        Some(lane)
+    }
+
+    /// Closes the parked lanes on which nothing is `held`. One for publishes stays, unless its link is drained.
+    pub fn close_parked(&mut self, held: impl Fn(LaneId) -> bool, env: &mut Env) {
+        for lane in self.parked.clone() {
+            match is_for_publishers(lane, env.links) {
+                true if env.links.link_of(lane).is_draining() => self.close(lane, env),
+                false if !held(lane) => env.links.close_lane(lane, env.cx),
+                _ => {}
+            }
+        }
+    }
+
+    /// The channel is closing. It waits for the lanes that had deliveries, whose acks its close-ok vouches for.
+    pub fn close_all_parked(&mut self, held: impl Fn(LaneId) -> bool, env: &mut Env) {
+        for lane in self.parked.clone() {
+            match is_for_publishers(lane, env.links) {
+                true => self.close(lane, env),
+                false => env.links.close_consuming_lane(lane, Vec::new(), held(lane), env.cx),
+            }
+        }
+    }
+
+    fn forget(&mut self, lane: LaneId) {
+        self.lane.take_if(|ours| *ours == lane);
+        self.consumer_lane.take_if(|ours| *ours == lane);
+        self.is_leaving_consumer_lane &= self.consumer_lane.is_some();
+        self.parked.retain(|&ours| ours != lane);
     }
 
     /// The channel hears nothing more of the lane.
     pub fn detach(&mut self, lane: LaneId, env: &mut Env) {
-        self.lane.take_if(|ours| *ours == lane);
-        self.consumer_lane.take_if(|ours| *ours == lane);
+        self.forget(lane);
         env.links.detach(lane, env.session, env.cx);
     }
+}
+
+fn is_for_publishers(lane: LaneId, links: &Links) -> bool {
+    links.link_of(lane).role() == Role::Shared(LinkClass::Publishers)
+}
+
+/// The broker may still keep publishes for a queue that has paused, which a close would drop. Nothing shows when it has none.
+fn may_buffer(lane: LaneId, links: &Links) -> bool {
+    links[lane].has_had_many_unconfirmed() && links.link_of(lane).version().may_drop_publishes_at_close()
 }
 
 /// What the channel uses may not exist at the broker yet.

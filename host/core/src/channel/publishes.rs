@@ -1,10 +1,15 @@
 //! A channel's publishes: the one that is arriving, and those that await a confirm or a commit.
 
+use std::collections::VecDeque;
+
+use super::copies::Copies;
 use crate::close_reason::{Checked, CloseReason};
+use crate::context::Context;
 use crate::frame::{Frame, Kind, Method, MethodId, Properties, code, flag};
 use crate::ledger::{Ledger, Side};
-use crate::link::Mode;
-use crate::message::{Assembly, Content};
+use crate::link::{Lane, Mode, Pending};
+use crate::message::{Assembly, Content, Message};
+use crate::policy::Terms;
 use crate::rabbitmq::errors;
 use crate::session::Usage;
 use crate::settings::Limits;
@@ -13,6 +18,10 @@ use crate::settings::Limits;
 pub struct Publishes {
     mode: Mode,
     unconfirmed: Ledger,
+    /// By the client's numbers, or without confirms by the lane's count of publishes.
+    copies: Copies,
+    /// The numbers of the publishes at the head of the backlog, which are being sent again.
+    resending: VecDeque<u64>,
     has_uncommitted: bool,
     arriving: Option<Box<Assembly>>,
 }
@@ -45,14 +54,59 @@ impl Publishes {
         self.has_uncommitted = false;
     }
 
-    /// `broker_number` gives the number under which the broker will confirm it.
+    /// The next publish has been sent before.
     #[inline]
-    pub fn note_sent(&mut self, broker_number: impl FnOnce() -> u64) {
+    pub fn is_resending(&self) -> bool {
+        !self.resending.is_empty()
+    }
+
+    /// Before the publish is written to the lane.
+    #[inline]
+    pub fn note_sent(&mut self, content: &Content, lane: &mut Lane, terms: Terms, cx: &Context) {
+        let earlier = self.resending.pop_front();
         match self.mode {
+            Mode::Plain if terms.resend_unconfirmed => self.copies.keep(lane.pending().published() + 1, content, cx),
             Mode::Plain => {}
-            Mode::Confirm => drop(self.unconfirmed.issue(broker_number(), None)),
+            Mode::Confirm => {
+                let number = earlier.unwrap_or_else(|| self.unconfirmed.skip());
+                self.unconfirmed.reissue(number, lane.take_publish_number(), None);
+                if terms.resend_confirmed {
+                    self.copies.keep(number, content, cx);
+                }
+            }
             Mode::Transaction => self.has_uncommitted = true,
         }
+    }
+
+    /// After an answer on the channel's lane, which shows how far the broker has come.
+    pub fn note_fenced(&mut self, pending: &Pending) {
+        if self.mode == Mode::Plain {
+            self.copies.release(pending.published() - pending.unfenced(), true);
+        }
+    }
+
+    /// How many of those in doubt could not be sent again.
+    pub fn uncopied(&self, pending: &Pending) -> u64 {
+        match self.mode {
+            Mode::Plain => pending.unfenced() - self.copies.count_after(pending.published() - pending.unfenced()),
+            Mode::Confirm | Mode::Transaction => self.unconfirmed().saturating_sub(self.copies.len()),
+        }
+    }
+
+    /// The lane is lost. Returns what is to go ahead of the backlog, and leaves the rest for `nack_all`.
+    pub fn take_copies(&mut self, pending: &Pending) -> Vec<Box<Message>> {
+        self.note_fenced(pending);
+        let copies = self.copies.take_all();
+        copies.iter().rev().for_each(|&(number, _)| self.resending.push_front(number));
+        let messages = copies.into_iter().map(|(number, message)| {
+            self.unconfirmed.settle(Side::Client, number, false, drop);
+            message
+        });
+        messages.collect()
+    }
+
+    pub fn drop_copies(&mut self) {
+        self.copies.clear();
     }
 
     /// For a publish that goes no further. Returns its nack, or None if only a close can tell the client.
@@ -66,6 +120,7 @@ impl Publishes {
         let multiple = flags & flag::MULTIPLE != 0;
         let tag = if multiple && tag == 0 { u64::MAX } else { tag };
         let delivery_tag = self.unconfirmed.settle(Side::Broker, tag, multiple, drop)?.last(Side::Client);
+        self.copies.release(delivery_tag, multiple);
         Some(if ack { Method::BasicAck { delivery_tag, flags } } else { Method::BasicNack { delivery_tag, flags } })
     }
 
@@ -79,6 +134,7 @@ impl Publishes {
 
     /// One nack each, because some libraries mishandle a multiple nack.
     pub fn nack_all(&mut self) -> impl Iterator<Item = Method<'static>> + use<> {
+        self.copies.release(u64::MAX, true);
         let tags = self.unconfirmed.take_all().into_iter().flat_map(|run| run.tags(Side::Client));
         tags.map(|delivery_tag| Method::BasicNack { delivery_tag, flags: 0 })
     }
@@ -135,7 +191,44 @@ pub fn check_body_size(size: u64, limits: &Limits) -> Checked {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::PUBLISH;
+    use crate::testing::{Fixture, PUBLISH, id, settings, with_publish};
+
+    const RESENDING: Terms =
+        Terms { resend_confirmed: true, resend_unconfirmed: true, reattach: false, redeclare_durable: false };
+
+    fn send(publishes: &mut Publishes, lane: &mut Lane, terms: Terms) {
+        with_publish(|content| publishes.note_sent(&content, lane, terms, &Fixture::connected(settings()).cx));
+        lane.pending_mut().note_publish(0, false, Default::default());
+    }
+
+    fn new_lane() -> Lane {
+        Lane::new(id(1), 1)
+    }
+
+    #[test]
+    fn publishes_sent_again_keep_their_numbers_and_one_without_a_copy_is_nacked() {
+        let (mut publishes, mut lane) = (confirming(), new_lane());
+        [RESENDING, RESENDING, Terms::default(), RESENDING]
+            .into_iter()
+            .for_each(|it| send(&mut publishes, &mut lane, it));
+        publishes.confirm(2, 0, true);
+        assert_eq!((publishes.uncopied(lane.pending()), publishes.take_copies(lane.pending()).len()), (1, 2));
+        assert!(publishes.nack_all().eq([nack(3)]));
+        let mut lane = new_lane();
+        (0..3).for_each(|_| send(&mut publishes, &mut lane, RESENDING));
+        let acks = [1, 2, 3].map(|number| publishes.confirm(number, 0, true));
+        assert_eq!(acks, [1, 4, 5].map(|delivery_tag| Some(Method::BasicAck { delivery_tag, flags: 0 })));
+    }
+
+    #[test]
+    fn without_confirms_only_what_follows_the_last_fence_is_sent_again() {
+        let (mut publishes, mut lane) = (Publishes::default(), new_lane());
+        send(&mut publishes, &mut lane, RESENDING);
+        lane.pending_mut().expect(MethodId::CHANNEL_FLOW_OK, crate::link::Requester::Lane);
+        send(&mut publishes, &mut lane, RESENDING);
+        lane.pending_mut().take_answer(MethodId::CHANNEL_FLOW_OK, Default::default());
+        assert_eq!(publishes.take_copies(lane.pending()).len(), 1);
+    }
 
     fn confirming() -> Publishes {
         Publishes { mode: Mode::Confirm, ..Publishes::default() }
@@ -147,20 +240,20 @@ mod tests {
 
     #[test]
     fn the_clients_numbers_go_on_past_a_rejection_and_a_new_lane() {
-        let mut publishes = confirming();
-        publishes.note_sent(|| 1);
+        let (mut publishes, mut lane) = (confirming(), new_lane());
+        send(&mut publishes, &mut lane, Terms::default());
         assert_eq!(publishes.reject(), Some(nack(2)));
-        publishes.note_sent(|| 2);
+        send(&mut publishes, &mut lane, Terms::default());
         assert!(publishes.nack_all().eq([nack(1), nack(3)]));
-        publishes.note_sent(|| 1);
+        send(&mut publishes, &mut new_lane(), Terms::default());
         assert_eq!(publishes.confirm(1, 0, true), Some(Method::BasicAck { delivery_tag: 4, flags: 0 }));
         assert_eq!(publishes.confirm(1, 0, true), None);
     }
 
     #[test]
     fn a_multiple_confirm_of_tag_zero_settles_all() {
-        let mut publishes = confirming();
-        (1..=3).for_each(|number| publishes.note_sent(|| number));
+        let (mut publishes, mut lane) = (confirming(), new_lane());
+        (1..=3).for_each(|_| send(&mut publishes, &mut lane, Terms::default()));
         let flags = flag::MULTIPLE;
         assert_eq!(publishes.confirm(0, flags, false), Some(Method::BasicNack { delivery_tag: 3, flags }));
         assert!(!publishes.awaits_confirms());
@@ -170,7 +263,9 @@ mod tests {
     fn without_confirms_nothing_is_numbered() {
         for (mode, is_uncommitted) in [(Mode::Plain, false), (Mode::Transaction, true)] {
             let mut publishes = Publishes { mode, ..Publishes::default() };
-            publishes.note_sent(|| panic!("a number was taken"));
+            let mut lane = new_lane();
+            send(&mut publishes, &mut lane, Terms::default());
+            assert_eq!(lane.take_publish_number(), 1);
             assert_eq!((publishes.reject(), publishes.has_uncommitted()), (None, is_uncommitted));
         }
     }

@@ -13,6 +13,7 @@ pub struct Request {
     /// In the client's names, and never with no-wait, so that every request has an answer.
     payload: Vec<u8>,
     wants_answer: bool,
+    is_answered: bool,
     /// Plugins have seen it.
     is_filtered: bool,
     /// How often its link was lost before the answer came.
@@ -27,7 +28,14 @@ impl Request {
         if let Method::BasicRecoverAsync { flags } = method {
             (method, wants_answer) = (Method::BasicRecover { flags }, false);
         }
-        Self { payload: method.to_vec(), wants_answer, is_filtered: false, losses: 0, locked_since: None }
+        Self {
+            payload: method.to_vec(),
+            wants_answer,
+            is_answered: false,
+            is_filtered: false,
+            losses: 0,
+            locked_since: None,
+        }
     }
 
     pub fn payload(&self) -> &[u8] {
@@ -44,6 +52,15 @@ impl Request {
 
     pub fn wants_answer(&self) -> bool {
         self.wants_answer
+    }
+
+    /// The proxy has answered in the broker's place.
+    pub fn mark_answered(&mut self) {
+        (self.wants_answer, self.is_answered) = (false, true);
+    }
+
+    pub fn is_answered(&self) -> bool {
+        self.is_answered
     }
 
     pub fn is_filtered(&self) -> bool {

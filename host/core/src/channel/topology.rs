@@ -1,7 +1,7 @@
 //! Declares, binds and deletes: their names at the broker, and what a granted one teaches.
 
 use super::env::{Env, Escalation};
-use crate::frame::{Method, flag};
+use crate::frame::{Method, MethodId, flag};
 use crate::id::LaneId;
 use crate::journal::{Binding, Entry, Journal, TransientEnds};
 use crate::link::Requester;
@@ -32,6 +32,9 @@ pub fn record(request: Method, answer: Method, env: &mut Env) {
     if let Some(signature) = Signature::of(request) {
         env.pool.declares_mut().insert(signature);
     }
+    if let (MethodId::QUEUE_DECLARE | MethodId::BASIC_GET, Some(queue)) = (request.id(), request.queue()) {
+        env.session.journal_mut().into_iter().for_each(|journal| journal.renew(queue, env.cx.now));
+    }
     let (shared, vhost) = (&env.cx.shared, &*env.session.info().vhost);
     if let (Method::QueueDeclare { flags, arguments, .. }, Method::QueueDeclareOk { queue, .. }) = (request, answer)
         && flags & (flag::PASSIVE | flag::QUEUE_EXCLUSIVE) == 0
@@ -51,9 +54,19 @@ pub fn record(request: Method, answer: Method, env: &mut Env) {
             (Status::Unknown, _) => {}
         }
     }
-    if env.session.journal().is_some() || Journal::is_transient(request) || transient.queue || transient.exchange {
+    let keeps_durable = status != Status::Removed && env.session.terms(env.cx).redeclare_durable;
+    if env.session.journal().is_some()
+        || keeps_durable
+        || Journal::is_transient(request)
+        || transient.queue
+        || transient.exchange
+    {
         let was_recoverable = env.session.is_recoverable();
-        env.session.start_journal(env.cx.now).record(request, answer, transient);
+        let journal = env.session.start_journal(env.cx.now);
+        journal.record(request, answer, transient);
+        if keeps_durable {
+            journal.record_durable(request, answer, env.cx.now);
+        }
         if was_recoverable && !env.session.is_recoverable() {
             let client = env.session.info().id;
             tracing::warn!(client, "too much transient topology; this client cannot be recovered");

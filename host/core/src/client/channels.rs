@@ -100,10 +100,10 @@ impl Channels {
         self.all.get(channel)?.consumers().get(id)
     }
 
-    /// Of all clients, in the order in which they began.
+    /// Of all clients, in the order in which they began, and with whatever else holds deliveries.
     pub fn consumers_after(&self, number: u64) -> impl Iterator<Item = (ConsumerId, &Consumer, &Channel)> {
         let entries = self.consumer_index.after(number);
-        entries.filter_map(|(id, channel)| Some((id, self.find_consumer(channel, id)?, &self.all[channel])))
+        entries.filter_map(|(id, channel)| Some((id, self.all[channel].consumers().holder(id)?, &self.all[channel])))
     }
 
     #[cfg(test)]

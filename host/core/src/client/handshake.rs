@@ -11,6 +11,7 @@ use crate::frame::{Frame, Kind, MIN_FRAME_MAX, Method, PROTOCOL_HEADER, Parsed, 
 use crate::id::{Task, Time};
 use crate::policy::{ClientInfo, Direction, LoginVerdict};
 use crate::pool::{Login, Pools};
+use crate::rabbitmq::token::Claims;
 use crate::rabbitmq::{LOOPBACK_USER, OLD_PROTOCOL_HEADER, errors};
 use crate::session::{ChannelTable, Session, Wait};
 use crate::settings::{Group, Settings};
@@ -180,7 +181,8 @@ impl Handshake {
             return Err(CloseReason::general(code::RESOURCE_ERROR, "the client properties are longer than 32 KiB"));
         }
         with.registration.count(with.cx)?;
-        with.session.identify(user, properties);
+        let claims = Claims::of(password).filter(|_| !with.cx.settings.auth.trust_name_with_token);
+        with.session.identify(claims.as_ref().map_or(user, |claims| claims.user.as_bytes()), properties);
         (self.user, self.password, self.step) = (user.to_vec(), password.to_vec(), Step::Password);
         // Libraries tell a wrong password from other failures by when it is refused. It can be
         // checked this early only if neither the vhost nor a plugin has a say in who is asked.
@@ -194,7 +196,7 @@ impl Handshake {
     }
 
     fn join_pool(&self, group: &Group, vhost: Option<&[u8]>, with: &mut Parties) -> Checked {
-        check_guest(with.session.info(), group, &with.cx.settings)?;
+        check_guest(with.session.info(), &self.user, group, &with.cx.settings)?;
         let (user, password, vhost) = (self.user.clone(), self.password.clone(), vhost.map(<[u8]>::to_vec));
         with.session.lifecycle_mut().suspend_deadline();
         with.pools.join(Login { group: group.name.clone(), vhost, user, password }, with.session, with.cx);
@@ -252,7 +254,8 @@ impl Handshake {
     /// Moves on a handshake that waits for the broker or for a time.
     pub fn advance(&mut self, with: &mut Parties) -> Outcome {
         let now = with.cx.now;
-        let is_admitted = with.pools.of(with.session).is_some_and(|pool| pool.admits(now));
+        let is_admitted = with.pools.of(with.session).is_some_and(|pool| pool.admits(now))
+            || with.pools.admits_in_outage(with.session, with.cx);
         match self.step {
             Step::ServerProperties(until) if now >= until || !with.pools.server_properties().are_coming() => {
                 self.send_start(with);
@@ -274,10 +277,13 @@ impl Handshake {
 
 fn open(Parties { session, pools, cx, .. }: &mut Parties) -> Checked {
     // The login's own dial may be the first to show that the broker is on this machine.
-    if let Some(group) = pools.of(session).and_then(|pool| cx.settings.group(&pool.login().group)) {
-        check_guest(session.info(), group, &cx.settings)?;
+    if let Some(login) = pools.of(session).map(|pool| pool.login())
+        && let Some(group) = cx.settings.group(&login.group)
+    {
+        check_guest(session.info(), &login.user, group, &cx.settings)?;
     }
     session.lifecycle_mut().open();
+    session.membership_mut().stop_waiting(Wait::Shared);
     session.socket_mut().resume(&mut cx.actions);
     cx.timers.cancel(Task::Client(session.id()));
     session.review_at(session.socket().next_tick(), cx);
@@ -291,10 +297,10 @@ fn open(Parties { session, pools, cx, .. }: &mut Parties) -> Checked {
 }
 
 /// A broker cannot see past a proxy on its own machine, so its rule for `guest` is applied here.
-fn check_guest(client: &ClientInfo, group: &Group, settings: &Settings) -> Checked {
+fn check_guest(client: &ClientInfo, user: &[u8], group: &Group, settings: &Settings) -> Checked {
     let is_remote = client.peer.address.is_some_and(|address| !address.ip().to_canonical().is_loopback());
     let looks_local = group.upstreams.iter().any(|upstream| upstream.loopback.load(Relaxed));
-    if is_remote && looks_local && &*client.user == LOOPBACK_USER && !settings.auth.allow_remote_guest {
+    if is_remote && looks_local && user == LOOPBACK_USER.as_bytes() && !settings.auth.allow_remote_guest {
         return Err(errors::remote_guest());
     }
     Ok(())

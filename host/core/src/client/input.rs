@@ -2,7 +2,7 @@
 
 use super::channels::Env;
 use super::{Client, Stream, restore};
-use crate::channel::handlers::publish;
+use crate::channel::handlers::{publish, stand_in};
 use crate::channel::{Channel, Command, Pin, Request, Subject, check_body_size, check_properties};
 use crate::close_reason::{Checked, CloseReason};
 use crate::frame::{Frame, Kind, Method, MethodId, Parsed, code};
@@ -101,6 +101,9 @@ fn connection_frame(client: &mut Client, frame: Frame, env: &mut Env) -> Checked
     let phase = client.session.phase();
     match parse(&client.session, frame, env)? {
         Method::ConnectionClose { .. } if phase.is_open() => {
+            if client.session.is_answered_locally(env.cx) {
+                client.with_each_channel(env, |channel, env| _ = stand_in::keep(channel, env));
+            }
             restore::note_ending(&mut client.session, env);
             client.enter(Phase::ClosedByClient, env);
         }
@@ -199,6 +202,7 @@ fn close_channel(client: &mut Client, id: Option<ChannelId>, frame: Frame, reply
             }
         }
     }
+    let id = id.filter(|&id| !client.with_channel(id, env, stand_in::keep));
     restore::note_ending(&mut client.session, env);
     match id {
         Some(id) => client.with_channel(id, env, Channel::close_by_client),

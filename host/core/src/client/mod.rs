@@ -1,10 +1,12 @@
 //! An application's connection to the proxy, and whatever concerns all of its channels at once.
 
 mod channels;
+pub mod handover;
 mod handshake;
 pub mod input;
 mod registration;
 pub mod restore;
+pub mod setbacks;
 
 use std::time::Duration;
 
@@ -13,7 +15,7 @@ use handshake::{HANDSHAKE_FRAME_MAX, Handshake, Outcome, Parties};
 use registration::Registration;
 
 use crate::budget::HARMLESS_BYTES;
-use crate::channel::handlers::lane_loss;
+use crate::channel::handlers::{lane_loss, moves};
 use crate::channel::{self, Channel, Escalation, Pin};
 use crate::close_reason::CloseReason;
 use crate::context::Context;
@@ -23,7 +25,7 @@ use crate::link::{Links, Owner};
 use crate::loss_log::Lost;
 use crate::policy::{ClientInfo, CloseOrigin, Exposure, Peer};
 use crate::pool::Pools;
-use crate::rabbitmq::HEARTBEAT_TIMEOUT;
+use crate::rabbitmq::{HEARTBEAT_TIMEOUT, crashes_on_forced_close_in_handshake};
 use crate::recovery::{Recovery, Replay};
 use crate::session::{Phase, Session, Wait};
 use crate::socket::{Action, Socket};
@@ -42,6 +44,8 @@ enum Stream {
 pub struct Client {
     session: Session,
     stream: Stream,
+    /// Its socket is to end as a lost one does.
+    is_cut_off: bool,
     accepted_at: Time,
     registration: Registration,
     handshake: Option<Box<Handshake>>,
@@ -59,6 +63,7 @@ impl Client {
         Self {
             session,
             stream: Stream::Readable,
+            is_cut_off: false,
             accepted_at: cx.now,
             registration: Registration::default(),
             handshake: Some(Box::default()),
@@ -110,7 +115,9 @@ impl Client {
             Phase::Draining => false,
             Phase::ClosedByClient | Phase::ClosedByProxy | Phase::Done => true,
             Phase::Open | Phase::ClosedByShutdown => {
-                self.session.usage().has_room(cx.limits(), || cx.budget.used()) && !links.is_stalling(&self.session)
+                let is_last_call = self.session.recovery().is_some_and(Recovery::is_reading_last);
+                self.session.usage().has_room(cx.limits(), is_last_call, || cx.budget.used())
+                    && !links.is_stalling(&self.session)
             }
         }
     }
@@ -154,16 +161,13 @@ impl Client {
     }
 
     fn pin_all_channels(&mut self, env: &mut Env) {
-        self.with_each_channel(env, |channel, env| {
-            lane_loss::pin_with_consumers(channel, Pin::Connection, env);
-            env.wake();
-        });
+        self.with_each_channel(env, |channel, env| moves::pin_with_consumers(channel, Pin::Connection, env));
     }
 
     pub fn remove_channel(&mut self, id: ChannelId, env: &mut Env) {
         let Some(mut channel) = env.channels.remove(id) else { return };
         channel.drop_unfinished_message(self.session.usage_mut());
-        self.session.channels_mut().remove(channel.number(), channel.placement().has_lasting_pin());
+        self.session.channels_mut().remove(channel.number(), id, channel.placement().has_lasting_pin());
         env.cx.timers.cancel(Task::Channel(id));
         env.cx.metrics().channels.dec();
         env.cx.schedule(Task::Client(self.session.id()));
@@ -171,7 +175,7 @@ impl Client {
 
     /// Parts a lane from the channel or the replay that owns it.
     pub fn detach_lane(&mut self, lane: LaneId, env: &mut Env) {
-        if let Some(Owner::Channel(id)) = env.pools.links()[lane].owner() {
+        if let Some(Owner::Channel(id) | Owner::Parked(id)) = env.pools.links()[lane].owner() {
             return self.with_channel(id, env, |channel, env| channel.detach(lane, env));
         }
         self.replay.iter_mut().for_each(|replay| replay.forget_lane(lane));
@@ -217,7 +221,9 @@ impl Client {
 
     /// For a login that no broker could be asked about.
     pub fn refuse_login(&mut self, reason: &CloseReason, env: &mut Env) {
-        if self.handshake.as_mut().is_some_and(|handshake| handshake.postpone_refusal(reason)) {
+        if env.pools.admits_in_outage(&self.session, env.cx)
+            || self.handshake.as_mut().is_some_and(|handshake| handshake.postpone_refusal(reason))
+        {
             self.session.membership_mut().stop_waiting(Wait::Shared);
             env.cx.schedule(Task::Client(self.session.id()));
         } else {
@@ -228,6 +234,17 @@ impl Client {
     /// Sends connection.close. What the client sent before is still passed on.
     pub fn close(&mut self, reason: &CloseReason, env: &mut Env) {
         self.close_into(Phase::ClosedByProxy, reason, env);
+    }
+
+    /// Tells the client of a loss. A library that is not reading learns of it at its next write, as it would on a
+    /// direct connection, so the socket is reset without waiting for close-ok.
+    pub fn cut_off(&mut self, reason: &CloseReason, env: &mut Env) {
+        let was_live = self.session.phase().has_live_channels();
+        self.close(reason, env);
+        if was_live && reason.reply.code == code::CONNECTION_FORCED {
+            self.is_cut_off = true;
+            self.enter(Phase::Done, env);
+        }
     }
 
     fn close_into(&mut self, phase: Phase, reason: &CloseReason, env: &mut Env) {
@@ -246,7 +263,9 @@ impl Client {
         }
         let label = if (200..600).contains(&code) { code.to_string() } else { "other".into() };
         env.cx.metrics().clients_closed.with_label_values(&[label]).inc();
-        if self.handshake.as_ref().is_some_and(|handshake| !handshake.has_header()) {
+        let would_crash =
+            code == code::CONNECTION_FORCED && crashes_on_forced_close_in_handshake(self.session.property("product"));
+        if self.handshake.as_ref().is_some_and(|handshake| !handshake.has_header() || would_crash) {
             return self.enter(Phase::Done, env);
         }
         self.session.send(0, &reason.connection_close(), env.cx);
@@ -255,7 +274,7 @@ impl Client {
 
     /// Closes a client for which no link can be had, and drops what was waiting for one.
     pub fn give_up(&mut self, reason: &CloseReason, env: &mut Env) {
-        self.close(reason, env);
+        self.cut_off(reason, env);
         self.end_recovery("failed", env);
         self.session.membership_mut().stop_waiting(Wait::Shared);
         self.session.membership_mut().stop_waiting(Wait::Private);
@@ -322,7 +341,8 @@ impl Client {
     /// Drops the socket without another word.
     pub fn hang_up(&mut self, env: &mut Env) {
         if self.is_connected() {
-            env.cx.actions.push_back(Action::Close(Endpoint::Client(self.session.id())));
+            let end = if self.is_cut_off { Action::Reset } else { Action::Close };
+            env.cx.actions.push_back(end(Endpoint::Client(self.session.id())));
             self.disconnected(env);
         }
     }
@@ -356,7 +376,9 @@ impl Client {
 
     /// Takes its close as far as it can go. True once nothing is left of it.
     pub fn advance_close(&mut self, env: &mut Env) -> bool {
-        let is_freed = self.session.channels().is_empty() && self.session.membership().private_link().is_none();
+        let has_link = self.session.membership().private_link().is_some();
+        let (is_freed, has_numbers) =
+            (self.session.channels().is_empty() && !has_link, self.session.channels().len() > 0);
         match self.session.phase() {
             Phase::Draining
                 if env.cx.now >= self.session.deadline() || env.channels.of(&self.session).all(Channel::is_quiet) =>
@@ -364,7 +386,7 @@ impl Client {
                 self.close_into(Phase::ClosedByShutdown, &shutdown_reason(), env);
             }
             Phase::Draining => self.session.review_at(env.cx.now + DRAIN_POLL, env.cx),
-            Phase::ClosedByClient if is_freed => self.send_close_ok(env),
+            Phase::ClosedByClient if !has_link && !has_numbers => self.send_close_ok(env),
             Phase::Done if !self.is_connected() => return is_freed,
             Phase::Done if self.session.socket().unsent() == 0 => self.hang_up(env),
             _ => {}

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::Client;
 use super::channels::{Channels, Env};
+use super::setbacks::{self, Refused};
 use crate::channel::handlers::{consume, lane_loss};
 use crate::channel::{Channel, Consumer, ConsumerState};
 use crate::close_reason::CloseReason;
@@ -14,20 +15,24 @@ use crate::id::{ChannelId, ConsumerId, LaneId, Task, Time};
 use crate::journal::Entry;
 use crate::link::{Owner, Requester};
 use crate::loss_log::Lost;
-use crate::policy::Reply;
+use crate::policy::{Item, Reply};
 use crate::rabbitmq::FAILOVER_TIME;
 use crate::rabbitmq::hazards::REPLY_TO;
-use crate::recovery::{Next, Recovery, Refusal, Replay, Situation, Step, retry};
+use crate::recovery::{Impact, Next, Recovery, Refusal, Replay, Situation, Step, retry};
 use crate::session::{Phase, Secret, Session};
 use crate::shared::Status;
 
 /// Holds a client through the loss of a link, as the policy has asked.
-pub fn hold(client: &mut Client, reason: &Reply, timeout: Duration, may_have_restarted: bool, env: &mut Env) {
+pub fn hold(client: &mut Client, impact: &Impact, timeout: Duration, env: &mut Env) {
+    if !client.session.is_held() {
+        client.session.journal_mut().into_iter().for_each(|journal| journal.forget_expired(impact.since()));
+    }
     let session = &client.session;
     // Unless it came after a restart, a private link that is still open shows that the broker has forgotten nothing.
     let needs_replay = (session.is_open() || env.channels.have_waiting_publishes(session))
         && session.membership().private_link().is_none_or(|link| env.pools.links()[link].is_dialling());
-    start(client, reason, timeout, true, needs_replay || may_have_restarted, env);
+    let may_have_restarted = impact.is_in_doubt(session.id());
+    start(client, &impact.reason(), timeout, true, needs_replay || may_have_restarted, env);
     if is_ending(&client.session, env.channels) {
         owe_answer(&mut client.session, false, env.cx);
     }
@@ -44,7 +49,7 @@ pub fn replay_in_doubt(client: &mut Client, reason: &Reply, env: &mut Env) {
 /// Closes a client that is not to wait any longer. The publishes that it takes for sent wait on.
 pub fn tell(client: &mut Client, reason: &Reply, env: &mut Env) {
     let closing = CloseReason::of(reason.clone());
-    client.close(&closing, env);
+    client.cut_off(&closing, env);
     if env.cx.stopping || !env.channels.of(&client.session).any(Channel::has_publishes_to_keep) {
         return client.give_up(&closing, env);
     }
@@ -98,6 +103,9 @@ pub fn advance(client: &mut Client, env: &mut Env) {
     {
         return tell(client, &reason, env);
     }
+    if let Some(reason) = setbacks::review_deliveries(&mut client.session, env) {
+        return tell(client, &reason, env);
+    }
     advance_replay(client, env);
     let session = &mut client.session;
     let (Some(recovery), Some(pool)) = (session.recovery(), env.pools.of(session)) else { return };
@@ -112,7 +120,7 @@ pub fn advance(client: &mut Client, env: &mut Env) {
         session.review_at(session.recovery().map_or(Time::MAX, Recovery::next_deadline), env.cx);
     }
     match next {
-        Next::GiveUp(reason) => tell(client, &reason, env),
+        Next::GiveUp(reason) => give_up_waiting(client, &reason, env),
         Next::WaitForBroker => env.pools.wait_for_broker(session, env.cx),
         Next::StartReplay => {
             start_replay(client, env);
@@ -124,6 +132,19 @@ pub fn advance(client: &mut Client, env: &mut Env) {
         Next::WakeChannels => session.wake(env.cx),
         Next::Finish if is_restored(session, env) => finish(client, env),
         Next::Finish => {}
+    }
+}
+
+fn give_up_waiting(client: &mut Client, reason: &Reply, env: &mut Env) {
+    let session = &mut client.session;
+    let has_unread = session.is_open()
+        && session.socket().is_paused()
+        && env.channels.of(session).any(Channel::has_publishes_to_keep);
+    if has_unread && session.recovery_mut().is_some_and(|recovery| recovery.read_last(env.cx.now)) {
+        session.review_at(deadline(session), env.cx);
+        session.resume_reading(env.cx);
+    } else {
+        tell(client, reason, env);
     }
 }
 
@@ -146,6 +167,7 @@ fn finish(client: &mut Client, env: &mut Env) {
     let Some(recovery) = client.end_recovery(if is_open { "restored" } else { "left" }, env) else { return };
     let session = &mut client.session;
     session.flow_mut().note_resumed(now);
+    session.start_delivery_review(env.cx);
     env.cx.metrics().observe_wait("recovery", recovery.duration(now));
     let consumers = env.channels.count_consumers(session) as u32;
     if let Some(report) = recovery.report(session.info(), consumers, now).filter(|_| is_open) {
@@ -228,7 +250,10 @@ pub fn answered(client: &mut Client, answer: Method, env: &mut Env) {
     env.cx.schedule(Task::Client(client.session.id()));
     match (client.replay.as_mut().and_then(|replay| replay.answered()), answer) {
         (Some(Step::Declare(Entry::Queue(name))), Method::QueueDeclareOk { queue, .. }) => {
-            client.session.journal_mut().into_iter().for_each(|journal| journal.redeclared(&name, queue));
+            if let Some(journal) = client.session.journal_mut() {
+                journal.redeclared(&name, queue);
+                journal.renew(&name, env.cx.now);
+            }
         }
         (Some(Step::FindQueue(channel, id)), _) if env.channels.find_consumer(channel, id).is_some() => {
             client.with_channel(channel, env, |channel, env| consume::resubscribe(channel, id, env));
@@ -243,8 +268,37 @@ pub fn refused(client: &mut Client, reply: &Reply, env: &mut Env) {
     match replay.refused(reply, client.session.journal_mut(), env.cx.now, deadline) {
         Refusal::GoOn => {}
         Refusal::StartOver => replay.start_over(steps(&client.session, env.channels)),
-        Refusal::GiveUp(Step::Declare(entry)) => give_up_entry(client, &entry, reply, env),
-        Refusal::GiveUp(Step::FindQueue(channel, id)) => lose_consumer(client, channel, id, reply, env),
+        Refusal::GiveUp(step, since) => give_up_step(client, step, reply, since, env),
+    }
+}
+
+/// The policy has the last word.
+fn give_up_step(client: &mut Client, step: Step, reply: &Reply, since: Time, env: &mut Env) {
+    let refused = match &step {
+        Step::Declare(entry) => setbacks::ask_about_refusal(&client.session, entry.describe(), reply, since, env),
+        &Step::FindQueue(channel, id) => {
+            let Some(queue) = env.channels.find_consumer(channel, id).map(|it| it.queue().to_vec()) else { return };
+            setbacks::ask_about_refusal(&client.session, (Item::Consumer, &queue), reply, since, env)
+        }
+    };
+    match (refused, step) {
+        (Refused::TryAgain, _) => {
+            let steps = steps(&client.session, env.channels);
+            client
+                .replay
+                .as_mut()
+                .into_iter()
+                .zip([steps])
+                .for_each(|(it, steps)| it.try_again(steps, since, env.cx.now));
+        }
+        (Refused::GoOnWithout, Step::Declare(entry)) => give_up_entry(client, &entry, reply, env),
+        (Refused::GoOnWithout, Step::FindQueue(channel, id)) => lose_consumer(client, channel, id, reply, env),
+        (Refused::Tell(reason), step) => {
+            if let (Step::Declare(entry), Some(journal)) = (step, client.session.journal_mut()) {
+                journal.forget(&entry);
+            }
+            tell(client, &reason, env);
+        }
     }
 }
 
@@ -288,8 +342,9 @@ pub fn attach_refused(
     let since = client.with_channel(channel, env, |it, env| lane_loss::attach_refused(it, id, lane, reply, env));
     if client.session.is_open() {
         start(client, reply, 2 * FAILOVER_TIME, false, true, env);
-        if since.is_some_and(|since| !retry::is_worthwhile(reply, since, env.cx.now, deadline(&client.session))) {
-            lose_consumer(client, channel, id, reply, env);
+        let (now, deadline) = (env.cx.now, deadline(&client.session));
+        if let Some(since) = since.filter(|&since| !retry::is_worthwhile(reply, since, now, deadline)) {
+            give_up_step(client, Step::FindQueue(channel, id), reply, since, env);
         }
     }
 }

@@ -1,13 +1,14 @@
 //! Takes each frame from a broker to whoever owns its lane.
 
 use super::{Core, Policy};
-use crate::channel::handlers::{consume, deliver, publish, request};
+use crate::channel::handlers::deliver::{self, Stage};
+use crate::channel::handlers::{consume, publish, redeliver, request};
 use crate::client::restore;
 use crate::close_reason::CloseReason;
 use crate::frame::{Frame, Kind, Method, MethodId, Parsed};
 use crate::id::{ChannelId, LaneId, LinkId, Task, Time};
 use crate::link::{DelayedFrame, LinkState, Owner, Requester};
-use crate::message::{Content, Message};
+use crate::message::Content;
 use crate::policy::Cause;
 use crate::pool::{dial, lifecycle};
 use crate::rabbitmq::LARGEST_PAYLOAD;
@@ -70,12 +71,20 @@ impl<P: Policy> Core<P> {
                         let closed = links.take_close_ok(lane, &mut self.cx);
                         self.lane_closed(lane, closed);
                     }
-                    method if links[lane].delayed().is_empty() => self.lane_method(lane, method),
+                    method if !self.must_wait(lane, method.id()) => self.lane_method(lane, method),
                     _ => self.delay(lane, DelayedFrame::Method(frame.payload.to_vec())),
                 },
             },
         }
         Ok(())
+    }
+
+    /// A method keeps its place behind the deliveries that came before it.
+    #[inline]
+    fn must_wait(&self, id: LaneId, method: MethodId) -> bool {
+        let lane = &self.pools.links()[id];
+        let has_surplus = |channel| self.clients.channels()[channel].has_surplus_on(id);
+        !lane.delayed().is_empty() || (redeliver::ends_deliveries(method) && lane.channel().is_some_and(has_surplus))
     }
 
     fn connection_method(&mut self, id: LinkId, method: Method) {
@@ -124,7 +133,7 @@ impl<P: Policy> Core<P> {
                 self.with_channel(channel, |it, env| publish::confirm(it, id, delivery_tag, flags, ack, env));
             }
             (Method::BasicCancel { tag, .. }, Some(channel)) => {
-                self.with_channel(channel, |channel, env| consume::cancelled_by_broker(channel, tag, env));
+                self.with_channel(channel, |channel, env| consume::cancelled_by_broker(channel, id, tag, env));
             }
             _ => {
                 let Some(requester) = lane.pending_mut().take_answer(method.id(), self.cx.now) else { return };
@@ -155,53 +164,48 @@ impl<P: Policy> Core<P> {
         let is_throttled = MethodId::of(content.method) != MethodId::BASIC_RETURN
             && lane.channel().is_some_and(|channel| self.throttled_until(channel) > self.cx.now);
         if lane.delayed().is_empty() && !is_throttled {
-            self.lane_message(id, content, false);
+            self.lane_message(id, content, Stage::New);
         } else {
             self.delay(id, DelayedFrame::Message(content.into_owned()));
         }
     }
 
     #[inline]
-    fn lane_message(&mut self, id: LaneId, content: Content, is_filtered: bool) {
+    fn lane_message(&mut self, id: LaneId, content: Content, stage: Stage) {
         let (lane, method) = (&mut self.pools.links_mut()[id], MethodId::of(content.method));
-        if method == MethodId::BASIC_GET_OK && !is_filtered {
+        if method == MethodId::BASIC_GET_OK && stage == Stage::New {
             lane.pending_mut().take_answer(method, self.cx.now);
             self.cx.schedule(Task::Lane(id));
         }
-        let Some(channel) = lane.channel() else { return };
-        if method == MethodId::BASIC_RETURN {
-            self.with_channel(channel, |channel, env| publish::pass_return(channel, content, env));
-        } else if let Some((message, until)) = self.deliver(channel, id, content, is_filtered) {
-            self.pools.links_mut()[id].delayed_mut().delay_until(until);
-            self.delay(id, DelayedFrame::Filtered(message));
+        match lane.channel() {
+            None => {}
+            Some(channel) if method == MethodId::BASIC_RETURN => {
+                self.with_channel(channel, |channel, env| publish::pass_return(channel, content, env));
+            }
+            Some(channel) => _ = self.deliver(channel, id, content, stage),
         }
     }
 
-    /// Returns the message, and until when, if a plugin delays it.
     #[inline(always)]
-    fn deliver(
-        &mut self,
-        id: ChannelId,
-        lane: LaneId,
-        content: Content,
-        is_filtered: bool,
-    ) -> Option<(Box<Message>, Time)> {
+    fn deliver(&mut self, id: ChannelId, lane: LaneId, content: Content, stage: Stage) -> Option<()> {
         let method = Method::parse(content.method).ok()?;
-        if is_filtered || (!self.cx.interests.deliveries && self.cx.interests.methods.is_empty()) {
+        let is_shown = self.cx.interests.deliveries || !self.cx.interests.methods.is_empty();
+        if !is_shown || matches!(stage, Stage::Filtered(_)) {
             return self.with_channel(id, |channel, env| {
-                let arrival = deliver::accept(channel, lane, method, env)?;
+                let (arrival, content) = deliver::accept(channel, lane, method, content, stage, env)?;
                 deliver::forward(channel, lane, arrival, content, env);
-                None
+                Some(())
             });
         }
-        let (arrival, verdict) = self.with_channel(id, |channel, env| {
-            deliver::accept(channel, lane, method, env)
-                .map(|it| (it, deliver::filter(channel, it, method, &content, env)))
+        let (verdict, arrival, content) = self.with_channel(id, |channel, env| {
+            let (arrival, content) = deliver::accept(channel, lane, method, content, stage, env)?;
+            Some((deliver::filter(channel, arrival, method, &content, env), arrival, content))
         })?;
         if verdict.is_some() {
             self.apply_plugin_actions();
         }
-        self.with_channel(id, |channel, env| deliver::apply_verdict(channel, verdict, lane, arrival, content, env))
+        self.with_channel(id, |channel, env| deliver::apply_verdict(channel, verdict, lane, arrival, content, env));
+        Some(())
     }
 
     fn delay(&mut self, id: LaneId, frame: DelayedFrame) {
@@ -212,15 +216,20 @@ impl<P: Policy> Core<P> {
 
     /// Passes on what has waited long enough; on a lane that is closing, everything.
     pub(super) fn run_delayed(&mut self, id: LaneId) {
-        while let Some(channel) = self.pools.links()[id].channel()
-            && let Some(frame) = self.with_channel(channel, |_, env| deliver::take_delayed(id, env))
-        {
-            match frame {
-                DelayedFrame::Method(payload) => {
-                    Method::parse(&payload).into_iter().for_each(|it| self.lane_method(id, it))
+        while let Some(channel) = self.pools.links()[id].channel() {
+            if let Some(mut message) = self.with_channel(channel, |it, env| redeliver::take_surplus(it, id, env)) {
+                self.lane_message(id, message.content(), Stage::Surplus);
+            } else {
+                match self.with_channel(channel, |_, env| deliver::take_delayed(id, env)) {
+                    None => return,
+                    Some(DelayedFrame::Method(payload)) => {
+                        Method::parse(&payload).into_iter().for_each(|it| self.lane_method(id, it))
+                    }
+                    Some(DelayedFrame::Message(mut it)) => self.lane_message(id, it.content(), Stage::New),
+                    Some(DelayedFrame::Filtered(mut it, fingerprint)) => {
+                        self.lane_message(id, it.content(), Stage::Filtered(fingerprint));
+                    }
                 }
-                DelayedFrame::Message(mut message) => self.lane_message(id, message.content(), false),
-                DelayedFrame::Filtered(mut message) => self.lane_message(id, message.content(), true),
             }
             self.with_channel(channel, |_, env| env.links.resume_reading(env.session, env.cx));
             self.apply_plugin_actions();

@@ -4,7 +4,7 @@
 //! before the next command, and for a request or a message before its verdict takes effect.
 
 use super::{Core, Policy};
-use crate::channel::handlers::{deliver, publish, request, run};
+use crate::channel::handlers::{deliver, publish, request, run, stand_in};
 use crate::channel::{Channel, Command, Next};
 use crate::client::input::{self, Input};
 use crate::close_reason::CloseReason;
@@ -48,7 +48,7 @@ impl<P: Policy> Core<P> {
     /// bring a first publish. Those are closed while there is still room for consumers to work.
     fn queue_publish(&mut self, client: ClientId, id: ChannelId, message: Box<Message>, is_filtered: bool) {
         let (session, most) = (self.clients[client].session(), self.cx.limits().buffer_total / 4 * 3);
-        if session.flow().is_blocked()
+        if (session.flow().is_blocked() || session.is_held())
             && session.usage().backlog() == 0
             && self.cx.budget.used() > most + message.weight()
         {
@@ -62,6 +62,13 @@ impl<P: Policy> Core<P> {
 
     #[inline]
     fn offer(&mut self, client: ClientId, id: ChannelId, command: Command) {
+        let command = match command {
+            Command::Request(request) if self.clients[client].session().is_held() => {
+                let Some(request) = self.with_channel(id, |it, env| stand_in::answer(it, request, env)) else { return };
+                Command::Request(request)
+            }
+            command => command,
+        };
         let channel = &self.clients.channels()[id];
         if !channel.closing().is_open() {
         } else if channel.is_ready(self.clients[client].session(), self.cx.now) {

@@ -20,7 +20,8 @@ impl<P: Policy> Core<P> {
         assert!(self.cx.timers.tasks().all(|task| self.exists(task)), "a timer outlives its owner");
         assert_eq!(self.clients.after(0).count(), self.clients.len(), "the index of clients is wrong");
         let channels = self.clients.channels();
-        let consumers: usize = channels.iter().map(|(_, channel)| channel.consumers().len()).sum();
+        let consumers: usize =
+            channels.iter().map(|(_, channel)| channel.consumers().len() + channel.consumers().count_holders()).sum();
         assert_eq!(channels.indexed_consumers(), consumers, "the index of consumers is wrong");
         self.clients.iter().for_each(|(id, client)| self.check_client(id, client));
         channels.iter().for_each(|(id, channel)| self.check_channel(id, channel));
@@ -52,7 +53,7 @@ impl<P: Policy> Core<P> {
             "usage is off"
         );
         let pinned = channels().filter(|channel| channel.placement().has_lasting_pin()).count();
-        assert_eq!(usize::from(session.channels().lasting_pins()), pinned, "the count of lasting pins is off");
+        assert_eq!(session.channels().lasting_pins() as usize, pinned, "the count of lasting pins is off");
         let membership = session.membership();
         if let Some(link) = membership.private_link() {
             assert_eq!(
@@ -71,7 +72,8 @@ impl<P: Policy> Core<P> {
     fn check_channel(&self, id: ChannelId, channel: &Channel) {
         let (session, links, placement) =
             (self.clients[channel.client()].session(), self.pools.links(), channel.placement());
-        assert_eq!(session.channels().get(channel.number()), Some(id), "a channel is not in its client's table");
+        let has_number = session.channels().get(channel.number()) == Some(id);
+        assert_eq!(has_number, !channel.is_kept(), "a channel is not in its client's table");
         for lane in placement.lanes() {
             assert_eq!(links[lane].channel(), Some(id), "a channel has another's lane");
             assert_eq!(links[lane].is_open(), !channel.closing().is_released(), "a lane and its channel close apart");
@@ -82,6 +84,11 @@ impl<P: Policy> Core<P> {
                 "a channel is on another's private link"
             );
         }
+        for &lane in placement.parked() {
+            assert_eq!(links[lane].parked_for(), Some(id), "a channel has parked another's lane");
+            let is_needed = channel.deliveries().has_carried_on(lane) && !channel.closing().is_released();
+            assert!(links[lane].is_open() || !is_needed, "a parked lane closes while its client holds deliveries");
+        }
         let lane_mode = placement.lane().map(|lane| links[lane].mode());
         assert!(lane_mode.is_none_or(|mode| mode == channel.publishes().mode()), "a lane is in another mode");
         if channel.closing().is_released() {
@@ -90,7 +97,13 @@ impl<P: Policy> Core<P> {
         let awaits_confirms = channel.publishes().awaits_confirms();
         assert!(!awaits_confirms || lane_mode == Some(Mode::Confirm), "confirms are awaited from no lane");
         let (has_lane, unacked) = (placement.delivery_lane().is_some(), channel.deliveries().unacked());
-        assert!(has_lane || unacked == 0, "deliveries are held from no lane");
+        let carried = || channel.deliveries().carryover().into_iter().flat_map(|carryover| carryover.held());
+        assert!(has_lane || unacked == carried().count() as u64, "deliveries are held from no lane");
+        let is_own = |lane| placement.delivery_lane() == Some(lane) || placement.parked().contains(&lane);
+        assert!(
+            carried().all(|it| it.at.is_none_or(|(lane, _)| is_own(lane))),
+            "a delivery is held on a lane that is gone"
+        );
         assert!(has_lane || channel.backlog().in_flight().is_none(), "a request is in flight on no lane");
         let consumers = || channel.consumers().iter().map(|(_, consumer)| consumer);
         assert!(has_lane || consumers().all(|it| it.state() != ConsumerState::Live), "a live consumer has no lane");
@@ -111,6 +124,10 @@ impl<P: Policy> Core<P> {
                 Some(Owner::Channel(channel)) => {
                     let placement = self.clients.channels()[channel].placement();
                     assert!(placement.lanes().any(|it| it == lane), "a lane's channel does not know it");
+                }
+                Some(Owner::Parked(channel)) => {
+                    let placement = self.clients.channels()[channel].placement();
+                    assert!(placement.parked().contains(&lane), "a parked lane's channel does not know it");
                 }
                 Some(Owner::Replay(client)) => {
                     assert!(self.clients[client].is_replaying() && link.owner() == Some(client), "a stray replay lane");
@@ -135,7 +152,13 @@ impl<P: Policy> Core<P> {
             }
             _ => {}
         }
-        assert!(owned == 0 || matches!(link.role(), Role::Private(_) | Role::Shared(_)), "a link in no use has users");
+        let parked = table.iter().filter(|&lane| links[lane].parked_for().is_some()).count();
+        let may_have = match link.role() {
+            Role::Private(_) | Role::Shared(_) => owned,
+            Role::Retiring => parked,
+            _ => 0,
+        };
+        assert_eq!(owned, may_have, "a link in no use has users");
         assert!(link.is_open() || self.cx.timers.is_armed(Task::Link(id)), "a dial or a close has no deadline");
         assert!(link.state() != LinkState::Ended || link.pool().is_none(), "a link that has ended is in a pool");
     }

@@ -3,19 +3,18 @@
 use std::time::Duration;
 
 use super::{Core, Policy};
-use crate::channel::handlers::{consume, lane_loss};
+use crate::channel::handlers::{lane_loss, moves};
+use crate::client::handover::{self, Drain};
 use crate::client::restore;
 use crate::close_reason::CloseReason;
 use crate::frame::MethodId;
-use crate::id::{Endpoint, LaneId, LinkId, Task};
+use crate::id::{ClientId, Endpoint, LaneId, LinkId, Task};
 use crate::link::{Closed, Owner, Timeout};
-use crate::policy::Cause;
+use crate::policy::{Cause, CloseOrigin};
 use crate::pool::Pool;
 use crate::pool::lifecycle::{self, Ending};
 use crate::socket::Action;
 
-/// For a client to read on, while no-ack deliveries are still on their way over a link that is drained.
-const READER_TIMEOUT: Duration = Duration::from_secs(60);
 const DRAIN_POLL: Duration = Duration::from_millis(10);
 
 impl<P: Policy> Core<P> {
@@ -80,6 +79,11 @@ impl<P: Policy> Core<P> {
             (Some(Owner::Channel(channel)), _) => {
                 self.with_channel(channel, |channel, env| lane_loss::closed_by_broker(channel, id, reason, env));
             }
+            (Some(Owner::Parked(channel)), _) => self.with_channel(channel, |channel, env| {
+                if moves::lose_parked(channel, id, env) {
+                    channel.fail(reason, CloseOrigin::Broker, env);
+                }
+            }),
             (Some(Owner::Replay(client)), _) => {
                 self.with_client(client, |it, env| restore::refused(it, &reason.reply, env))
             }
@@ -108,33 +112,15 @@ impl<P: Policy> Core<P> {
             Some(Timeout::NoAnswer) => self.drop_link(id, &Cause::timed_out()),
             Some(Timeout::Silent) => self.drop_link(id, &Cause::Silent),
             Some(Timeout::Idle) => lifecycle::idle_timed_out(&mut self.pools, id, &mut self.clients, &mut self.cx),
-            Some(Timeout::Draining) => self.advance_drain(id),
+            Some(Timeout::Draining(owner)) => self.advance_drain(id, owner),
         }
     }
 
-    /// Closes a link that is out of rotation once it has fallen quiet.
-    fn advance_drain(&mut self, id: LinkId) {
-        let (lanes, now) = (self.pools.links()[id].lanes().ids(), self.cx.now);
-        lanes.iter().for_each(|&lane| self.pools.links_mut().fence(lane, &mut self.cx));
-        let is_quiet = lanes.iter().all(|&lane| {
-            self.pools.links()[lane].is_quiet(self.awaits_confirms(lane), now) && !self.has_publishes_in_flight(lane)
-        });
-        let link = &mut self.pools.links_mut()[id];
-        // The broker needs its time after an alarm, when it reads what has piled up.
-        if link.is_blocked() {
-            link.restart_drain_timeout(now);
-        }
-        let (is_due, is_read) = (is_quiet || now >= link.deadline(), now < link.heard_at() + READER_TIMEOUT);
-        let mut is_delivering = false;
-        for lane in lanes.into_iter().filter(|_| is_due) {
-            if let Some(channel) = self.pools.links()[lane].channel().filter(|_| self.pools.links()[lane].is_open()) {
-                is_delivering |= self.with_channel(channel, |channel, env| consume::suspend(channel, lane, env));
-            }
-        }
-        if is_due && !(is_delivering && is_read) {
-            lifecycle::close_link(&mut self.pools, id, &mut self.clients, &mut self.cx);
-        } else {
-            self.cx.timers.arm(Task::Link(id), now + DRAIN_POLL);
+    fn advance_drain(&mut self, id: LinkId, owner: ClientId) {
+        match self.with_client(owner, |client, env| handover::advance(client, id, env)) {
+            Drain::Wait => self.cx.timers.arm(Task::Link(id), self.cx.now + DRAIN_POLL),
+            Drain::CloseLink => lifecycle::close_link(&mut self.pools, id, &mut self.clients, &mut self.cx),
+            Drain::Leave(lanes) => self.go_on_without(id, &lanes, &Cause::Drained, MethodId::default()),
         }
     }
 

@@ -42,6 +42,7 @@ impl<P: Policy> Core<P> {
     pub fn change_policy<T>(&mut self, change: impl FnOnce(&mut P) -> T) -> T {
         let result = change(&mut self.cx.policy);
         self.cx.interests = self.cx.policy.interests();
+        self.cx.policy_version = self.cx.policy_version.wrapping_add(1);
         self.run();
         result
     }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Core, Policy};
 use crate::channel::Pin;
-use crate::channel::handlers::lane_loss;
-use crate::client::restore;
+use crate::channel::handlers::{lane_loss, moves};
+use crate::client::{restore, setbacks};
 use crate::close_reason::CloseReason;
 use crate::frame::{MethodId, code};
 use crate::id::{ClientId, LaneId, LinkId, PoolId, Task};
@@ -89,19 +89,33 @@ impl<P: Policy> Core<P> {
     }
 
     pub(super) fn link_lost(&mut self, id: LinkId, cause: &Cause, about: MethodId) {
-        let link = &self.pools.links()[id];
-        let (Some(pool), lanes, upstream) = (link.pool(), link.lanes().ids(), link.upstream().clone()) else { return };
+        let lanes = self.pools.links()[id].lanes().ids();
         lanes.iter().for_each(|&lane| self.pools.links_mut()[lane].end());
-        lanes.iter().for_each(|&lane| self.run_delayed(lane));
+        for &lane in &lanes {
+            self.run_delayed(lane);
+            if let Some(channel) = self.pools.links()[lane].parked_for() {
+                self.with_channel(channel, |channel, env| moves::lose_parked(channel, lane, env));
+            }
+        }
+        self.go_on_without(id, &lanes, cause, about);
+    }
+
+    /// Takes a link from its users, and these of its lanes from their owners.
+    pub(super) fn go_on_without(&mut self, id: LinkId, lanes: &[LaneId], cause: &Cause, about: MethodId) {
+        let link = &self.pools.links()[id];
+        let (Some(pool), upstream) = (link.pool(), link.upstream().clone()) else { return };
+        let since = if *cause == Cause::Silent { link.known_alive_at() } else { self.cx.now };
         let owner = self.pools.links_mut().take_owner(id, &mut self.clients, &mut self.cx);
-        let mut impact = Impact::new(&upstream.name, cause);
+        let mut impact = Impact::new(&upstream.name, cause, since);
         self.assess(id, owner, &mut impact);
         lifecycle::note_loss(&mut self.pools, id, cause, owner.is_some(), &self.cx);
         if let Some(client) = owner {
             // One that is leaving may have waited for nothing but this link.
             self.cx.schedule(Task::Client(client));
             let pending = || lanes.iter().map(|&lane| self.pools.links()[lane].pending());
-            let was_replay = pending().any(|it| it.has_replayed(about));
+            let membership = self.clients[client].session_mut().membership_mut();
+            let is_repeat = cause.protocol_error().is_some() && membership.note_link_error(self.cx.now);
+            let was_replay = is_repeat || pending().any(|it| it.has_replayed(about));
             let was_provoked = was_replay || pending().any(Pending::may_have_provoked_error);
             if let Some(reply) = cause.protocol_error().filter(|it| was_provoked || !replies::may_be_node_failure(it)) {
                 let reason = CloseReason::new(reply.clone(), about);
@@ -109,12 +123,12 @@ impl<P: Policy> Core<P> {
                     restore::forget_step_in_flight(&mut self.clients[client]);
                 }
                 self.close(client, &reason);
-                self.lose_lanes(&lanes, false);
+                self.lose_lanes(lanes, false);
                 return if was_replay { self.tell(client, &reason.reply) } else { self.give_up(client, &reason) };
             }
             self.clients[client].session_mut().note_private_link_lost();
         }
-        if let Some(plan) = self.hold_or_close(&impact, &lanes) {
+        if let Some(plan) = self.hold_or_close(&impact, lanes) {
             if cause.protocol_error().is_none() {
                 self.pools.dialer_mut().plan_first_dial(&upstream, self.cx.after_hold(plan.after));
             }
@@ -178,15 +192,20 @@ impl<P: Policy> Core<P> {
             })
         });
         plan.iter_mut().for_each(|plan| plan.hold.sort_unstable());
-        let (held, mut closed): (Vec<_>, Vec<_>) = ids.into_iter().partition(|&id| {
+        let (mut held, mut closed): (Vec<_>, Vec<_>) = ids.into_iter().partition(|&id| {
             let session = self.clients[id].session();
             session.is_recoverable()
                 && plan.as_ref().is_some_and(|it| it.hold.binary_search(&session.info().id).is_ok())
         });
         let can_replay = |id: &mut ClientId| !impact.is_certain(*id) && self.clients[*id].session().is_recoverable();
         let in_doubt: Vec<_> = closed.extract_if(.., can_replay).collect();
+        let is_planned = *impact.cause() == Cause::Drained;
+        closed.extend(held.extract_if(.., |&mut id| {
+            impact.is_certain(id)
+                && !self.with_client(id, |it, env| setbacks::may_hold(it.session_mut(), is_planned, env))
+        }));
         // They are closed before their lanes go, so that they hear of nothing else first.
-        closed.iter().for_each(|&id| self.close(id, &reason));
+        closed.iter().for_each(|&id| self.with_client(id, |client, env| client.cut_off(&reason, env)));
         self.lose_lanes(lanes, impact.cause().protocol_error().is_some());
         for id in closed {
             // Without a plan, nobody would tell a refused login from an outage, and end the dials for it.
@@ -200,8 +219,7 @@ impl<P: Policy> Core<P> {
         }
         let plan = plan?;
         for id in held {
-            let (timeout, is_in_doubt) = (plan.give_up_after, impact.is_in_doubt(id));
-            self.with_client(id, |client, env| restore::hold(client, &reason.reply, timeout, is_in_doubt, env));
+            self.with_client(id, |client, env| restore::hold(client, impact, plan.give_up_after, env));
         }
         Some(plan.dial)
     }
@@ -215,10 +233,11 @@ impl<P: Policy> Core<P> {
         for &id in lanes {
             let lane = &self.pools.links()[id];
             let is_suspect = find_suspects && (lane.pending().has_client_request() || self.has_publishes_in_flight(id));
+            let was_attaching = find_suspects && lane.pending().attaching().is_some();
             match lane.channel() {
                 Some(channel) => self.with_channel(channel, |channel, env| {
-                    if is_suspect {
-                        channel.add_pin(Pin::Suspect, env);
+                    if is_suspect || was_attaching {
+                        channel.add_pin(if was_attaching { Pin::Consume } else { Pin::Suspect }, env);
                     }
                     lane_loss::lose(channel, id, true, env);
                 }),
@@ -228,8 +247,8 @@ impl<P: Policy> Core<P> {
     }
 
     /// For clients that need a link when no broker answers.
-    fn strand(&mut self, clients: &[ClientId], upstream: &str, cause: &Cause) {
-        let mut impact = Impact::new(upstream, cause);
+    pub(super) fn strand(&mut self, clients: &[ClientId], upstream: &str, cause: &Cause) {
+        let mut impact = Impact::new(upstream, cause, self.cx.now);
         for &id in clients {
             if self.clients[id].is_in_handshake() {
                 self.with_client(id, |client, env| client.refuse_login(&impact.login_refusal(), env));
@@ -286,12 +305,12 @@ impl<P: Policy> Core<P> {
     pub(super) fn login_refused(&mut self, id: LinkId, cause: &Cause) {
         let link = &self.pools.links()[id];
         let (Some(pool), role, upstream) = (link.pool(), link.role(), link.upstream().clone()) else { return };
-        dial::note_refusal(&mut self.pools, id, cause, &self.cx);
+        let has_made_room = dial::note_refusal(&mut self.pools, id, cause, &mut self.clients, &mut self.cx);
         let owner = dial::requeue_owner(&mut self.pools, id, &mut self.clients, &mut self.cx);
         let code = if let Cause::Closed(reply) = cause { Some(reply.code) } else { None };
         let secret = owner.and_then(|client| self.clients[client].session_mut().secret_mut());
         let tries_again = code == Some(code::ACCESS_REFUSED) && secret.is_some_and(Secret::try_other_password);
-        if !tries_again && role != Role::Spare {
+        if !tries_again && !has_made_room && role != Role::Spare {
             let refusal = match code {
                 Some(code::ACCESS_REFUSED) => Refusal::Password,
                 Some(code::NOT_ALLOWED) => Refusal::Final,

@@ -95,6 +95,12 @@ fn put_table(out: &mut Vec<u8>, table: Table) {
 }
 
 impl<'a> Properties<'a> {
+    /// Without parsing the properties of a message that has none.
+    #[inline(always)]
+    pub fn reply_to(bytes: &'a [u8]) -> Option<&'a [u8]> {
+        if u16::from_be_bytes(*bytes.first_chunk()?) & 1 << 9 == 0 { None } else { Self::parse(bytes).ok()?.reply_to }
+    }
+
     /// Checks the properties and their headers table, which it returns.
     #[inline(always)]
     pub fn check(bytes: &'a [u8], depth: u32) -> Result<Option<Table<'a>>, Malformed> {

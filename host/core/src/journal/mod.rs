@@ -1,19 +1,27 @@
-//! The topology that a client declared and a broker would forget, kept so it can be declared again.
+//! The topology that a client declared, kept so it can be declared again. What a broker would forget is always kept.
 //! Names are the client's own; `broker_name` gives a server-named queue's current one.
 
+mod durable;
+mod entry;
+mod leases;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use durable::Durable;
+use entry::weight;
+pub use entry::{Binding, Entry};
+use leases::Leases;
+
 use crate::frame::{Method, Table, flag};
 use crate::id::{Name, Time};
 use crate::policy::QueueTraits;
-use crate::rabbitmq::queue_traits;
+use crate::rabbitmq::{expiry, queue_traits};
 
 /// About 20,000 ordinary entries. Past it the client cannot be recovered.
 const MOST_BYTES: usize = 4 * 1024 * 1024;
-const ENTRY_BYTES: usize = 160;
+
 const MOST_FOREIGN: usize = 4096;
 
 #[derive(Default)]
@@ -29,6 +37,8 @@ pub struct Journal {
     renamed: BTreeMap<Name, Name>,
     bytes: usize,
     overflowed: bool,
+    durable: Durable,
+    leases: Leases,
 }
 
 /// Which ends of a binding any client has declared such that a broker would forget them.
@@ -54,66 +64,6 @@ struct Exchange {
     flags: u8,
     arguments: Name,
     bindings: u32,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Binding {
-    to_queue: bool,
-    destination: Name,
-    source: Name,
-    routing_key: Name,
-    arguments: Name,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Entry {
-    Exchange(Name),
-    Queue(Name),
-    Binding(Binding),
-    /// A server-named queue is bound under its own name, and replies will come to its new one.
-    ReplyBinding(Binding),
-}
-
-impl Entry {
-    /// What a binding joins.
-    pub fn ends(&self) -> impl Iterator<Item = Self> {
-        let binding = if let Self::Binding(binding) = self { Some(binding) } else { None };
-        binding.into_iter().flat_map(|binding| {
-            let destination = if binding.to_queue { Self::Queue } else { Self::Exchange };
-            [Self::Exchange(binding.source.clone()), destination(binding.destination.clone())]
-        })
-    }
-}
-
-impl Binding {
-    pub fn of(method: Method) -> Option<Self> {
-        let (to_queue, destination, source, routing_key, arguments) = match method {
-            Method::QueueBind { queue, exchange, routing_key, arguments, .. }
-            | Method::QueueUnbind { queue, exchange, routing_key, arguments, .. } => {
-                (true, queue, exchange, routing_key, arguments)
-            }
-            Method::ExchangeBind { destination, source, routing_key, arguments, .. }
-            | Method::ExchangeUnbind { destination, source, routing_key, arguments, .. } => {
-                (false, destination, source, routing_key, arguments)
-            }
-            _ => return None,
-        };
-        let [destination, source, routing_key, arguments] =
-            [destination, source, routing_key, arguments.0].map(Name::from);
-        Some(Self { to_queue, destination, source, routing_key, arguments })
-    }
-
-    pub fn queue(&self) -> Option<&[u8]> {
-        self.to_queue.then_some(&self.destination)
-    }
-
-    fn weight(&self) -> usize {
-        weight(&[&self.destination, &self.source, &self.routing_key, &self.arguments])
-    }
-}
-
-fn weight(parts: &[&[u8]]) -> usize {
-    ENTRY_BYTES + parts.iter().map(|part| part.len()).sum::<usize>()
 }
 
 impl Journal {
@@ -177,11 +127,62 @@ impl Journal {
         }
     }
 
+    /// Follows `record`, for a client whose durable topology is declared again too.
+    pub fn record_durable(&mut self, request: Method, reply: Method, now: Time) {
+        if self.leases.is_due_for_sweep() {
+            self.forget_expired(now);
+        }
+        match (request, reply) {
+            (Method::QueueDeclare { flags, arguments, .. }, Method::QueueDeclareOk { queue, .. })
+                if flags & flag::PASSIVE == 0 =>
+            {
+                // A name that the broker chose cannot be declared.
+                if !Self::is_transient(request) && request.queue() == Some(queue) {
+                    self.durable.declare(queue, request);
+                }
+                let is_known = self.queues.contains_key(queue) || self.durable.declare_of_queue(queue).is_some();
+                self.leases.declare(queue, expiry(arguments).filter(|_| is_known), now);
+            }
+            (Method::ExchangeDeclare { exchange, flags, .. }, _)
+                if flags & flag::PASSIVE == 0 && !Self::is_transient(request) =>
+            {
+                self.durable.declare(exchange, request);
+            }
+            (Method::QueueBind { .. } | Method::ExchangeBind { .. }, _) => match Binding::of(request) {
+                Some(binding) if !self.bindings.contains(&binding) => self.durable.bind(binding),
+                binding => binding.iter().for_each(|binding| self.durable.unbind(binding)),
+            },
+            _ => {}
+        }
+    }
+
+    /// There was no room for some of its durable topology.
+    pub fn lacks_durable(&self) -> bool {
+        self.durable.is_incomplete()
+    }
+
+    pub fn is_durable(&self, entry: &Entry) -> bool {
+        self.durable.request_for(entry).is_some()
+    }
+
+    /// A declare or a basic.get has put off the queue's `x-expires`.
+    pub fn renew(&mut self, queue: &[u8], now: Time) {
+        self.leases.renew(queue, now);
+    }
+
+    /// Forgets the queues whose `x-expires` had run out by then.
+    pub fn forget_expired(&mut self, at: Time) {
+        self.leases.take_expired(at).iter().for_each(|queue| self.forget_queue(queue));
+    }
+
     /// A declare that differs from what we know is granted if that has gone behind our back, or if the
     /// broker does not compare what differs. In doubt the bindings stay, since one too many loses nothing.
     fn revise(&mut self, request: Method) {
         match request {
             Method::QueueDeclare { queue, flags, arguments, .. } if flags & flag::PASSIVE == 0 => {
+                if Self::is_transient(request) && self.durable.declare_of_queue(queue).is_some() {
+                    self.durable.forget_queue(queue);
+                }
                 let Some(known) = self.queues.get_mut(queue) else { return };
                 if (known.flags ^ flags) & flag::QUEUE_EXCLUSIVE != 0 || !Self::is_transient(request) {
                     return self.forget_queue(queue);
@@ -190,6 +191,9 @@ impl Journal {
                 (known.flags, known.arguments) = (flags, arguments.0.into());
             }
             Method::ExchangeDeclare { exchange, kind, flags, arguments, .. } if flags & flag::PASSIVE == 0 => {
+                if Self::is_transient(request) && self.is_durable(&Entry::Exchange(exchange.into())) {
+                    self.durable.forget_exchange(exchange);
+                }
                 let Some(known) = self.exchanges.get_mut(exchange) else { return };
                 if !Self::is_transient(request) {
                     return self.remove_exchange(exchange);
@@ -253,6 +257,7 @@ impl Journal {
     }
 
     fn unbind(&mut self, binding: &Binding) {
+        self.durable.unbind(binding);
         self.unbind_all(vec![binding.clone()]);
     }
 
@@ -268,15 +273,14 @@ impl Journal {
             source.bindings = source.bindings.saturating_sub(1);
             if source.bindings == 0 && source.flags & flag::EXCHANGE_AUTO_DELETE != 0 {
                 self.remove_exchange(&binding.source);
+                self.durable.forget_exchange(&binding.source);
                 doomed.extend(self.bindings_to(false, &binding.source));
             }
         }
     }
 
     fn bindings_to(&self, to_queue: bool, name: &[u8]) -> Vec<Binding> {
-        let first = Binding { to_queue, destination: name.into(), ..Binding::default() };
-        let same_end = |binding: &&Binding| binding.to_queue == to_queue && *binding.destination == *name;
-        self.bindings.range(first..).take_while(same_end).cloned().collect()
+        Binding::leading_to(to_queue, name, &self.bindings)
     }
 
     pub fn forget_queue(&mut self, name: &[u8]) {
@@ -286,6 +290,8 @@ impl Journal {
                 self.renamed.remove(&alias);
             }
         }
+        self.durable.forget_queue(name);
+        self.leases.remove(name);
         self.unbind_all(self.bindings_to(true, name));
     }
 
@@ -306,6 +312,7 @@ impl Journal {
 
     fn forget_exchange(&mut self, name: &[u8]) {
         self.remove_exchange(name);
+        self.durable.forget_exchange(name);
         let mut doomed = self.bindings_to(false, name);
         doomed.extend(self.bindings.iter().filter(|binding| *binding.source == *name).cloned());
         self.unbind_all(doomed);
@@ -313,6 +320,7 @@ impl Journal {
 
     pub fn forget(&mut self, entry: &Entry) {
         match entry {
+            Entry::Exchange(name) if self.is_durable(entry) => self.durable.forget_exchange(name),
             Entry::Exchange(name) => self.remove_exchange(name),
             Entry::Queue(name) => self.forget_queue(name),
             Entry::Binding(binding) => self.unbind(binding),
@@ -320,13 +328,15 @@ impl Journal {
         }
     }
 
-    pub fn consumer_started(&mut self, name: &[u8]) {
+    pub fn consumer_started(&mut self, name: &[u8], now: Time) {
+        self.leases.count_consumers(name, 1, now);
         if let Some(queue) = self.queues.get_mut(name) {
             queue.consumers += 1;
         }
     }
 
-    pub fn consumer_ended(&mut self, name: &[u8]) {
+    pub fn consumer_ended(&mut self, name: &[u8], now: Time) {
+        self.leases.count_consumers(name, -1, now);
         let Some(queue) = self.queues.get_mut(name) else { return };
         queue.consumers = queue.consumers.saturating_sub(1);
         if queue.consumers == 0 && queue.flags & flag::QUEUE_AUTO_DELETE != 0 {
@@ -335,7 +345,24 @@ impl Journal {
     }
 
     pub fn traits(&self, name: &[u8]) -> QueueTraits {
-        self.queues.get(name).map(|queue| queue_traits(queue.flags, Table(&queue.arguments))).unwrap_or_default()
+        match (self.queues.get(name), self.durable.declare_of_queue(name)) {
+            (Some(queue), _) => queue_traits(queue.flags, Table(&queue.arguments)),
+            (None, Some(Method::QueueDeclare { flags, arguments, .. })) => queue_traits(flags, arguments),
+            (None, _) => QueueTraits::default(),
+        }
+    }
+
+    /// A broker would forget it.
+    pub fn has_transient_queue(&self, name: &[u8]) -> bool {
+        self.queues.contains_key(name)
+    }
+
+    pub fn exclusive_queues(&self) -> impl Iterator<Item = &[u8]> {
+        self.queues.iter().filter(|(_, queue)| queue.flags & flag::QUEUE_EXCLUSIVE != 0).map(|(name, _)| &**name)
+    }
+
+    pub fn is_known_gone(&self, name: &[u8]) -> bool {
+        self.queues.get(name).is_some_and(|queue| queue.lost)
     }
 
     #[inline]
@@ -378,12 +405,16 @@ impl Journal {
         let replies =
             self.bindings.iter().filter(|binding| binding.to_queue && binding.routing_key == binding.destination);
         let bindings = self.bindings.iter().cloned().map(Entry::Binding);
-        exchanges.chain(queues).chain(bindings).chain(replies.cloned().map(Entry::ReplyBinding))
+        let declares = exchanges.chain(self.durable.declares()).chain(queues);
+        declares.chain(self.durable.bindings()).chain(bindings).chain(replies.cloned().map(Entry::ReplyBinding))
     }
 
     /// The request that brings `entry` back, unless it has been forgotten. A name that the broker
     /// chose cannot be declared, so such a queue is looked for first and else declared anew.
     pub fn request_for<'a>(&'a self, entry: &'a Entry) -> Option<Method<'a>> {
+        if let Some(request) = self.durable.request_for(entry) {
+            return Some(request);
+        }
         let ticket = 0;
         Some(match entry {
             Entry::Exchange(exchange) => {
@@ -400,19 +431,13 @@ impl Journal {
                 Method::QueueDeclare { ticket, queue, flags, arguments: Table(&known.arguments) }
             }
             Entry::Binding(binding) | Entry::ReplyBinding(binding) => {
-                let Binding { to_queue, destination, source, routing_key, arguments } = self.bindings.get(binding)?;
-                let (flags, arguments) = (0, Table(arguments));
-                if *to_queue {
-                    if self.queues.get(destination).is_some_and(|queue| queue.abandoned) {
-                        return None;
-                    }
-                    let alias = self.broker_name(destination);
-                    let routing_key = if matches!(entry, Entry::ReplyBinding(_)) { alias? } else { routing_key };
-                    let queue = alias.unwrap_or(destination);
-                    Method::QueueBind { ticket, queue, exchange: source, routing_key, flags, arguments }
-                } else {
-                    Method::ExchangeBind { ticket, destination, source, routing_key, flags, arguments }
+                let binding = self.bindings.get(binding)?;
+                if binding.queue().and_then(|name| self.queues.get(name)).is_some_and(|queue| queue.abandoned) {
+                    return None;
                 }
+                let alias = binding.queue().and_then(|name| self.broker_name(name));
+                let routing_key = if matches!(entry, Entry::ReplyBinding(_)) { alias? } else { &binding.routing_key };
+                binding.request(alias.unwrap_or(&binding.destination), routing_key)
             }
         })
     }

@@ -72,10 +72,10 @@ fn an_auto_delete_queue_goes_with_its_last_consumer_and_auto_delete_exchanges_fo
     let queue = declare("q", flag::QUEUE_AUTO_DELETE);
     let mut journal =
         after(&[exchange("a", auto), exchange("b", auto), queue, bind_exchange("a", "b"), bind("q", "a", "")]);
-    (0..2).for_each(|_| journal.consumer_started(b"q"));
-    journal.consumer_ended(b"q");
+    (0..2).for_each(|_| journal.consumer_started(b"q", Time::ZERO));
+    journal.consumer_ended(b"q", Time::ZERO);
     assert_eq!(journal.entries().count(), 5);
-    journal.consumer_ended(b"q");
+    journal.consumer_ended(b"q", Time::ZERO);
     assert_eq!((journal.entries().count(), journal.bytes), (0, 0));
 }
 
@@ -128,7 +128,7 @@ fn what_another_client_removed_does_not_come_back() {
 #[test]
 fn past_its_size_it_says_that_it_is_incomplete() {
     let mut journal = Journal::default();
-    let names = (0..MOST_BYTES / ENTRY_BYTES).map(|number| number.to_string());
+    let names = (0..MOST_BYTES / entry::ENTRY_BYTES).map(|number| number.to_string());
     names.for_each(|name| grant(&mut journal, declare(&name, 0), TransientEnds::default()));
     assert!(journal.has_overflowed() && journal.bytes <= MOST_BYTES);
 }

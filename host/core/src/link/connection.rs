@@ -9,7 +9,7 @@ use super::lane_table::LaneTable;
 use crate::context::Context;
 use crate::frame::{MIN_FRAME_MAX, Method, PROTOCOL_HEADER, Table, TableBuilder, Value};
 use crate::id::{ClientId, Endpoint, LaneId, LinkId, Name, PoolId, Task, Time};
-use crate::rabbitmq::{self, DEFAULT_FRAME_MAX};
+use crate::rabbitmq::{self, DEFAULT_FRAME_MAX, Version};
 use crate::session::LinkClass;
 use crate::socket::Socket;
 use crate::upstream::Upstream;
@@ -51,7 +51,7 @@ pub enum Role {
     Idle,
     Shared(LinkClass),
     Private(ClientId),
-    /// Its owner is done with it, and its last lanes are closing.
+    /// Its owner is done with it, and its last lanes are parked or closing.
     Retiring,
 }
 
@@ -62,8 +62,8 @@ pub enum Timeout {
     NoAnswer,
     Silent,
     Idle,
-    /// It is being drained, and may have fallen quiet.
-    Draining,
+    /// It is this client's and is being drained, and may have fallen quiet.
+    Draining(ClientId),
 }
 
 pub struct Link {
@@ -89,7 +89,7 @@ pub struct Link {
     /// It is the one dial that may try its upstream.
     is_probe: bool,
     offers_plain: bool,
-    may_refuse_deprecated: bool,
+    version: Version,
     uses_secret: bool,
     /// The connection name that it shows in the broker, if that is a client's.
     name: Option<Name>,
@@ -123,7 +123,7 @@ impl Link {
             deadline: cx.after(cx.settings.pool.connect_timeout),
             is_probe,
             offers_plain: true,
-            may_refuse_deprecated: true,
+            version: Version::default(),
             uses_secret: false,
             name: None,
             is_dedicated: false,
@@ -206,8 +206,8 @@ impl Link {
         usize::from(self.channel_max.min(cap.max(1))).saturating_sub(self.lanes.used())
     }
 
-    pub fn may_refuse_deprecated(&self) -> bool {
-        self.may_refuse_deprecated
+    pub fn version(&self) -> Version {
+        self.version
     }
 
     pub fn dialled_at(&self) -> Time {
@@ -367,7 +367,7 @@ impl Link {
 
     /// The broker's connection.start.
     pub fn started(&mut self, properties: Table, mechanisms: &[u8]) {
-        self.may_refuse_deprecated = rabbitmq::deprecations::may_be_refused_by(properties);
+        self.version = Version::of(properties);
         self.offers_plain = mechanisms.split(|&byte| byte == b' ').any(|mechanism| mechanism == b"PLAIN");
         self.state = LinkState::AwaitingLogin;
     }
@@ -461,9 +461,7 @@ impl Link {
         }
         let timeout = match self.role {
             _ if !self.is_open() => Timeout::NoAnswer,
-            Role::Private(_) | Role::Shared(LinkClass::Consumers) if self.is_draining => {
-                return Some(Timeout::Draining);
-            }
+            Role::Private(client) if self.is_draining => return Some(Timeout::Draining(client)),
             Role::Idle => Timeout::Idle,
             _ => return None,
         };

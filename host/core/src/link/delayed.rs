@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use crate::fingerprint::Fingerprint;
+use crate::frame::MethodId;
 use crate::id::Time;
 use crate::message::Message;
 use crate::session::Usage;
@@ -11,14 +13,14 @@ pub enum DelayedFrame {
     /// Plugins have not seen it yet.
     Message(Box<Message>),
     /// Plugins have seen it, and delayed it.
-    Filtered(Box<Message>),
+    Filtered(Box<Message>, Option<Fingerprint>),
 }
 
 impl DelayedFrame {
     fn weight(&self) -> usize {
         match self {
             Self::Method(payload) => size_of::<Self>() + payload.len(),
-            Self::Message(message) | Self::Filtered(message) => message.weight(),
+            Self::Message(message) | Self::Filtered(message, _) => message.weight(),
         }
     }
 }
@@ -35,6 +37,16 @@ impl Delayed {
         self.frames.is_empty()
     }
 
+    /// The next frame, if that is a method.
+    pub fn next_method(&self) -> Option<MethodId> {
+        if let DelayedFrame::Method(payload) = self.frames.front()? { Some(MethodId::of(payload)) } else { None }
+    }
+
+    /// A delivery that plugins have seen is at the head, and nothing may pass it.
+    pub fn has_filtered(&self) -> bool {
+        matches!(self.frames.front(), Some(DelayedFrame::Filtered(..)))
+    }
+
     pub fn until(&self) -> Time {
         self.until
     }
@@ -47,7 +59,7 @@ impl Delayed {
     pub fn push(&mut self, frame: DelayedFrame, usage: &mut Usage) {
         usage.add_delayed(frame.weight());
         match frame {
-            DelayedFrame::Filtered(_) => self.frames.push_front(frame),
+            DelayedFrame::Filtered(..) => self.frames.push_front(frame),
             _ => self.frames.push_back(frame),
         }
     }
@@ -75,8 +87,8 @@ mod tests {
     fn a_message_that_is_delayed_again_stays_ahead_of_what_came_after_it() {
         let (mut delayed, mut usage) = (Delayed::default(), Usage::default());
         delayed.push(DelayedFrame::Method(vec![0; 4]), &mut usage);
-        delayed.push(DelayedFrame::Filtered(with_publish(|content| content.into_owned())), &mut usage);
-        assert!(matches!(delayed.pop(&mut usage), Some(DelayedFrame::Filtered(_))));
+        delayed.push(DelayedFrame::Filtered(with_publish(|content| content.into_owned()), None), &mut usage);
+        assert!(matches!(delayed.pop(&mut usage), Some(DelayedFrame::Filtered(..))));
         assert!(usage.delayed() > 0);
         delayed.clear(&mut usage);
         assert_eq!((usage.delayed(), delayed.is_empty()), (0, true));

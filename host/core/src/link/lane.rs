@@ -12,7 +12,7 @@ use crate::frame::{Frame, Method, MethodId};
 use crate::id::{ChannelId, ClientId, LinkId, Name, Time};
 use crate::message::Assembly;
 use crate::rabbitmq::qos::Qos;
-use crate::rabbitmq::{BURST_GAP, FLUSH_TIME, REOPEN_AFTER_NACK, SHORT_FLUSH_TIME, UNBUFFERED_SETTLEMENTS};
+use crate::rabbitmq::{BURST_GAP, FLUSH_TIME, REOPEN_AFTER_NACK, SHORT_FLUSH_TIME, UNBUFFERED_COMMANDS};
 
 /// For answers before a close, and for the broker's close-ok after a crossing.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -30,6 +30,8 @@ pub enum Mode {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {
     Channel(ChannelId),
+    /// The channel has moved on. The lane stays open for deliveries that its client holds, or publishes that it may buffer.
+    Parked(ChannelId),
     Replay(ClientId),
 }
 
@@ -141,6 +143,22 @@ impl Lane {
             Some(Owner::Channel(channel)) => Some(channel),
             _ => None,
         }
+    }
+
+    pub fn parked_for(&self) -> Option<ChannelId> {
+        if let Some(Owner::Parked(channel)) = self.owner { Some(channel) } else { None }
+    }
+
+    /// Between `Owner::Channel` and `Owner::Parked`.
+    pub fn set_parked(&mut self, is_parked: bool) {
+        if let Some(channel) = self.channel().or(self.parked_for()) {
+            self.owner = Some(if is_parked { Owner::Parked(channel) } else { Owner::Channel(channel) });
+        }
+    }
+
+    /// Enough publishes without confirms to have been buffered for a queue that pauses.
+    pub fn has_had_many_unconfirmed(&self) -> bool {
+        self.pending.published() - self.last_publish_number > UNBUFFERED_COMMANDS.into()
     }
 
     pub(super) fn replace_owner(&mut self, owner: Option<Owner>) -> Option<Owner> {
@@ -265,7 +283,10 @@ impl Lane {
 
     /// Its link could be closed without dropping anything of this lane's own.
     pub fn is_quiet(&self, awaits_confirms: bool, now: Time) -> bool {
-        self.is_open() && self.pending.is_empty() && !self.may_buffer_publishes(awaits_confirms, now)
+        self.is_open()
+            && self.pending.is_empty()
+            && self.delayed.is_empty()
+            && !self.may_buffer_publishes(awaits_confirms, now)
     }
 
     fn may_buffer_publishes(&self, awaits_confirms: bool, now: Time) -> bool {
@@ -273,9 +294,9 @@ impl Lane {
         self.mode != Mode::Transaction && !all_confirmed && self.pending.has_recent_burst(now)
     }
 
-    fn may_buffer_settlements(&self, now: Time) -> bool {
+    pub fn may_buffer_settlements(&self, now: Time) -> bool {
         self.mode != Mode::Transaction
-            && self.settlement_burst > UNBUFFERED_SETTLEMENTS
+            && self.settlement_burst > UNBUFFERED_COMMANDS
             && now < self.settled_at + BURST_GAP
     }
 
@@ -380,7 +401,7 @@ mod tests {
             [(true, CloseStep::WaitUntil(ms(250))), (false, CloseStep::LingerAlone(ms(1000)))]
         {
             let mut lane = open();
-            (0..=UNBUFFERED_SETTLEMENTS).for_each(|_| assert!(lane.note_settlement(ms(0))));
+            (0..=UNBUFFERED_COMMANDS).for_each(|_| assert!(lane.note_settlement(ms(0))));
             lane.start_close(vec![Name::default()], holds_deliveries, ms(0));
             assert_eq!(step(&mut lane, 0), CloseStep::Flush(vec![Name::default()], ANSWER_TIMEOUT));
             assert_eq!([0, 1000].map(|now| step(&mut lane, now)), [lingers, CloseStep::SendClose]);

@@ -126,10 +126,11 @@ impl Pending {
         self.has_hazard || self.has_client_request()
     }
 
-    /// Whether the method that a broker's error is `about` is a replay's. That was granted before, so
-    /// nothing less makes it the cause.
+    /// A recovery's request is in flight, and the broker's error is `about` its method. That was granted
+    /// before, so nothing less makes it the cause.
     pub fn has_replayed(&self, about: MethodId) -> bool {
-        self.requests.iter().any(|it| it.requester == Requester::Replay && about.answer() == Some(it.answer))
+        let is_recovering = |requester| matches!(requester, Requester::Replay | Requester::Attach(_));
+        self.requests.iter().any(|it| is_recovering(it.requester) && about.answer() == Some(it.answer))
     }
 
     pub fn published(&self) -> u64 {

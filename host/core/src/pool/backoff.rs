@@ -15,6 +15,7 @@ pub struct Backoff {
     /// In a row.
     refusals: u32,
     retry_at: Time,
+    paused_until: Time,
     failed_until: Time,
     last_dial_failed: bool,
     /// Upstreams to try first and last.
@@ -30,6 +31,15 @@ impl Backoff {
 
     pub fn set_retry_at(&mut self, at: Time) {
         self.retry_at = at;
+    }
+
+    /// When anyone may.
+    pub fn paused_until(&self) -> Time {
+        self.paused_until
+    }
+
+    pub fn pause_until(&mut self, until: Time) {
+        self.paused_until = until;
     }
 
     /// A dial has just failed, so any link with room is good enough.

@@ -11,7 +11,7 @@ use crate::frame::{Method, code};
 use crate::id::{ClientId, LinkId, PoolId, Task, Time};
 use crate::link::{Link, LinkState, Role};
 use crate::policy::{Cause, Reply};
-use crate::rabbitmq::replies;
+use crate::rabbitmq::{CONNECTION_FREED_WITHIN, replies};
 use crate::session::Sessions;
 use crate::upstream::Upstream;
 
@@ -38,6 +38,9 @@ pub fn start(
         Some(client) => !sessions.session(client).is_held(),
         None => pool.has_urgent_waiter(sessions, cx.now),
     };
+    if cx.now < pool.backoff().paused_until() {
+        return dial_later(id, pool.backoff().paused_until(), cx);
+    }
     if !is_urgent && cx.now < pool.backoff().retry_at() {
         return dial_later(id, pool.backoff().retry_at(), cx);
     }
@@ -124,7 +127,10 @@ pub fn relieve_shortage(pools: &mut Pools, sessions: &mut dyn Sessions, cx: &mut
 }
 
 fn at_link_limit(pools: &Pools, id: PoolId, cx: &mut Context) -> Dial {
-    if pools.links.iter().any(|(_, link)| link.role() == Role::Retiring && link.is_open() && !link.is_blocked()) {
+    let is_nearly_free = |link: &Link| {
+        link.role() == Role::Retiring && link.is_open() && !link.is_blocked() && link.lanes().owned() == 0
+    };
+    if pools.links.iter().any(|(_, link)| is_nearly_free(link)) {
         return dial_later(id, cx.now + POLL, cx);
     }
     cx.shared.note_link_shortage(cx.now);
@@ -247,7 +253,7 @@ fn link_opened(pools: &mut Pools, id: LinkId, sessions: &mut dyn Sessions, cx: &
     let Some(pool) = pools.links[id].pool() else { return };
     pools.links[id].opened(cx);
     pools.all[pool].link_opened();
-    pools.all[pool].declares_mut().note_broker(pools.links[id].may_refuse_deprecated());
+    pools.all[pool].declares_mut().note_broker(pools.links[id].version().may_refuse_deprecated());
     if !pools.links[id].uses_secret() {
         pools.set_verified(pool, true, cx);
     }
@@ -270,18 +276,35 @@ pub fn requeue_owner(pools: &mut Pools, id: LinkId, sessions: &mut dyn Sessions,
     Some(client)
 }
 
-/// Learns what a refused login says of the pool's password.
-pub fn note_refusal(pools: &mut Pools, id: LinkId, cause: &Cause, cx: &Context) {
+/// Learns what a refused login says of the pool's password. True if it is worth another dial at once.
+pub fn note_refusal(
+    pools: &mut Pools,
+    id: LinkId,
+    cause: &Cause,
+    sessions: &mut dyn Sessions,
+    cx: &mut Context,
+) -> bool {
     let link = &pools.links[id];
-    let Some(pool) = link.pool() else { return };
+    let (Some(pool), role) = (link.pool(), link.role()) else { return false };
     pools.all[pool].backoff_mut().avoid(link.upstream());
     match cause {
         _ if link.uses_secret() => {}
-        Cause::Closed(reply) if replies::is_connection_limit(reply) => pools.set_verified(pool, true, cx),
+        Cause::Closed(reply) if replies::is_connection_limit(reply) => {
+            pools.all[pool].auth_pool().into_iter().for_each(|auth_pool| pools.set_verified(auth_pool, true, cx));
+            // Only a dial shows whether access has been revoked, and an idle link may be what leaves no room for one.
+            let is_for_login = role == Role::Awaited && !pools.all[pool].admits(cx.now);
+            if let Some(idle) = pools.all[pool].link_to_spare().filter(|_| is_for_login) {
+                lifecycle::close_link(pools, idle, sessions, cx);
+                pools.all[pool].backoff_mut().pause_until(cx.now + CONNECTION_FREED_WITHIN);
+                return true;
+            }
+        }
         Cause::Closed(reply) if reply.code == code::ACCESS_REFUSED => pools.set_verified(pool, false, cx),
-        Cause::Closed(_) => pools.all[pool].set_verified_until(None),
+        Cause::Closed(reply) if reply.code == code::NOT_ALLOWED => pools.all[pool].set_verified(false, cx),
+        Cause::Closed(_) => pools.all[pool].doubt_login(),
         _ => {}
     }
+    false
 }
 
 fn dial_later(pool: PoolId, at: Time, cx: &mut Context) -> Dial {

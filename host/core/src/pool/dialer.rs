@@ -90,6 +90,11 @@ impl Dialer {
         self.health_mut(upstream).retry_at = at;
     }
 
+    /// This worker's last dial found no broker there.
+    pub fn has_failed(&self, upstream: &Upstream) -> bool {
+        self.health(upstream).failures > 0
+    }
+
     pub fn is_busy(&self, upstream: &Upstream) -> bool {
         self.health(upstream).dials >= MOST_DIALS
     }

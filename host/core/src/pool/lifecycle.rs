@@ -135,7 +135,7 @@ pub fn unblock(pools: &mut Pools, id: LinkId, sessions: &mut dyn Sessions, cx: &
     pools.all[pool].wake_waiters(sessions, cx);
 }
 
-/// Channels leave a shared link by themselves. Any other falls quiet, closes and is recovered.
+/// Channels leave a shared link by themselves. A private one falls quiet, and its client is recovered.
 pub fn drain_if_out_of_rotation(pools: &mut Pools, id: LinkId, sessions: &mut dyn Sessions, cx: &mut Context) {
     let link = &mut pools.links[id];
     let Some(pool) = link.pool().map(|pool| &mut pools.all[pool]) else { return };
@@ -148,7 +148,11 @@ pub fn drain_if_out_of_rotation(pools: &mut Pools, id: LinkId, sessions: &mut dy
     link.restart_drain_timeout(cx.now);
     cx.timers.arm(Task::Link(id), cx.now);
     pool.unlist(id, link.role());
-    let channels = link.lanes().ids().into_iter().filter_map(|lane| pools.links[lane].channel());
+    let channels = link
+        .lanes()
+        .ids()
+        .into_iter()
+        .filter_map(|lane| pools.links[lane].channel().or(pools.links[lane].parked_for()));
     channels.for_each(|channel| cx.schedule(Task::Channel(channel)));
 }
 
@@ -229,11 +233,15 @@ pub fn note_loss(pools: &mut Pools, id: LinkId, cause: &Cause, was_private: bool
             is_news = true;
         }
     } else if cause.may_be_restart() {
-        pool.set_verified_until(None);
         let is_brokers_fault = match cause {
-            Cause::Closed(reply) => !replies::concerns_one_login(reply),
+            Cause::Closed(reply) if replies::concerns_one_login(reply) => {
+                pool.set_verified(false, cx);
+                false
+            }
+            Cause::Closed(_) => true,
             _ => !link.is_behind(),
         };
+        pool.doubt_login();
         // One outage ends many links, and is logged for the first.
         is_news = if is_brokers_fault { !link.upstream().down.swap(true, Relaxed) } else { !link.upstream().is_down() };
     }

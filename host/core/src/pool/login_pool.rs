@@ -13,6 +13,7 @@ use crate::context::Context;
 use crate::id::{ClientId, LaneId, LinkId, PoolId, Task, Time};
 use crate::link::{Link, Links, Owner, Role};
 use crate::rabbitmq::errors;
+use crate::rabbitmq::token::Claims;
 use crate::session::{LinkClass, Phase, Secret, Session, Sessions, Wait};
 use crate::upstream::Upstream;
 
@@ -125,8 +126,33 @@ impl Pool {
         (self.open_links > 0 || self.login.vhost.is_none()) && self.verified_until.is_some_and(|until| now <= until)
     }
 
-    pub fn set_verified_until(&mut self, until: Option<Time>) {
-        self.verified_until = until;
+    /// The broker has just accepted or refused its login. A token that has run out gets in only by asking each time.
+    pub fn set_verified(&mut self, accepted: bool, cx: &Context) {
+        let until = cx.after(cx.settings.auth.recheck_after).min(self.expires_at(cx).max(cx.now));
+        self.verified_until = accepted.then_some(until);
+        cx.shared.accepted_logins.learn("", PoolKey::of(&self.login, cx.shared.login_salt), accepted.then_some(cx.now));
+    }
+
+    /// The next client has to ask the broker.
+    pub fn doubt_login(&mut self) {
+        self.verified_until = None;
+    }
+
+    pub(super) fn was_accepted_lately(&self, cx: &Context) -> bool {
+        let accepted_at = cx.shared.accepted_logins.get("", PoolKey::of(&self.login, cx.shared.login_salt));
+        accepted_at.is_some_and(|at| cx.now <= at.saturating_add(cx.settings.auth.admit_in_outage))
+            && cx.now < self.expires_at(cx)
+    }
+
+    fn expires_at(&self, cx: &Context) -> Time {
+        Claims::of(&self.login.password)
+            .and_then(|claims| claims.expires_at)
+            .map_or(Time::MAX, |at| at.saturating_sub(cx.epoch))
+    }
+
+    /// A link that nobody uses, to give up for a dial that the broker has no room for.
+    pub(super) fn link_to_spare(&self) -> Option<LinkId> {
+        self.idle.front().copied()
     }
 
     pub fn note_channel_limit(&mut self, now: Time) {

@@ -128,12 +128,19 @@ impl Pools {
         cx.schedule(Task::Pool(id));
     }
 
-    /// Records what the broker has just said of the pool's password.
+    /// Records what the broker has just said of the pool's password, and of its access to the vhost.
     fn set_verified(&mut self, id: PoolId, accepted: bool, cx: &Context) {
-        let until = accepted.then(|| cx.after(cx.settings.auth.recheck_after));
         for id in [id].into_iter().chain(self.all[id].auth_pool()) {
-            self.all[id].set_verified_until(until);
+            self.all[id].set_verified(accepted, cx);
         }
+    }
+
+    /// By `auth.admit_in_outage`: a dial has failed at every upstream, and one of them accepted the login lately.
+    pub fn admits_in_outage(&self, session: &Session, cx: &Context) -> bool {
+        let Some(pool) = self.of(session).filter(|_| !cx.settings.auth.admit_in_outage.is_zero()) else { return false };
+        pool.upstreams(cx).iter().all(|upstream| upstream.is_down() && self.dialer.has_failed(upstream))
+            && pool.was_accepted_lately(cx)
+            && pool.auth_pool().is_none_or(|auth_pool| self.all[auth_pool].was_accepted_lately(cx))
     }
 
     /// The client is woken when its pool has an open link.

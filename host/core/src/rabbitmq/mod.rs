@@ -7,8 +7,12 @@ pub mod hazards;
 pub mod qos;
 pub mod replies;
 pub mod streams;
+pub mod token;
+mod version;
 
 use std::time::Duration;
+
+pub use version::Version;
 
 use crate::frame::{Method, Table, TableBuilder, Value, flag};
 use crate::policy::QueueTraits;
@@ -34,7 +38,7 @@ pub const FLUSH_TIME: Duration = Duration::from_secs(1);
 /// The same while a client waits. A pause of 100 ms was enough for acks on 3.10 and 4.2.
 pub const SHORT_FLUSH_TIME: Duration = Duration::from_millis(250);
 /// It begins to buffer at 32 unapplied commands.
-pub const UNBUFFERED_SETTLEMENTS: u32 = 16;
+pub const UNBUFFERED_COMMANDS: u32 = 16;
 /// Settlements closer together than this are one burst.
 pub const BURST_GAP: Duration = Duration::from_millis(200);
 
@@ -43,6 +47,9 @@ pub const BURST_GAP: Duration = Duration::from_millis(200);
 pub const REOPEN_AFTER_NACK: Duration = Duration::from_millis(200);
 /// For it to notice that a connection is dead (three heartbeats), or to elect a queue's leader.
 pub const FAILOVER_TIME: Duration = Duration::from_secs(45);
+
+/// For a connection that was closed to stop counting against a limit.
+pub const CONNECTION_FREED_WITHIN: Duration = Duration::from_millis(100);
 
 const CANCEL_NOTIFY: &str = "consumer_cancel_notify";
 const BLOCKED_NOTIFY: &str = "connection.blocked";
@@ -75,6 +82,11 @@ pub fn understands_blocked(properties: Table) -> bool {
     has_capability(properties, BLOCKED_NOTIFY)
 }
 
+/// For a client's `product`. Bunny retries when its socket is closed, and dies of a 320 before connection.open-ok.
+pub fn crashes_on_forced_close_in_handshake(product: Option<&[u8]>) -> bool {
+    product == Some(b"Bunny")
+}
+
 fn has_capability(properties: Table, name: &str) -> bool {
     matches!(properties.get("capabilities"), Some(Value::Table(all)) if all.get(name) == Some(Value::Bool(true)))
 }
@@ -92,5 +104,28 @@ pub fn queue_traits(flags: u8, arguments: Table) -> QueueTraits {
         auto_delete: flags & flag::QUEUE_AUTO_DELETE != 0,
         exclusive: flags & flag::QUEUE_EXCLUSIVE != 0,
         single_active_consumer: arguments.get("x-single-active-consumer") == Some(Value::Bool(true)),
+        expires: expiry(arguments).is_some(),
+        consumer_timeout: consumer_timeout(arguments),
     }
+}
+
+/// From the arguments of queue.declare: for how long the queue may go unused.
+pub fn expiry(arguments: Table) -> Option<Duration> {
+    millis(arguments, "x-expires")
+}
+
+/// From the arguments of queue.declare or basic.consume.
+pub fn consumer_timeout(arguments: Table) -> Option<Duration> {
+    millis(arguments, "x-consumer-timeout")
+}
+
+fn millis(arguments: Table, name: &str) -> Option<Duration> {
+    let Value::Int(count @ 1..) = arguments.get(name)? else { return None };
+    Some(Duration::from_millis(count.unsigned_abs()))
+}
+
+/// For the name of a header.
+#[inline]
+pub fn changes_at_redelivery(name: &[u8]) -> bool {
+    matches!(name, b"x-delivery-count" | b"x-acquired-count")
 }

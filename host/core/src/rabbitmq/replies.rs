@@ -23,7 +23,7 @@ pub fn concerns_one_login(reply: &Reply) -> bool {
     ["credential expired", "' is deleted"].iter().any(|text| reply.text.contains(text))
 }
 
-/// The broker counts connections only after it has accepted the password.
+/// The broker counts connections after it has accepted the password, and before it looks at access to the vhost.
 pub fn is_connection_limit(reply: &Reply) -> bool {
     reply.code == code::NOT_ALLOWED && reply.text.contains("connection limit")
 }

@@ -45,10 +45,11 @@ pub fn takes_settlement(id: MethodId) -> bool {
     id == MethodId::BASIC_ACK
 }
 
-/// Gives a delivery back. A stream keeps its messages anyway, and on 3.10 a reject there closes the connection.
+/// Gives a delivery back. A stream keeps its messages anyway, and on 3.10 a nack there closes the connection.
+/// From 4.3 on, a reject would count toward a quorum queue's delivery limit.
 pub fn requeue(delivery_tag: u64, from_stream: bool) -> Method<'static> {
     match from_stream {
         true => Method::BasicAck { delivery_tag, flags: 0 },
-        false => Method::BasicReject { delivery_tag, flags: flag::REQUEUE },
+        false => Method::BasicNack { delivery_tag, flags: flag::NACK_REQUEUE },
     }
 }

@@ -4,20 +4,26 @@ use std::collections::BTreeMap;
 
 use crate::close_reason::CloseReason;
 use crate::frame::code;
-use crate::id::ClientId;
+use crate::id::{ClientId, Time};
 use crate::policy::{Cause, Exposure, Reply};
 
 pub struct Impact<'a> {
     upstream: &'a str,
     cause: &'a Cause,
+    /// The last time at which the broker is taken to have served them.
+    since: Time,
     exposures: BTreeMap<ClientId, Exposure>,
     /// Those whose broker may have restarted unseen, each with whether it is here for that alone.
     in_doubt: BTreeMap<ClientId, bool>,
 }
 
 impl<'a> Impact<'a> {
-    pub fn new(upstream: &'a str, cause: &'a Cause) -> Self {
-        Self { upstream, cause, exposures: BTreeMap::new(), in_doubt: BTreeMap::new() }
+    pub fn new(upstream: &'a str, cause: &'a Cause, since: Time) -> Self {
+        Self { upstream, cause, since, exposures: BTreeMap::new(), in_doubt: BTreeMap::new() }
+    }
+
+    pub fn since(&self) -> Time {
+        self.since
     }
 
     pub fn upstream(&self) -> &'a str {
@@ -78,7 +84,7 @@ mod tests {
 
     #[test]
     fn a_client_with_a_lane_on_the_link_is_never_merely_in_doubt() {
-        let mut impact = Impact::new("broker", &Cause::Silent);
+        let mut impact = Impact::new("broker", &Cause::Silent, Time::ZERO);
         impact.add(id(1)).unacked = 3;
         [1, 2].into_iter().for_each(|client| impact.add_in_doubt(id(client)));
         let seen = impact.exposures().map(|(client, exposure)| (impact.is_certain(client), exposure.unacked));
@@ -87,7 +93,7 @@ mod tests {
 
     #[test]
     fn clients_hear_a_320_whatever_ended_the_link() {
-        let reason = |code| Impact::new("broker", &Cause::Closed(Reply::new(code, "why"))).reason();
+        let reason = |code| Impact::new("broker", &Cause::Closed(Reply::new(code, "why")), Time::ZERO).reason();
         assert_eq!(reason(320), Reply::new(320, "why"));
         assert_eq!(reason(541), Reply::new(320, "CONNECTION_FORCED - lost the broker broker: why"));
     }

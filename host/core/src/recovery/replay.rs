@@ -6,6 +6,7 @@ use super::retry;
 use crate::id::{ChannelId, ConsumerId, LaneId, Time};
 use crate::journal::{Entry, Journal};
 use crate::policy::Reply;
+use crate::rabbitmq::replies;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
@@ -20,7 +21,8 @@ pub enum Refusal {
     GoOn,
     /// An earlier step may have found a queue that has been deleted since, so all are done again.
     StartOver,
-    GiveUp(Step),
+    /// With the time since which it has failed.
+    GiveUp(Step, Time),
 }
 
 /// The default one serves a plugin that resubscribes consumers, and tries each step once.
@@ -104,6 +106,14 @@ impl Replay {
             self.steps.pop_front();
             return Refusal::GoOn;
         }
+        // It is there, on a node that is away.
+        if let (Some(Step::Declare(entry)), Some(journal)) = (self.steps.front(), &journal)
+            && journal.is_durable(entry)
+            && replies::is_unavailable(reply)
+        {
+            self.steps.pop_front();
+            return Refusal::GoOn;
+        }
         // The step stays, and now asks for a new queue.
         if let (Some(Step::Declare(Entry::Queue(name))), Some(journal)) = (self.steps.front(), journal)
             && journal.lose_server_named(name)
@@ -117,7 +127,12 @@ impl Replay {
             return Refusal::StartOver;
         }
         self.failing = Some((since, None));
-        self.steps.pop_front().map_or(Refusal::GoOn, Refusal::GiveUp)
+        self.steps.pop_front().map_or(Refusal::GoOn, |step| Refusal::GiveUp(step, since))
+    }
+
+    /// For a step that is not to be given up after all.
+    pub fn try_again(&mut self, steps: VecDeque<Step>, failing_since: Time, now: Time) {
+        (self.steps, self.not_before) = (steps, retry::next_try(failing_since, now));
     }
 }
 
@@ -154,15 +169,15 @@ mod tests {
         let mut replay = Replay::for_recovery([exchange("a"), exchange("b")].into(), ms(0));
         assert_eq!((refuse(&mut replay, 404, 0), replay.ready_at()), (Refusal::StartOver, Some(ms(25))));
         assert_eq!((refuse(&mut replay, 404, 1999), replay.ready_at()), (Refusal::StartOver, Some(ms(2499))));
-        assert_eq!(refuse(&mut replay, 404, 2000), Refusal::GiveUp(exchange("a")));
-        assert_eq!(refuse(&mut replay, 404, 2001), Refusal::GiveUp(exchange("b")));
+        assert_eq!(refuse(&mut replay, 404, 2000), Refusal::GiveUp(exchange("a"), ms(0)));
+        assert_eq!(refuse(&mut replay, 404, 2001), Refusal::GiveUp(exchange("b"), ms(0)));
     }
 
     #[test]
     fn a_lock_is_waited_out_until_the_recovery_is_short_of_time() {
         let mut replay = Replay::for_recovery([exchange("a")].into(), ms(0));
         assert_eq!([60_000, 98_999].map(|now| refuse(&mut replay, 405, now)), [Refusal::StartOver, Refusal::StartOver]);
-        assert_eq!(refuse(&mut replay, 405, 99_000), Refusal::GiveUp(exchange("a")));
+        assert_eq!(refuse(&mut replay, 405, 99_000), Refusal::GiveUp(exchange("a"), ms(60_000)));
     }
 
     #[test]

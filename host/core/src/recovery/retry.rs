@@ -10,13 +10,17 @@ use crate::rabbitmq::{FAILOVER_TIME, replies};
 const SHORT_TIMEOUT: Duration = Duration::from_secs(2);
 /// What is left of a recovery's time when one item is given up to save the rest.
 const RESERVE: Duration = Duration::from_secs(1);
-const LEAST_GAP: Duration = Duration::from_millis(25);
+pub const LEAST_GAP: Duration = Duration::from_millis(25);
 const LONGEST_GAP: Duration = Duration::from_millis(500);
 
 /// `deadline` is the recovery's.
 pub fn is_worthwhile(reply: &Reply, failing_since: Time, now: Time, deadline: Time) -> bool {
     let will_pass = replies::is_lock(reply) || replies::is_unavailable(reply);
-    now < failing_since + if will_pass { FAILOVER_TIME } else { SHORT_TIMEOUT } && now + RESERVE < deadline
+    now < failing_since + if will_pass { FAILOVER_TIME } else { SHORT_TIMEOUT } && has_time(now, deadline)
+}
+
+pub fn has_time(now: Time, deadline: Time) -> bool {
+    now + RESERVE < deadline
 }
 
 pub fn next_try(failing_since: Time, now: Time) -> Time {

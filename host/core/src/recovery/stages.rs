@@ -13,6 +13,9 @@ const TOPOLOGY_WAIT: Duration = Duration::from_millis(500);
 /// Those clients may be on other workers, which do not tell this one.
 const TOPOLOGY_POLL: Duration = Duration::from_millis(10);
 
+/// For what a client has written while it was not being read.
+const LAST_CALL: Duration = Duration::from_millis(250);
+
 /// Counts as a journal that has yet to be declared again, for as long as it exists.
 struct PendingReplay(Arc<Shared>);
 
@@ -74,6 +77,7 @@ pub struct Recovery {
     answer_due: Option<Time>,
     /// The client has been closed, and the recovery goes on for its publishes.
     only_keeps_publishes: bool,
+    is_reading_last: bool,
     /// What the client is told if the wait ends badly.
     reason: Reply,
     pending_replay: Option<PendingReplay>,
@@ -93,6 +97,7 @@ impl Recovery {
             deadline,
             answer_due: None,
             only_keeps_publishes: false,
+            is_reading_last: false,
             reason,
             pending_replay: None,
             by_policy: false,
@@ -155,6 +160,20 @@ impl Recovery {
         (self.only_keeps_publishes, self.answer_due) = (true, None);
         self.deadline = self.since.saturating_add(max_hold);
         now < self.deadline
+    }
+
+    /// Its time is up, and the client takes for sent what is still in its socket. True, once, if that is read first.
+    pub fn read_last(&mut self, now: Time) -> bool {
+        let is_first = !std::mem::replace(&mut self.is_reading_last, true);
+        if is_first {
+            self.deadline = now + LAST_CALL;
+        }
+        is_first
+    }
+
+    #[inline]
+    pub fn is_reading_last(&self) -> bool {
+        self.is_reading_last
     }
 
     pub fn only_keeps_publishes(&self) -> bool {

@@ -1,5 +1,7 @@
 //! A client's channel numbers.
 
+use std::collections::BTreeSet;
+
 use crate::id::ChannelId;
 
 #[derive(Default)]
@@ -7,9 +9,11 @@ pub struct ChannelTable {
     max: u16,
     /// In order of number.
     open: Vec<(u16, ChannelId)>,
+    /// Closed for the client, with work left for a broker.
+    kept: BTreeSet<ChannelId>,
     /// A bit for each number that has been open.
     ever_opened: Vec<u64>,
-    lasting_pins: u16,
+    lasting_pins: u32,
 }
 
 impl ChannelTable {
@@ -28,15 +32,16 @@ impl ChannelTable {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = ChannelId> {
-        self.open.iter().map(|&(_, id)| id)
+        self.open.iter().map(|&(_, id)| id).chain(self.kept.iter().copied())
     }
 
+    /// Those that have a number.
     pub fn len(&self) -> usize {
         self.open.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.open.is_empty()
+        self.open.is_empty() && self.kept.is_empty()
     }
 
     pub fn is_full(&self) -> bool {
@@ -51,10 +56,20 @@ impl ChannelTable {
         self.ever_opened[word] |= 1 << (number % 64);
     }
 
-    pub fn remove(&mut self, number: u16, had_lasting_pin: bool) {
-        if let Ok(at) = self.open.binary_search_by_key(&number, |&(number, _)| number) {
-            self.open.remove(at);
-            self.lasting_pins -= u16::from(had_lasting_pin);
+    fn free_number(&mut self, number: u16) -> Option<ChannelId> {
+        let at = self.open.binary_search_by_key(&number, |&(number, _)| number).ok()?;
+        Some(self.open.remove(at).1)
+    }
+
+    /// The channel goes on without its number.
+    pub fn keep(&mut self, number: u16) {
+        let id = self.free_number(number);
+        self.kept.extend(id);
+    }
+
+    pub fn remove(&mut self, number: u16, id: ChannelId, had_lasting_pin: bool) {
+        if self.kept.remove(&id) || self.free_number(number).is_some() {
+            self.lasting_pins -= u32::from(had_lasting_pin);
         }
     }
 
@@ -67,7 +82,7 @@ impl ChannelTable {
     }
 
     /// How many channels will stay on the private link until they close.
-    pub fn lasting_pins(&self) -> u16 {
+    pub fn lasting_pins(&self) -> u32 {
         self.lasting_pins
     }
 }
@@ -82,7 +97,7 @@ mod tests {
         let mut table = ChannelTable::with_max(3);
         [u16::MAX, 1, 64].into_iter().for_each(|number| table.insert(number, id(number.into())));
         assert!(table.is_full() && table.iter().eq([id(1), id(64), id(65_535)]));
-        table.remove(64, false);
+        table.remove(64, id(64), false);
         assert_eq!((table.get(1), table.get(64), table.is_full()), (Some(id(1)), None, false));
         assert_eq!([64, 63, 65, u16::MAX].map(|number| table.was_ever_open(number)), [true, false, false, true]);
     }

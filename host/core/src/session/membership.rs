@@ -7,6 +7,9 @@ use crate::id::{LinkId, PoolId, Time};
 /// A refusal can pass, as when the broker's directory server was away.
 const LOCKED_OUT_FOR: Duration = Duration::from_secs(10);
 
+/// A node that fails closes a link once. Two errors this close together are the client's.
+const REPEATED_WITHIN: Duration = Duration::from_secs(10);
+
 /// Who shares a link. An alarm blocks whoever publishes, so consumers are kept apart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum LinkClass {
@@ -33,6 +36,7 @@ pub struct Membership {
     failed_dials: usize,
     /// The broker has refused its password, so until this time it makes do with the links that are open.
     locked_out_until: Time,
+    error_repeats_until: Time,
 }
 
 impl Membership {
@@ -104,6 +108,11 @@ impl Membership {
 
     pub fn note_locked_out(&mut self, now: Time) {
         self.locked_out_until = now + LOCKED_OUT_FOR;
+    }
+
+    /// The broker has closed its private link for an error. True if that has just happened before.
+    pub fn note_link_error(&mut self, now: Time) -> bool {
+        now < std::mem::replace(&mut self.error_repeats_until, now + REPEATED_WITHIN)
     }
 
     /// Returns how many dials have failed in this wait.

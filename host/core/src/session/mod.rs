@@ -4,6 +4,7 @@ mod channel_table;
 mod flow;
 mod membership;
 mod phase;
+mod replies;
 mod secret;
 mod usage;
 
@@ -14,16 +15,18 @@ pub use channel_table::ChannelTable;
 pub use flow::Flow;
 pub use membership::{LinkClass, Membership, Wait};
 pub use phase::{Lifecycle, Phase};
+pub use replies::AwaitedReplies;
 pub use secret::Secret;
 pub use usage::Usage;
 
 use crate::context::Context;
-use crate::frame::{Method, Table};
+use crate::frame::{Method, Properties, Table};
 use crate::id::{ClientId, Name, Task, Time};
 use crate::journal::Journal;
 use crate::message::{Content, Edit};
-use crate::policy::{ClientInfo, Direction, QueueTraits};
+use crate::policy::{ClientInfo, Direction, QueueTraits, Terms};
 use crate::rabbitmq;
+use crate::rabbitmq::hazards::REPLY_TO;
 use crate::recovery::Recovery;
 use crate::socket::Socket;
 
@@ -52,6 +55,11 @@ pub struct Session {
     journal: Option<Box<Journal>>,
     secret: Option<Box<Secret>>,
     recovery: Option<Box<Recovery>>,
+    awaited_replies: AwaitedReplies,
+    /// Since when it may hold deliveries that the broker has taken back, and when the policy is next asked about them.
+    delivery_review: Option<(Time, Time)>,
+    /// With the `Context::policy_version` that gave them.
+    terms: (Terms, u32),
     understands_cancel: bool,
     understands_blocked: bool,
     /// When its socket last took data, or first had some to take.
@@ -74,6 +82,9 @@ impl Session {
             journal: None,
             secret: None,
             recovery: None,
+            awaited_replies: AwaitedReplies::default(),
+            delivery_review: None,
+            terms: (Terms::default(), 0),
             understands_cancel: false,
             understands_blocked: false,
             wrote_at: now,
@@ -234,7 +245,60 @@ impl Session {
     /// As far as any client declared the queue.
     pub fn queue_traits(&self, queue: &[u8], cx: &Context) -> QueueTraits {
         let (known, own) = (cx.shared.known_queues.get(&self.info.vhost, queue), self.own_queue_traits(queue));
-        QueueTraits { auto_delete: known.auto_delete || own.auto_delete, exclusive: own.exclusive, ..known }
+        // What others declare can push a queue out of the shared record.
+        let latest = if known == QueueTraits::default() { own } else { known };
+        QueueTraits { auto_delete: known.auto_delete || own.auto_delete, exclusive: own.exclusive, ..latest }
+    }
+
+    #[inline]
+    pub fn terms(&mut self, cx: &mut Context) -> Terms {
+        if self.terms.1 != cx.policy_version {
+            self.terms = (cx.policy.terms(&self.info), cx.policy_version);
+        }
+        self.terms.0
+    }
+
+    /// A reply sent there would be lost with the client's link.
+    fn is_fleeting(&self, address: &[u8]) -> bool {
+        address == REPLY_TO || self.journal().is_some_and(|journal| journal.has_transient_queue(address))
+    }
+
+    /// For each publish that goes to the broker.
+    #[inline]
+    pub fn note_reply_address(&mut self, properties: &[u8], now: Time) {
+        if let Some(address) = Properties::reply_to(properties).filter(|address| self.is_fleeting(address)) {
+            self.awaited_replies.note_request(address, now);
+        }
+    }
+
+    pub fn awaited_replies(&self) -> &AwaitedReplies {
+        &self.awaited_replies
+    }
+
+    #[inline]
+    pub fn note_delivery_from(&mut self, queue: &[u8]) {
+        if !self.awaited_replies.is_empty() {
+            self.awaited_replies.note_reply(queue);
+        }
+    }
+
+    /// Its reply addresses are gone. Returns when it sent the latest request that had no reply.
+    pub fn take_unanswered_request(&mut self) -> Option<Time> {
+        std::mem::take(&mut self.awaited_replies).latest(|address| self.is_fleeting(address))
+    }
+
+    pub fn delivery_review(&self) -> Option<(Time, Time)> {
+        self.delivery_review
+    }
+
+    pub fn set_delivery_review(&mut self, review: Option<(Time, Time)>) {
+        self.delivery_review = review;
+    }
+
+    /// From now on, what the broker took back from it can come again.
+    pub fn start_delivery_review(&mut self, cx: &mut Context) {
+        self.delivery_review = Some((cx.now, cx.now));
+        cx.schedule(Task::Client(self.id));
     }
 
     pub fn is_recoverable(&self) -> bool {
@@ -277,6 +341,14 @@ impl Session {
     /// It is held until its pool's one shared dial shows that the broker is back and takes the login.
     pub fn awaits_shared_dial(&self) -> bool {
         self.secret.is_none() && self.recovery().is_some_and(Recovery::awaits_broker)
+    }
+
+    /// By `auth.admit_in_outage`.
+    #[inline]
+    pub fn is_answered_locally(&self, cx: &Context) -> bool {
+        self.recovery().is_some_and(Recovery::awaits_broker)
+            && !cx.settings.auth.admit_in_outage.is_zero()
+            && !cx.stopping
     }
 
     pub fn recovery(&self) -> Option<&Recovery> {
@@ -403,7 +475,8 @@ impl Session {
 
     /// A publish has to wait, which is worth telling the client if the reason is an outage.
     pub fn block_if_held(&mut self, cx: &mut Context) {
-        if self.is_held() {
+        // Some libraries refuse to publish once they are blocked.
+        if self.is_held() && cx.settings.auth.admit_in_outage.is_zero() {
             self.block(b"the proxy is reconnecting to the broker", cx);
         }
     }

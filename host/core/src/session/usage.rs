@@ -3,6 +3,9 @@
 use crate::buffer::Charge;
 use crate::settings::Limits;
 
+/// What the sockets at both ends can hold, by Linux's defaults.
+const SOCKET_BUFFERS: usize = 10 * 1024 * 1024;
+
 #[derive(Default)]
 pub struct Usage {
     backlog: usize,
@@ -76,8 +79,8 @@ impl Usage {
     }
 
     /// Whether the client may be read. `used` gives what all clients hold.
-    pub fn has_room(&self, limits: &Limits, used: impl FnOnce() -> usize) -> bool {
-        self.backlog <= limits.buffer_per_client
+    pub fn has_room(&self, limits: &Limits, is_last_call: bool, used: impl FnOnce() -> usize) -> bool {
+        self.backlog <= limits.buffer_per_client.saturating_add(if is_last_call { SOCKET_BUFFERS } else { 0 })
             && !self.has_too_many_replies(limits)
             && (self.backlog == 0 || used() <= limits.buffer_total / 2)
     }
@@ -94,11 +97,11 @@ mod tests {
     #[test]
     fn a_client_with_commands_waiting_is_the_first_not_to_be_read() {
         let (mut usage, limits) = (Usage::default(), small(Limits::default()));
-        assert!(usage.has_room(&limits, || 999));
+        assert!(usage.has_room(&limits, false, || 999));
         usage.add_backlog(100, true);
-        assert!(usage.has_room(&limits, || 500) && !usage.has_room(&limits, || 501));
+        assert!(usage.has_room(&limits, false, || 500) && !usage.has_room(&limits, false, || 501));
         usage.add_backlog(1, true);
-        assert!(!usage.has_room(&limits, || 0));
+        assert!(!usage.has_room(&limits, false, || 0));
     }
 
     #[test]

@@ -57,6 +57,8 @@ impl World {
                         && topology.standing(end).iter().any(|it| it.client.is_some_and(is_remote))
                 };
                 seen.extend(expired(&item).then_some("exchange back after a restart"));
+                let is_durable = matches!(&item, Item::Exchange(name) if name.ends_with(b"durable"));
+                seen.extend((is_durable && expired(&item)).then_some("durable topology back after a restart"));
                 seen.extend(item.ends().iter().any(expired).then_some("binding back after a restart"));
                 seen.extend(item.ends().iter().any(by_others).then_some("binding back on another worker's exchange"));
             }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::broker::{Node, WORK_QUEUES};
 use super::incidents::{Cause, Scope};
 use super::network::index_at;
-use super::scenario::{millis, one_in, pick};
+use super::scenario::{Telling, millis, one_in, pick};
 use super::topology::{Effect, Item};
 use super::world::World;
 use crate::Core;
@@ -34,10 +34,17 @@ pub enum Fault {
     /// The operator closes a client.
     Eviction,
     Shutdown,
+    /// A link is reset, and another connection takes an exclusive queue that it had.
+    LockTaken,
 }
 
 impl Fault {
-    pub const ALL: [Self; 13] = [
+    pub fn cancels_consumers(self) -> bool {
+        matches!(self, Self::QueueDeleted | Self::Drain | Self::Shutdown)
+    }
+
+    pub const ALL: [Self; 14] = [
+        Self::LockTaken,
         Self::Delay,
         Self::ChannelClose,
         Self::QueueDeleted,
@@ -92,6 +99,7 @@ impl World {
                 self.repairs.push((until, Repair::Alarm));
             }
             (Fault::Reset, Some(victim)) => broker.connections[victim].reset(oracle),
+            (Fault::LockTaken, _) if oracle.scenario.telling == Telling::Always => broker.take_a_lock(oracle),
             (Fault::ForcedClose, Some(victim)) => broker.force_close(victim, code::CONNECTION_FORCED, oracle),
             (Fault::InternalError, Some(victim)) => broker.force_close(victim, code::INTERNAL_ERROR, oracle),
             (Fault::Silence, Some(victim)) => broker.connections[victim].fall_silent(oracle),

@@ -81,10 +81,27 @@ impl World {
         let before = self.workers[worker].view(links);
         self.step(worker, call);
         let after = self.workers[worker].view(links);
-        for link in before.iter().filter(|link| after.iter().all(|it| it.report.id != link.report.id)) {
-            if let Some(at) = link.connection.filter(|&at| self.broker.connections[at].is_ending()) {
-                self.link_ended(worker, at, link, &after);
+        for link in &before {
+            let Some(at) = link.connection.filter(|&at| self.broker.connections[at].is_ending()) else { continue };
+            match after.iter().find(|it| it.report.id == link.report.id) {
+                None => self.link_ended(worker, at, link, &after),
+                Some(rest)
+                    if link.report.role == "private"
+                        && rest.report.role == "retiring"
+                        && self.broker.connections[at].drained =>
+                {
+                    self.handed_over(link, rest);
+                }
+                Some(_) => {}
             }
+        }
+    }
+
+    /// `rest` has the lanes that stay open for deliveries.
+    fn handed_over(&self, link: &Link, rest: &Link) {
+        for user @ (app, scope) in &link.users {
+            let cause = if rest.users.contains(user) { Cause::HandedOver } else { Cause::LinkLost };
+            self.oracle.incidents.record(*app, scope.clone(), cause);
         }
     }
 
@@ -118,7 +135,7 @@ impl World {
         if !link.is_open() || !connection.failures.contains(&Cause::LinkLost) {
             return;
         }
-        let is_spared = |app| link.users.iter().all(|&(other, _)| other != app) && !self.apps[app].is_gone();
+        let is_spared = |app: usize| link.users.iter().all(|&(other, _)| other != app) && !self.apps[app].is_gone();
         let spares = self.pool(worker, &link.report.user).any(is_spared);
         let rest: Vec<_> = others.iter().filter(|it| it.is_open() && it.report.user == link.report.user).collect();
         let mut rest_at_broker = rest.iter().filter_map(|it| it.connection).map(|at| &self.broker.connections[at]);
@@ -262,12 +279,17 @@ impl World {
                 incidents.end(app, Cause::Restart);
             }
         }
+        for what in self.workers.iter().flat_map(|worker| worker.view(|core| core.policy().seen.take())) {
+            *self.oracle.coverage.entry(what).or_default() += 1;
+        }
         for worker in &self.workers {
             for (app, at) in worker.view(|core| core.policy().exposed.take()) {
                 use Cause::*;
                 let causes = [LinkLost, PoolLost, PossibleRestart, DialFailed, NoUpstream];
                 // Reports do not say whose link it is once the owner has disconnected.
-                let is_touched = self.apps[app].wire.core_closed || incidents.find(app, &causes, at..=now, |_| true);
+                let is_new = self.oracle.scenario.admits_in_outage && self.apps[app].has_no_channels();
+                let is_touched =
+                    self.apps[app].wire.core_closed || is_new || incidents.find(app, &causes, at..=now, |_| true);
                 assert!(is_touched, "the policy was told of a loss for client {app}, which lost nothing");
             }
         }

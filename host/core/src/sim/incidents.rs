@@ -11,6 +11,10 @@ use crate::Time;
 pub enum Cause {
     /// It had a lane on the link, or the link was its own.
     LinkLost,
+    /// Its link was drained, and the channel's lane stayed open for what it held.
+    HandedOver,
+    /// Another connection has its exclusive queue.
+    LockTaken,
     /// Its pool was left without a link.
     PoolLost,
     /// Its pool lost a link, and has none that would show that the broker did not restart.

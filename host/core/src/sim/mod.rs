@@ -24,6 +24,7 @@ mod limits;
 mod network;
 mod oracle;
 mod policy;
+mod redeliveries;
 mod scenario;
 mod topology;
 mod wire;

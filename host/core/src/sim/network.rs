@@ -92,7 +92,7 @@ impl World {
                 }
                 Action::Write(to) => self.wire_of(worker, to).into_iter().for_each(|wire| wire.wants_write = true),
                 Action::Read(from) => self.wire_of(worker, from).into_iter().for_each(|wire| wire.paused = false),
-                Action::Close(endpoint) => {
+                Action::Close(endpoint) | Action::Reset(endpoint) => {
                     trace!("  worker {worker} closes {endpoint:?}");
                     let (now, is_other) =
                         (self.oracle.now, |dial: &Dial| dial.worker != worker || Endpoint::Link(dial.link) != endpoint);

@@ -10,6 +10,8 @@ use super::incidents::{Cause, Incidents, Period, Scope};
 use super::scenario::Scenario;
 use super::topology::{Effect, Item, Topology};
 use super::wire::Unit;
+use crate::frame::{Properties, Value};
+use crate::policy::Terms;
 use crate::{Limits, Time};
 
 pub type Coverage = BTreeMap<&'static str, u64>;
@@ -51,7 +53,20 @@ pub const MUST_BE_SEEN: &[&str] = &[
     "closed at a limit",
     "memory taken back",
     "held publish waited for topology",
+    "publish sent again",
+    "settled by a redelivery",
+    "settled on a drained link",
+    "durable topology back after a restart",
+    "told of deliveries that are gone",
+    "told of a lost reply",
+    "told of a refusal",
+    "told of a lock that another has",
+    "refused step tried again",
+    "close answered in an outage",
 ];
+
+/// The header with a delivery's serial number. A broker changes it at each redelivery.
+pub const SERIAL: &str = "x-delivery-count";
 
 pub const LARGEST_BODY: usize = 700_000;
 
@@ -66,6 +81,7 @@ pub struct Message {
     pub route: Option<(Vec<u8>, Vec<u8>)>,
     pub sent_at: Time,
     pub stored_at: Option<Time>,
+    pub times_stored: u32,
     /// The broker or the proxy has nacked it.
     pub refused: bool,
     /// All of its transaction, once the commit has been sent.
@@ -89,7 +105,11 @@ pub struct Delivery {
     /// When it was sent, or when the proxy gave up its link if that was earlier.
     pub at: Time,
     pub message: usize,
+    pub queue: usize,
     pub to: Ticket,
+    pub is_redelivery: bool,
+    /// The broker has had the client's settlement, for this delivery or for one in its place.
+    pub is_settled_as_asked: bool,
     /// Empty for basic.get.
     pub consumer: Vec<u8>,
     pub no_ack: bool,
@@ -132,6 +152,13 @@ pub struct Oracle {
     pub incidents: Rc<Incidents>,
     pub topology: Topology,
     pub coverage: Coverage,
+}
+
+pub fn serial_of(properties: Properties) -> usize {
+    let Some(Value::Int(serial)) = properties.headers.and_then(|it| it.get(SERIAL)) else {
+        panic!("a delivery lost its serial")
+    };
+    serial as usize
 }
 
 pub fn user_of(app: usize) -> &'static [u8] {
@@ -235,6 +262,7 @@ impl Oracle {
             route: None,
             sent_at: self.now,
             stored_at: None,
+            times_stored: 0,
             refused: false,
             committed_with: Vec::new(),
         });
@@ -259,20 +287,43 @@ impl Oracle {
 
     /// The tail of a link that the proxy has given up can arrive after what was sent on the next one.
     pub fn store(&mut self, id: usize, link_is_lost: bool) {
-        let message = &mut self.messages[id];
-        assert!(message.stored_at.replace(self.now).is_none(), "message {id} reached the broker twice");
-        if !link_is_lost && let Some(before) = self.last_handled.insert(message.author, id) {
+        let (Terms { resend_confirmed, resend_unconfirmed, .. }, message) = (self.scenario.terms, &self.messages[id]);
+        let (author, is_repeat) = (message.author, message.is_stored() || message.refused);
+        if is_repeat {
+            let was_lost = self.channel_had(
+                author,
+                &[Cause::LinkLost, Cause::ChannelFailed, Cause::MistakeAtBroker],
+                message.sent_at..=self.now,
+            );
+            assert!((resend_confirmed || resend_unconfirmed) && was_lost, "message {id} reached the broker twice");
+            self.saw("publish sent again");
+        }
+        self.messages[id].stored_at.get_or_insert(self.now);
+        self.messages[id].times_stored += 1;
+        if !link_is_lost
+            && !is_repeat
+            && let Some(before) = self.last_handled.insert(author, id)
+        {
             assert!(before < id, "message {id} was overtaken by message {before} of its channel");
         }
     }
 
     /// A settlement has reached the broker.
-    pub fn check_settlement(&self, serial: usize, outcome: Outcome) {
+    pub fn check_settlement(&mut self, serial: usize, outcome: Outcome) {
         let by_policy = match outcome {
             Outcome::Acked => false,
-            Outcome::Requeued => self.was_reaped(&self.deliveries[serial].consumer) || self.was_withheld(serial),
+            Outcome::Requeued => {
+                self.deliveries
+                    .iter()
+                    .any(|it| it.is_twin_of(&self.deliveries[serial]) && self.was_reaped(&it.consumer))
+                    || self.was_withheld(serial)
+            }
             Outcome::Dropped => self.was_withheld(serial) && !self.deliveries[serial].received,
         };
+        if self.stand_in(serial, outcome) {
+            return self.saw("settled by a redelivery");
+        }
+        self.deliveries[serial].is_settled_as_asked = true;
         let asked = &self.deliveries[serial].asked;
         assert!(by_policy || asked.contains(&outcome), "delivery {serial} was {outcome:?}; its client said {asked:?}");
     }

@@ -9,14 +9,15 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::incidents::{Cause, Incidents, Scope};
-use super::oracle::user_of;
-use super::scenario::{Holding, SMALL_MESSAGE_LIMIT, Scenario, millis, one_in};
-use crate::frame::{Method, MethodId, Properties, Table, Value};
+use super::oracle::{serial_of, user_of};
+use super::scenario::{Holding, SMALL_MESSAGE_LIMIT, Scenario, Telling, millis, one_in, pick};
+use crate::frame::{Method, MethodId, Properties, Table, Value, code};
 use crate::policy::{self, *};
 use crate::testing::NoPlugins;
 use crate::{Clients, Policy, Time};
 
 const TICK: Duration = Duration::from_millis(400);
+const RETRIED_FOR: Duration = Duration::from_secs(3);
 const HOLDS: [u64; 4] = [0, 1, 50, 1500];
 
 pub struct TestPolicy {
@@ -29,6 +30,8 @@ pub struct TestPolicy {
     pub present: BTreeMap<u64, usize>,
     /// The clients that it has been told of in a loss, and when, until the world has checked them.
     pub exposed: RefCell<Vec<(usize, Time)>>,
+    /// Cases of `MUST_BE_SEEN`, until the world has counted them.
+    pub seen: RefCell<Vec<&'static str>>,
     held: Vec<usize>,
     incidents: Rc<Incidents>,
 }
@@ -54,6 +57,7 @@ impl TestPolicy {
             actions: VecDeque::new(),
             present: BTreeMap::new(),
             exposed: RefCell::default(),
+            seen: RefCell::default(),
             held: Vec::new(),
             incidents,
         }
@@ -144,7 +148,7 @@ impl TestPolicy {
     fn record_rejection(&self, event: &MessageEvent) {
         let properties = Properties::parse(event.properties).unwrap();
         let message = match event.delivery {
-            Some(_) => Scope::Delivery(properties.timestamp.unwrap() as usize),
+            Some(_) => Scope::Delivery(serial_of(properties)),
             None => Scope::Publish(usize::from_be_bytes(properties.message_id.unwrap().try_into().unwrap())),
         };
         for scope in [message, Scope::Channel(event.channel)] {
@@ -315,6 +319,49 @@ impl Hooks for TestPolicy {
     fn restored(&mut self, restoration: &Restoration) {
         self.end_hold(self.present[&restoration.client.id]);
         self.maybe_act(restoration.client.id, 1);
+    }
+
+    fn terms(&mut self, _: &Arc<ClientInfo>) -> Terms {
+        self.scenario.terms
+    }
+
+    fn setback(&mut self, client: &Arc<ClientInfo>, setback: &Setback) -> SetbackVerdict {
+        trace!("    the policy hears, of client {}: {setback:?}", client.id);
+        let (is_worthwhile, what) = match setback {
+            Setback::LinkLost(stake) if stake.request_age.is_some() => (self.rng.bool(), "told of a lost reply"),
+            Setback::LinkLost(stake) => {
+                (stake.uncopied_unconfirmed > 0 && self.scenario.terms.resend_unconfirmed, "told of a loss")
+            }
+            Setback::DeliveriesGone { .. } => (true, "told of deliveries that are gone"),
+            Setback::Refused { reply, .. } if reply.code == code::RESOURCE_LOCKED => {
+                (true, "told of a lock that another has")
+            }
+            Setback::Refused { .. } => (true, "told of a refusal"),
+        };
+        let verdict = match (self.scenario.telling, setback) {
+            (Telling::Never, _) => SetbackVerdict::Keep,
+            (Telling::Always, Setback::DeliveriesGone { waited, .. }) if *waited < TICK => SetbackVerdict::Wait(TICK),
+            (Telling::Always, Setback::Refused { waited, .. }) if *waited < RETRIED_FOR => SetbackVerdict::Wait(TICK),
+            (Telling::Always, _) if is_worthwhile => SetbackVerdict::Tell,
+            (Telling::Always, _) => SetbackVerdict::Keep,
+            (Telling::Random, _) => {
+                pick(&mut self.rng, &[SetbackVerdict::Keep, SetbackVerdict::Tell, SetbackVerdict::Wait(TICK)])
+            }
+        };
+        match (verdict, setback) {
+            (SetbackVerdict::Tell, _) => self.seen.get_mut().push(what),
+            (SetbackVerdict::Wait(_), Setback::Refused { .. }) => self.seen.get_mut().push("refused step tried again"),
+            _ => return verdict,
+        }
+
+        let cause = if verdict == SetbackVerdict::Tell { Cause::GivenUp } else { Cause::Delayed };
+        self.record_for(
+            client.id,
+            Scope::Connection,
+            cause,
+            if cause == Cause::Delayed { RETRIED_FOR } else { Duration::ZERO },
+        );
+        verdict
     }
 
     fn next_action(&mut self) -> Option<PluginAction> {

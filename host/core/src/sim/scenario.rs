@@ -8,6 +8,7 @@ use fastrand::Rng;
 
 use super::faults::Fault;
 use crate::frame::flag;
+use crate::policy::Terms;
 use crate::{DEFAULT_GROUP, Group, Settings, Upstream};
 
 pub const SMALL_MESSAGE_LIMIT: usize = 3000;
@@ -22,6 +23,15 @@ pub enum Holding {
     /// Also those with such publishes.
     Everyone,
     /// Anyone, for any time.
+    Random,
+}
+
+/// What the policy makes of setbacks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Telling {
+    Never,
+    /// Of all that cannot be made good.
+    Always,
     Random,
 }
 
@@ -42,6 +52,11 @@ pub struct Scenario {
     pub shares_consumers: bool,
     pub dedups: bool,
     pub holding: Holding,
+    pub terms: Terms,
+    pub telling: Telling,
+    /// At a restart the broker also forgets what clients declared as durable.
+    pub restarts_empty: bool,
+    pub admits_in_outage: bool,
     pub reaps: bool,
     pub resubscribes: bool,
     /// The policy delays, holds and rewrites at random.
@@ -92,7 +107,19 @@ impl Scenario {
         let faults = faults.chain([Fault::Outage; 3].into_iter().filter(|_| restarts)).collect();
         let holdings =
             if topology_heavy { &[Holding::Everyone, Holding::Everyone, Holding::Safe][..] } else { &holdings };
+        let has_terms = has_policy && !one_in(rng, 4);
+        let [resend_confirmed, reattach, redeclare_durable] = [(); 3].map(|()| has_terms && !one_in(rng, 5));
+        let terms =
+            Terms { resend_confirmed, resend_unconfirmed: has_terms && one_in(rng, 3), reattach, redeclare_durable };
         Self {
+            terms,
+            telling: if has_terms {
+                pick(rng, &[Telling::Never, Telling::Always, Telling::Random])
+            } else {
+                Telling::Never
+            },
+            restarts_empty: restarts && redeclare_durable && rng.bool(),
+            admits_in_outage: has_policy && one_in(rng, 5),
             workers: pick(rng, &[1, 2, 2, 2]),
             apps: if one_in(rng, 4) { rng.usize(10..=40) } else { rng.usize(1..=8) },
             nodes: if restarts { 1 } else { pick(rng, &[1, 1, 2, 3]) },
@@ -120,6 +147,7 @@ impl Scenario {
         let groups = vec![Group { name: DEFAULT_GROUP.into(), upstreams }];
         let mut settings = Settings { groups, ..Settings::default() };
         settings.auth.recheck_after = millis(rng, &[0, 1000, 60_000]);
+        settings.auth.admit_in_outage = Duration::from_secs(if self.admits_in_outage { 300 } else { 0 });
         let (pool, limits) = (&mut settings.pool, &mut settings.limits);
         pool.share_consumers = self.shares_consumers;
         pool.heartbeat = pick(rng, &[2, 10]);

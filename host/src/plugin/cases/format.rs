@@ -68,7 +68,7 @@ macro_rules! events {
 events! {
     login Login Nothing, gone Gone Nothing, method Method Method, publish Publish Message, delivery Delivery Message,
     close Close Close, cancel Cancel Cancel, lost Lost Lost, dial_failed DialFailed DialFailed,
-    restored Restored Restored, tick Tick Tick
+    restored Restored Restored, terms Terms Nothing, setback Setback Setback, tick Tick Tick
 }
 
 impl Cases {
@@ -185,11 +185,18 @@ tables! {
         attempt: Option<u32>, held: Option<u32>, user: Option<String>, vhost: Option<String>,
     }
     Restored { pause: Option<Span>, consumers: u32, consumers_lost: u32 }
+    Setback {
+        kind: SetbackKind, planned: bool, holdings: Vec<Holding>, uncopied_confirmed: u64, uncopied_unconfirmed: u64,
+        untracked_deliveries: u64, unrecorded_topology: bool, request_age: Option<Span>, waited: Option<Span>,
+        idle_for: Option<Span>, item: Item, name: String, code: Option<u16>, text: String,
+    }
+    Holding { queue: String, deliveries: u64, exclusive: bool, auto_delete: bool, single_active_consumer: bool }
     Tick { clients: Vec<Client>, consumers: Vec<Consumer> }
     Consumer {
         client: Option<u64>, channel: Option<u16>, tag: String, queue: String, state: Option<ConsumerStatus>,
         prefetch: u16, no_ack: bool, unacked: u64, settled: u64, stalled_for: Option<Span>, stream: bool,
         auto_delete: bool, exclusive: bool, transactional: bool, cancel_notify: Option<bool>, not_reading: bool,
+        consuming: Option<bool>, timeout: Option<Span>, expires: bool,
     }
 }
 
@@ -212,4 +219,6 @@ choices! {
     Origin { Client, Broker, ClientGone "client_gone", Plugin }
     State { Open, Closing, Closed, NeverOpened "never_opened" }
     Cause { Dropped, Closed, Silent, Drained }
+    SetbackKind { LinkLost "link_lost", DeliveriesGone "deliveries_gone", Refused }
+    Item { Queue, Exchange, Binding, Consumer }
 }

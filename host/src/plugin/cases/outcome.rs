@@ -182,6 +182,24 @@ pub fn dial(given: DialVerdict) -> Json {
     }
 }
 
+pub fn terms(Terms { resend_confirmed, resend_unconfirmed, reattach, redeclare_durable }: Terms) -> Json {
+    json!({
+        "verdict": "done",
+        "resend_confirmed": resend_confirmed,
+        "resend_unconfirmed": resend_unconfirmed,
+        "reattach": reattach,
+        "redeclare_durable": redeclare_durable,
+    })
+}
+
+pub fn setback(given: SetbackVerdict) -> Json {
+    match given {
+        SetbackVerdict::Keep => verdict("keep"),
+        SetbackVerdict::Tell => verdict("tell"),
+        SetbackVerdict::Wait(wait) => json!({ "verdict": "wait", "duration": duration(wait) }),
+    }
+}
+
 /// None for what the host asks for by itself.
 pub fn action(PluginAction { client, kind }: PluginAction) -> Option<Json> {
     let action = match kind {

@@ -135,6 +135,8 @@ impl Runner {
                 chain.restored(&Restoration { client, pause, consumers, consumers_lost: given.consumers_lost });
                 verdict("done")
             }
+            Event::Terms(_) => outcome::terms(chain.terms(client)),
+            Event::Setback(given) => outcome::setback(chain.setback(client, &setback(given))),
             Event::Tick(given) => {
                 chain.tick_with(self.shared.clock.now(), &mut Some(Box::new(view_source(case, given)?)));
                 verdict("done")
@@ -196,6 +198,38 @@ fn cause(kind: format::Cause, reply_code: Option<u16>, text: &str) -> Cause {
     }
 }
 
+fn setback(given: &format::Setback) -> Setback {
+    let holding = |&format::Holding { ref queue, deliveries, exclusive, auto_delete, single_active_consumer }| {
+        let traits = QueueTraits { exclusive, auto_delete, single_active_consumer, ..QueueTraits::default() };
+        Holding { queue: queue.clone(), deliveries, traits }
+    };
+    let holdings = given.holdings.iter().map(holding).collect();
+    let [waited, idle_for] = [given.waited, given.idle_for].map(|span| span.map(|span| span.0).unwrap_or_default());
+    match given.kind {
+        format::SetbackKind::LinkLost => Setback::LinkLost(Stake {
+            is_planned: given.planned,
+            holdings,
+            uncopied_confirmed: given.uncopied_confirmed,
+            uncopied_unconfirmed: given.uncopied_unconfirmed,
+            untracked_deliveries: given.untracked_deliveries,
+            has_unrecorded_topology: given.unrecorded_topology,
+            request_age: given.request_age.map(|span| span.0),
+        }),
+        format::SetbackKind::DeliveriesGone => Setback::DeliveriesGone { holdings, waited, idle_for },
+        format::SetbackKind::Refused => Setback::Refused {
+            item: match given.item {
+                format::Item::Exchange => Item::Exchange,
+                format::Item::Queue => Item::Queue,
+                format::Item::Binding => Item::Binding,
+                format::Item::Consumer => Item::Consumer,
+            },
+            name: given.name.clone(),
+            reply: Reply::new(given.code.unwrap_or(code::NOT_FOUND), &given.text),
+            waited,
+        },
+    }
+}
+
 /// With no clients given, the tick sees the case's own.
 fn view_source(case: &Case, given: &format::Tick) -> Result<ViewSource> {
     let mut clients = given.clients.iter().zip(1..).map(|(client, id)| client.build(id)).collect::<Result<Vec<_>>>()?;
@@ -217,11 +251,14 @@ fn view_source(case: &Case, given: &format::Tick) -> Result<ViewSource> {
             stream: given.stream,
             auto_delete: given.auto_delete,
             exclusive: given.exclusive,
+            expires: given.expires,
+            consumer_timeout: given.timeout.map(|span| span.0),
             ..QueueTraits::default()
         },
         transactional: given.transactional,
         cancel_notify: given.cancel_notify.unwrap_or(true),
         not_reading: given.not_reading,
+        is_consuming: given.consuming.unwrap_or(true),
     });
     Ok(ViewSource::Fixed(clients, consumers.collect()))
 }

@@ -3,6 +3,7 @@
 mod events;
 mod message;
 mod method;
+mod outages;
 mod table;
 mod verdict;
 
@@ -15,6 +16,7 @@ use amqplug_core::policy::Reply;
 pub use events::*;
 pub use message::PendingMessage;
 pub use method::{method_event, method_verdict};
+pub use outages::{setback, setback_verdict, terms};
 pub use verdict::GuestVerdict;
 
 use super::bindings::types;

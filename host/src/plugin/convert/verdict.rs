@@ -5,6 +5,7 @@ use crate::plugin::bindings::clients::LoginVerdict;
 use crate::plugin::bindings::frames::MethodVerdict;
 use crate::plugin::bindings::links::{DialVerdict, Recovery};
 use crate::plugin::bindings::messages::MessageVerdict;
+use crate::plugin::bindings::outages::{SetbackVerdict, Terms};
 use crate::plugin::bindings::types::Reply;
 use crate::plugin::stats::Verdict;
 
@@ -105,6 +106,24 @@ impl GuestVerdict for Option<Recovery> {
 
     fn detail(&self) -> String {
         self.as_ref().map(|plan| format!("{} clients", plan.hold.len())).unwrap_or_default()
+    }
+}
+
+/// Terms do nothing to a client by themselves.
+impl GuestVerdict for Option<Terms> {
+    fn kind(&self) -> Option<Verdict> {
+        None
+    }
+}
+
+impl GuestVerdict for SetbackVerdict {
+    fn kind(&self) -> Option<Verdict> {
+        Some(match self {
+            Self::Pass => Verdict::Pass,
+            Self::Keep => Verdict::Keep,
+            Self::Tell => Verdict::Tell,
+            Self::Wait(_) => Verdict::Wait,
+        })
     }
 }
 

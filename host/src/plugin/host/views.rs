@@ -7,7 +7,7 @@ use amqplug_core::{Clients, Time};
 
 use super::Host;
 use crate::plugin::bindings::types::{Client, ConsumerRef};
-use crate::plugin::bindings::views::{self, Consumer, ConsumerState};
+use crate::plugin::bindings::views::{self, Consumer, ConsumerState, Holder};
 use crate::plugin::convert::{self, millis, span};
 use crate::plugin::spec::Mode;
 
@@ -47,7 +47,24 @@ impl views::Host for Host {
     }
 
     fn list_consumers(&mut self, query: views::ConsumerQuery) -> Vec<Consumer> {
+        self.page(query, false).into_iter().map(consumer).collect()
+    }
+
+    fn list_holders(&mut self, query: views::ConsumerQuery) -> Vec<Holder> {
+        let holder = |view: ConsumerView| Holder {
+            consuming: view.is_consuming,
+            timeout: view.traits.consumer_timeout.map(millis),
+            expires: view.traits.expires,
+            consumer: consumer(view),
+        };
+        self.page(query, true).into_iter().map(holder).collect()
+    }
+}
+
+impl Host {
+    fn page(&self, query: views::ConsumerQuery, all_holders: bool) -> Vec<ConsumerView> {
         let query = ConsumerQuery {
+            all_holders,
             after: query.after,
             limit: query.limit.min(MAX_PAGE) as usize,
             stalled_for: query.stalled_for.map(span),
@@ -60,17 +77,17 @@ impl views::Host for Host {
         };
         let matches = |view: &&ConsumerView| {
             view.id > query.after
-                && query.stalled_for.is_none_or(|least| view.stalled_for >= least)
+                && (all_holders || view.is_consuming)
+                && query.least_stall(view.traits).is_none_or(|least| view.stalled_for >= least)
                 && query.status.is_none_or(|status| view.status == status)
         };
-        let page = match self.view_source.as_deref() {
+        match self.view_source.as_deref() {
             Some(ViewSource::Live(clients, now)) => clients.consumers(*now, query),
             Some(ViewSource::Fixed(_, consumers)) => {
                 consumers.iter().filter(matches).take(query.limit).cloned().collect()
             }
             None => Vec::new(),
-        };
-        page.into_iter().map(consumer).collect()
+        }
     }
 }
 

@@ -24,7 +24,8 @@ use super::spec::Source;
 pub use compile::compile_for_parent;
 
 const MAX_FILE_SIZE: u64 = 256 << 20;
-const INTERFACES: [&str; 7] = ["lifecycle", "clients", "frames", "messages", "screening", "channels", "links"];
+const INTERFACES: [&str; 8] =
+    ["lifecycle", "clients", "frames", "messages", "screening", "channels", "links", "outages"];
 
 /// A compiled plugin whose imports are all linked.
 pub struct Code {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::Action;
 use crate::log::Level;
-use crate::views::Consumer;
+use crate::views::{Consumer, Holder};
 use crate::{Client, ClientId};
 
 #[derive(Default)]
@@ -19,7 +19,7 @@ pub struct Host {
     pub store: BTreeMap<String, (Vec<u8>, Duration)>,
     pub store_size: Option<usize>,
     pub clients: BTreeMap<ClientId, Client>,
-    pub consumers: BTreeMap<u64, Consumer>,
+    pub consumers: BTreeMap<u64, Holder>,
     pub actions: Vec<Action>,
     pub shadow: bool,
 }
@@ -138,7 +138,7 @@ pub mod store {
 pub mod views {
     use std::ops::Bound::{Excluded, Unbounded};
 
-    use super::{Client, ClientId, Consumer, with};
+    use super::{Client, ClientId, Consumer, Holder, with};
     use crate::views::{ConsumerQuery, PAGE};
 
     pub fn is_shadow() -> bool {
@@ -157,10 +157,20 @@ pub mod views {
     }
 
     pub fn list_consumers(query: ConsumerQuery) -> Vec<Consumer> {
+        page(query, false).into_iter().map(|holder| holder.consumer).collect()
+    }
+
+    pub fn list_holders(query: ConsumerQuery) -> Vec<Holder> {
+        page(query, true)
+    }
+
+    fn page(query: ConsumerQuery, all_holders: bool) -> Vec<Holder> {
+        let is_past = |it: &Holder, limit: Option<u64>| limit.is_some_and(|limit| it.consumer.stalled_for >= limit);
         with(|host| {
-            (host.consumers.range((Excluded(query.after), Unbounded)).map(|(_, consumer)| consumer))
-                .filter(|consumer| query.stalled_for.is_none_or(|least| consumer.stalled_for >= least))
-                .filter(|consumer| query.state.is_none_or(|state| consumer.state == state))
+            (host.consumers.range((Excluded(query.after), Unbounded)).map(|(_, holder)| holder))
+                .filter(|it| all_holders || it.consuming)
+                .filter(|it| is_past(it, query.stalled_for.or(Some(0))) || (all_holders && is_past(it, it.timeout)))
+                .filter(|it| query.state.is_none_or(|state| it.consumer.state == state))
                 .take(query.limit.min(PAGE) as usize)
                 .cloned()
                 .collect()

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use self::host::with;
 use crate::log::Level;
-use crate::views::{Consumer, ConsumerState};
+use crate::views::{Consumer, ConsumerState, Holder};
 use crate::{
     Client, ClientId, ConsumerRef, Direction, Field, Message, Metadata, Method, MethodEvent, Plugin, Properties, Reply,
     Subscriptions, Value,
@@ -109,7 +109,12 @@ pub fn consumer(id: u64, queue: &str) -> Consumer {
 
 /// Replaces the consumers that [`views`](crate::views) lists.
 pub fn set_consumers(consumers: impl IntoIterator<Item = Consumer>) {
-    with(|host| host.consumers = consumers.into_iter().map(|consumer| (consumer.id, consumer)).collect());
+    set_holders(consumers.into_iter().map(Holder::from));
+}
+
+/// The same, with what only `views::list_holders` shows.
+pub fn set_holders(holders: impl IntoIterator<Item = Holder>) {
+    with(|host| host.consumers = holders.into_iter().map(|holder| (holder.consumer.id, holder)).collect());
 }
 
 /// A message on channel 1 of client 1, with these headers and no other properties.

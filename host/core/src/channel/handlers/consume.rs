@@ -61,17 +61,17 @@ pub fn lost_consumer_cancelled_by<'a>(channel: &Channel, request: &'a Request, s
 pub fn cancelled(channel: &mut Channel, id: ConsumerId, by_us: bool, env: &mut Env) {
     let Some(consumer) = channel.consumers.remove(id, env) else { return };
     if consumer.state() != ConsumerState::Reaping || channel.closing.is_released() {
-        return;
+        return channel.consumers.keep_as_holder(id, consumer, env);
     }
     // An ack would destroy a queue's message, and a stream takes nothing else.
-    if channel.is_transactional() || consumer.stream() == Stream::Probably {
+    if channel.is_transactional() || matches!(consumer.stream(), Stream::Probably | Stream::Declared) {
         let detail = "a consumer was cancelled, and only a close returns what it held";
         return channel.close(CloseReason::general(code::PRECONDITION_FAILED, detail), CloseOrigin::Plugin, env);
     }
-    let tags = channel.deliveries.take_back(id);
-    if let Some(lane) = channel.placement.delivery_lane() {
-        let from_stream = consumer.stream() == Stream::Yes;
-        tags.for_each(|tag| env.links.send_settlement(lane, &streams::requeue(tag, from_stream), env.cx));
+    for (lane, tag) in channel.deliveries.take_back(id) {
+        if let Some(lane) = lane.or(channel.placement.delivery_lane()) {
+            env.links.send_settlement(lane, &streams::requeue(tag, consumer.stream() == Stream::Yes), env.cx);
+        }
     }
     if by_us {
         send_cancel(channel, &consumer, env);
@@ -85,15 +85,21 @@ fn send_cancel(channel: &mut Channel, consumer: &Consumer, env: &mut Env) {
 }
 
 /// The broker's basic.cancel.
-pub fn cancelled_by_broker(channel: &mut Channel, tag: &[u8], env: &mut Env) {
-    if let Some(consumer) = channel.consumers.cancelled_by_broker(tag, env) {
-        send_cancel(channel, &consumer, env);
+pub fn cancelled_by_broker(channel: &mut Channel, lane: LaneId, tag: &[u8], env: &mut Env) {
+    let Some(consumer) = channel.consumers.cancelled_by_broker(tag, env) else { return };
+    // The broker cancels because the proxy understands that. It would have closed this client's channel.
+    let may_be_timeout = consumer.unacked() > 0 && env.links.link_of(lane).version().cancels_at_timeout();
+    if may_be_timeout && !env.session.understands_cancel() {
+        let detail = "the broker cancelled a consumer that held deliveries, as it does at a consumer timeout";
+        return channel.close(CloseReason::general(code::PRECONDITION_FAILED, detail), CloseOrigin::Broker, env);
     }
+    send_cancel(channel, &consumer, env);
 }
 
 /// Tells the client that a consumer which the broker does not have is gone for good.
 pub fn lose(channel: &mut Channel, id: ConsumerId, reason: &Reply, env: &mut Env) {
     let Some(consumer) = channel.consumers.remove(id, env) else { return };
+    channel.deliveries.forget_lost(id);
     env.cx.losses.add(Lost::Consumers, 1, env.session.info().id, &reason.text);
     env.session.recovery_mut().into_iter().for_each(|recovery| recovery.note_lost_consumer());
     if env.session.understands_cancel() {
@@ -121,11 +127,4 @@ pub fn resubscribe(channel: &mut Channel, id: ConsumerId, env: &mut Env) {
     if let Some(ConsumerState::Held(_)) = channel.consumers.state(id) {
         channel.consumers.change(id, ConsumerState::Detached, env);
     }
-}
-
-/// Before a planned close of the lane's link. True while no-ack deliveries may be on their way.
-pub fn suspend(channel: &mut Channel, lane: LaneId, env: &mut Env) -> bool {
-    channel.placement.delivery_lane() == Some(lane)
-        && !channel.outstanding().transaction
-        && channel.consumers.suspend_no_ack(lane, env)
 }

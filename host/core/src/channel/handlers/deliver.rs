@@ -1,37 +1,78 @@
 //! Messages on their way to a consumer or in answer to basic.get, and their settlements on the way back.
 
-use super::lane_loss;
+use super::{lane_loss, moves, redeliver};
 use crate::channel::Channel;
 use crate::channel::consumer::{Consumer, ConsumerState, Stream};
-use crate::channel::deliveries::{self, Arrival, Settlement};
+use crate::channel::deliveries::{self, Arrival, Settled, Settlement, Settling};
 use crate::channel::env::{Env, Escalation};
 use crate::channel::filter::Verdict;
 use crate::channel::pin::Pin;
 use crate::channel::request::Request;
 use crate::close_reason::CloseReason;
+use crate::fingerprint::Fingerprint;
 use crate::frame::{Method, MethodId, code, flag};
-use crate::id::{LaneId, Task, Time};
+use crate::id::{ConsumerId, LaneId, Task};
 use crate::link::{DelayedFrame, Role};
-use crate::message::{Content, Message};
+use crate::message::Content;
 use crate::policy::{CloseOrigin, Delivery, Direction, Reply};
 use crate::rabbitmq::streams;
 use crate::session::LinkClass;
 
+/// How far a delivery has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    New,
+    /// It has waited for room in its consumer's prefetch.
+    Surplus,
+    /// Plugins have seen it, and may have changed it since it had this fingerprint.
+    Filtered(Option<Fingerprint>),
+}
+
+/// None if the client is not to be given it now.
+#[inline(always)]
+pub fn accept<'a>(
+    channel: &mut Channel,
+    lane: LaneId,
+    method: Method,
+    content: Content<'a>,
+    stage: Stage,
+    env: &mut Env,
+) -> Option<(Arrival, Content<'a>)> {
+    let mut arrival = identify(channel, lane, method, env)?;
+    arrival.fingerprint = match stage {
+        Stage::Filtered(fingerprint) => fingerprint,
+        Stage::New | Stage::Surplus => redeliver::fingerprint(channel, arrival, method, &content, env),
+    };
+    if stage == Stage::New {
+        if channel.deliveries.carryover().is_some() && redeliver::reattach(channel, lane, arrival, method, env) {
+            return None;
+        }
+        if let Some(consumer) = redeliver::must_wait_for(channel, arrival) {
+            redeliver::set_aside(channel, lane, consumer, content, env);
+            return None;
+        }
+    }
+    Some((arrival, content))
+}
+
 /// None if the client can no longer use it. A no-ack delivery is sent while there is any chance.
 #[inline(always)]
-pub fn accept(channel: &mut Channel, lane: LaneId, method: Method, env: &mut Env) -> Option<Arrival> {
+fn identify(channel: &mut Channel, lane: LaneId, method: Method, env: &mut Env) -> Option<Arrival> {
     let (arrival, is_wanted) = match method {
         Method::BasicDeliver { tag, delivery_tag: broker_tag, .. } => {
             let consumer = channel.consumers.find(tag);
             let no_ack = consumer.and_then(|id| channel.consumers.get(id)).is_some_and(Consumer::no_ack);
             let is_wanted = if no_ack { !channel.closing.is_closed_by_client() } else { channel.closing.is_open() };
-            (Arrival { broker_tag, consumer, is_get: false, no_ack }, is_wanted && env.session.is_open())
+            (
+                Arrival { broker_tag, consumer, is_get: false, no_ack, fingerprint: None },
+                is_wanted && env.session.is_open(),
+            )
         }
         Method::BasicGetOk { delivery_tag: broker_tag, .. } => {
             let Method::BasicGet { flags, .. } = channel.backlog.in_flight()?.method()? else { return None };
             let no_ack = flags & flag::GET_NO_ACK != 0;
             let is_wanted = env.session.phase().takes_answers() && (no_ack || !channel.closing.is_released());
-            (Arrival { broker_tag, consumer: None, is_get: true, no_ack }, is_wanted)
+            (Arrival { broker_tag, consumer: None, is_get: true, no_ack, fingerprint: None }, is_wanted)
         }
         _ => return None,
     };
@@ -81,7 +122,6 @@ pub fn filter(
     Some(channel.subject(env.session).filter_message(content, route, Some(delivery), env.cx))
 }
 
-/// Returns the message, and until when, if a plugin delays it.
 pub fn apply_verdict(
     channel: &mut Channel,
     verdict: Option<Verdict>,
@@ -89,10 +129,12 @@ pub fn apply_verdict(
     arrival: Arrival,
     content: Content,
     env: &mut Env,
-) -> Option<(Box<Message>, Time)> {
+) {
     match verdict.filter(|_| arrival.no_ack || !channel.closing.is_released()) {
         Some(Verdict::Pass(edit, delay)) if !delay.is_zero() => {
-            return Some((content.edited(edit.as_deref()).into_owned(), env.cx.now + delay));
+            env.links[lane].delayed_mut().delay_until(env.cx.now + delay);
+            let message = content.edited(edit.as_deref()).into_owned();
+            self::delay(lane, DelayedFrame::Filtered(message, arrival.fingerprint), env);
         }
         Some(Verdict::Pass(edit, _)) => forward(channel, lane, arrival, content.edited(edit.as_deref()), env),
         // The queue no longer has it, so holding it back would destroy it.
@@ -107,7 +149,6 @@ pub fn apply_verdict(
         }
         None => withhold(channel, lane, arrival, env),
     }
-    None
 }
 
 fn reject(
@@ -122,12 +163,13 @@ fn reject(
     let asked = channel.backlog.in_flight().map(Request::id);
     let is_transactional = channel.is_transactional() || asked == Some(MethodId::TX_SELECT);
     // Any publisher can make a queue look like a stream, and its message must still be got rid of.
-    if is_transactional || stream == Stream::Yes || !channel.closing.is_open() {
+    if is_transactional || stream >= Stream::Declared || !channel.closing.is_open() {
         channel.close(CloseReason::of(reply), CloseOrigin::Plugin, env);
         withhold(channel, lane, arrival, env);
     } else if stream == Stream::Probably && channel.placement.consumer_lane() == Some(lane) {
         withhold(channel, lane, arrival, env);
-        lane_loss::pin_with_consumers(channel, Pin::Consume, env);
+        channel.placement.add_pin(Pin::Consume, env);
+        lane_loss::leave_consumer_lane_now(channel, lane, env);
     } else if asked != Some(MethodId::BASIC_RECOVER) {
         // A recover requeues it, after which a reject would name an unknown tag.
         let reject = Method::BasicReject { delivery_tag: arrival.broker_tag, flags: requeue.into() };
@@ -139,15 +181,18 @@ fn reject(
 }
 
 #[inline]
-pub fn forward(channel: &mut Channel, lane: LaneId, arrival: Arrival, content: Content, env: &mut Env) {
-    let tag = channel.deliveries.add(arrival);
-    if let Some(consumer) = arrival.consumer.and_then(|id| channel.consumers.get_mut(id)) {
+pub fn forward(channel: &mut Channel, lane: LaneId, mut arrival: Arrival, content: Content, env: &mut Env) {
+    if arrival.is_get {
+        arrival.consumer = end_get(channel, arrival, env);
+    }
+    if let Some(consumer) = channel.consumers.holder_mut(arrival.consumer) {
         debug_assert!(consumer.state() != ConsumerState::Detached);
         consumer.note_delivery(content.properties, env.cx.now);
+        env.session.note_delivery_from(consumer.queue());
+        let is_tracked = consumer.stream() == Stream::No && channel.deliveries.has_room_for_fingerprint();
+        arrival.fingerprint = arrival.fingerprint.filter(|_| is_tracked);
     }
-    if arrival.is_get {
-        channel.end_request(env);
-    }
+    let tag = channel.deliveries.add(arrival, lane);
     env.session.count_message(Direction::ToClient, content.size, env.cx);
     limit_unread(env.session.unread_bytes(), lane, env);
     if tag == arrival.broker_tag {
@@ -161,29 +206,68 @@ pub fn forward(channel: &mut Channel, lane: LaneId, arrival: Arrival, content: C
     channel.deliveries.check_size().unwrap_or_else(|reason| channel.close(reason, CloseOrigin::Broker, env));
 }
 
+/// Returns the holder of a message that needs an ack.
+fn end_get(channel: &mut Channel, arrival: Arrival, env: &mut Env) -> Option<ConsumerId> {
+    let request = channel.end_request(env)?;
+    let queue = request.method()?.queue()?;
+    env.session.journal_mut().into_iter().for_each(|journal| journal.renew(queue, env.cx.now));
+    if arrival.no_ack {
+        env.session.note_delivery_from(queue);
+        return None;
+    }
+    Some(channel.consumers.holder_of_gets(queue, env))
+}
+
 /// Returns the settlement if it has to wait.
 #[inline]
 pub fn settle(channel: &mut Channel, settlement: Settlement, env: &mut Env) -> Option<Settlement> {
-    let has_consumer_lane = channel.placement.consumer_lane().is_some();
-    if has_consumer_lane && channel.placement.fence_publishes(env).is_err() {
+    let consumer_lane = channel.placement.consumer_lane();
+    let may_overtake = consumer_lane.is_some() || (channel.placement.has_parked() && channel.deliveries.has_carried());
+    if may_overtake && channel.placement.fence_publishes(env).is_err() {
         return Some(settlement);
     }
     if env.cx.interests.wants(Direction::ToBroker, settlement.id()) {
         channel.filter_or_close(Direction::ToBroker, &settlement.method().to_vec(), env)?;
     }
     // The move requeues the delivery, and leaves its tag stale.
-    if has_consumer_lane && !streams::takes_settlement(settlement.id()) && channel.consumers.any_reads_stream() {
-        lane_loss::pin_with_consumers(channel, Pin::Consume, env);
+    if let Some(lane) = consumer_lane
+        && !streams::takes_settlement(settlement.id())
+        && channel.consumers.any_reads_stream()
+    {
+        channel.placement.add_pin(Pin::Consume, env);
+        lane_loss::leave_consumer_lane_now(channel, lane, env);
     }
     let (in_transaction, now) = (channel.is_transactional(), env.cx.now);
-    let settled = channel.deliveries.settle(settlement, in_transaction, |run| {
-        channel.consumers.of(run).into_iter().for_each(|it| it.note_settled(run.len, in_transaction, now));
+    let how = Settling { in_transaction, has_gaps: has_gaps(channel, env), now };
+    let settled = channel.deliveries.settle(settlement, how, |id, count| {
+        channel.consumers.holder_mut(id).into_iter().for_each(|it| it.note_settled(count, in_transaction, now));
+        channel.consumers.remove_idle_holder(id, env);
     });
     match settled {
-        Ok(method) => env.links.send_settlement(channel.placement.delivery_lane()?, &method?, env.cx),
+        Ok(settled) => send_settled(channel, settled, env),
         Err(reason) => channel.fail(reason, CloseOrigin::Broker, env),
     }
     None
+}
+
+/// A delivery that has waited for room may be anywhere on its way to the client, or have been withheld.
+#[inline]
+fn has_gaps(channel: &Channel, env: &Env) -> bool {
+    channel.surplus.was_used()
+        && (!channel.surplus.is_empty()
+            || !(channel.closing.is_open() && env.session.is_open())
+            || channel.placement.delivery_lane().is_some_and(|lane| !env.links[lane].delayed().is_empty()))
+}
+
+#[inline]
+fn send_settled(channel: &mut Channel, Settled { method, singles }: Settled, env: &mut Env) {
+    let own_lane = channel.placement.delivery_lane();
+    for (lane, method) in singles.into_iter().chain(method.map(|method| (None, method))) {
+        lane.or(own_lane).into_iter().for_each(|lane| env.links.send_settlement(lane, &method, env.cx));
+    }
+    moves::close_spent_lanes(channel, env);
+    redeliver::review_surplus(channel, env);
+    redeliver::expire_outcomes(channel, env);
 }
 
 /// Keeps a frame from the broker behind a delivery that a plugin delays.

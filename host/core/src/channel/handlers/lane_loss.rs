@@ -34,12 +34,18 @@ pub fn lose(channel: &mut Channel, lane: LaneId, link_was_lost: bool, env: &mut 
         (channel.placement.lane() == Some(lane), channel.placement.delivery_lane() == Some(lane));
     let had_request = env.links[lane].pending().has_client_request() || channel.placement.lanes().count() == 1;
     channel.placement.detach(lane, env);
+    let mut copies = Vec::new();
     if had_publishes {
+        // A client that has been closed knows to send again.
+        if env.session.is_open() && !channel.closing.is_released() {
+            copies = channel.publishes.take_copies(env.links[lane].pending());
+        }
         channel.nack_unconfirmed(env);
     }
     if had_deliveries {
-        channel.deliveries.lose_all();
-        channel.consumers.note_all_requeued();
+        channel.deliveries.lose(lane);
+        channel.surplus = Default::default();
+        channel.recount_deliveries(env);
         channel.consumers.note_answer();
         for id in channel.consumers.ids() {
             if !channel.consumers.detach(id, env) {
@@ -53,6 +59,9 @@ pub fn lose(channel: &mut Channel, lane: LaneId, link_was_lost: bool, env: &mut 
         fail_in_doubt(channel, MethodId::TX_COMMIT, "the link to the broker was lost during a transaction", env);
     } else if let Some(request) = request {
         retry(channel, *request, link_was_lost, env);
+    }
+    for message in copies.into_iter().rev() {
+        channel.put_back(Command::Publish { message, is_filtered: true }, env.session.usage_mut());
     }
 }
 
@@ -79,10 +88,9 @@ fn fail_in_doubt(channel: &mut Channel, about: MethodId, detail: &str, env: &mut
     }
 }
 
-/// For a channel that needs all of its work on one lane. What its consumers hold is redelivered.
-pub fn pin_with_consumers(channel: &mut Channel, pin: Pin, env: &mut Env) {
-    channel.placement.add_pin(pin, env);
-    if let Some(lane) = channel.placement.consumer_lane().filter(|_| !channel.closing.is_released()) {
+/// Closes the lane that its consumers share with others'. What they hold is redelivered.
+pub fn leave_consumer_lane_now(channel: &mut Channel, lane: LaneId, env: &mut Env) {
+    if !channel.closing.is_released() {
         lose(channel, lane, false, env);
         // What it holds comes back only with its close, so that is not put off for long.
         env.links.close_consuming_lane(lane, Vec::new(), true, env.cx);

@@ -4,6 +4,9 @@
 pub mod consume;
 pub mod deliver;
 pub mod lane_loss;
+pub mod moves;
 pub mod publish;
+pub mod redeliver;
 pub mod request;
 pub mod run;
+pub mod stand_in;

@@ -82,14 +82,22 @@ pub fn forward(channel: &mut Channel, publish: Publish, content: Content, env: &
     if let Some(pin) = pin {
         channel.placement.add_pin(pin, env);
     }
+    channel.placement.end_precaution_for_publishes(env);
     let Some(lane) = acquire_lane(channel, content.size, env) else { return Some(content.into_owned()) };
+    let (terms, is_resent) = (env.session.terms(env.cx), channel.publishes.is_resending());
+    channel.publishes.note_sent(&content, &mut env.links[lane], terms, env.cx);
+    if is_resent {
+        env.cx.metrics().resent_publishes.inc();
+    } else {
+        env.session.count_message(Direction::ToBroker, content.size, env.cx);
+    }
+    env.session.note_reply_address(content.properties, env.cx.now);
     let renamed = env.session.renames().and_then(|journal| Edit::renaming(&content, |it| journal.broker_name(it)));
     let content = content.edited(renamed.as_ref());
     require_fit(content.header_len(), MethodId::BASIC_PUBLISH, lane, env)?;
-    channel.publishes.note_sent(|| env.links[lane].take_publish_number());
-    env.session.count_message(Direction::ToBroker, content.size, env.cx);
+
     // Only those who add to a congestion wait for it, not those who published there earlier.
-    if env.links.send_publish(lane, content, pin.is_some(), env.cx) {
+    if env.links.send_publish(lane, content, pin.is_some() || is_resent, env.cx) {
         env.links.stall_if_congested(lane, env.session);
     }
     None
@@ -131,6 +139,7 @@ pub fn confirm(channel: &mut Channel, lane: LaneId, tag: u64, flags: u8, ack: bo
 /// The broker's basic.return.
 pub fn pass_return(channel: &mut Channel, content: Content, env: &mut Env) {
     if env.session.phase().takes_answers()
+        && !channel.is_kept()
         && channel.filter_or_close(Direction::ToClient, content.method, env).is_some()
     {
         env.session.usage_mut().add_reply(content.size as usize + content.header_len() + content.method.len());

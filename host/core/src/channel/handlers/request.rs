@@ -1,6 +1,6 @@
 //! A client's requests, and the broker's answers.
 
-use super::{consume, lane_loss};
+use super::{consume, moves, stand_in};
 use crate::channel::consumer::ConsumerState;
 use crate::channel::env::{Env, Escalation};
 use crate::channel::pin::{self, Pin};
@@ -48,8 +48,7 @@ fn acquire_lane(channel: &mut Channel, method: Method, env: &mut Env) -> Result<
     );
     match pin {
         Some(pin) if needs_deliveries && has_consumer_lane => {
-            lane_loss::pin_with_consumers(channel, pin, env);
-            env.wake();
+            moves::pin_with_consumers(channel, pin, env);
             return Err(NoLane::Wait);
         }
         Some(pin) => channel.placement.add_pin(pin, env),
@@ -66,13 +65,16 @@ fn acquire_lane(channel: &mut Channel, method: Method, env: &mut Env) -> Result<
 
 /// The broker's answer to any request on one of the channel's lanes.
 pub fn answer(channel: &mut Channel, requester: Requester, lane: LaneId, answer: Method, env: &mut Env) {
+    if channel.placement.lane() == Some(lane) {
+        channel.publishes.note_fenced(env.links[lane].pending());
+    }
     match requester {
         Requester::Client => answer_client(channel, lane, answer, env),
         Requester::Lane | Requester::Replay => env.wake(),
         Requester::Suspend(id) if channel.consumers.state(id) == Some(ConsumerState::Live) => {
             channel.consumers.change(id, ConsumerState::Detached, env);
         }
-        Requester::Suspend(_) => {}
+        Requester::Suspend(_) => env.wake(),
         Requester::Attach(id) => {
             channel.consumers.note_answer();
             channel.consumers.get_mut(id).into_iter().for_each(|consumer| consumer.note_attached(env.cx.now));
@@ -104,7 +106,12 @@ fn answer_client(channel: &mut Channel, lane: LaneId, answer: Method, env: &mut 
         (Method::TxCommit {}, _) => {
             channel.publishes.end_transaction();
             for run in channel.deliveries.commit() {
-                channel.consumers.of(run).into_iter().for_each(|it| it.note_released(run.len, env.cx.now));
+                channel
+                    .consumers
+                    .holder_mut(run.consumer)
+                    .into_iter()
+                    .for_each(|it| it.note_released(run.len, env.cx.now));
+                channel.consumers.remove_idle_holder(run.consumer, env);
             }
         }
         (Method::TxRollback {}, _) => {
@@ -113,7 +120,7 @@ fn answer_client(channel: &mut Channel, lane: LaneId, answer: Method, env: &mut 
         }
         (Method::BasicRecover { .. }, _) => {
             channel.deliveries.recover();
-            channel.consumers.note_all_requeued();
+            channel.recount_deliveries(env);
         }
         (_, Method::BasicConsumeOk { tag }) => channel.consumers.add(asked, tag, env),
         (Method::BasicCancel { tag, .. }, _) => {
@@ -123,6 +130,7 @@ fn answer_client(channel: &mut Channel, lane: LaneId, answer: Method, env: &mut 
     }
     env.links[lane].set_mode(channel.publishes.mode());
     topology::record(asked, answer, env);
+    stand_in::note_granted(asked, env);
     if request.wants_answer() {
         channel.send(&answer, env);
     }

@@ -1,6 +1,6 @@
 //! What a channel does when it is woken.
 
-use super::consume;
+use super::{consume, moves, redeliver, stand_in};
 use crate::channel::backlog::Command;
 use crate::channel::consumer::ConsumerState;
 use crate::channel::env::Env;
@@ -13,10 +13,16 @@ pub fn next(channel: &mut Channel, env: &mut Env) -> Next {
     if channel.closing.is_released() {
         return channel.finish_close(env);
     }
-    if channel.backlog.in_flight().is_some() || channel.consumers.awaits_answer() {
+    moves::close_spent_lanes(channel, env);
+    redeliver::review_surplus(channel, env);
+    if channel.backlog.in_flight().is_some() || channel.consumers.awaits_answer() || stand_in::awaits_turn(channel, env)
+    {
         return Next::Wait;
     }
     if !matches!(channel.backlog.front(), Some(Command::Release)) {
+        if moves::leave_consumer_lane(channel, env) {
+            return Next::Wait;
+        }
         if channel.consumers.has_changes() && !next_needs_no_broker(channel, env) {
             match channel.consumers.next_change() {
                 None => channel.consumers.finish_changes(channel.placement.delivery_lane(), env),
@@ -52,6 +58,7 @@ pub fn timer(channel: &mut Channel, env: &mut Env) {
         env.wake_at(channel.backlog.paused_until());
     }
     let awaits_link = channel.placement.lane().is_none() && !channel.backlog.is_empty();
+    redeliver::expire_outcomes(channel, env);
     channel.placement.expire_pin(awaits_link || channel.backlog.in_flight().is_some(), env);
     for id in channel.consumers.ids() {
         match channel.consumers.state(id) {

@@ -138,6 +138,7 @@ impl App {
                 if let Some(consumer) = self.channel(number).consumers.iter_mut().find(|consumer| !consumer.ending) {
                     consumer.ending = true;
                     let (tag, flags) = (consumer.tag.clone(), one_in(&mut oracle.rng, 4).into());
+                    self.channel(number).has_cancelled = true;
                     self.ask(number, Method::BasicCancel { tag: &tag, flags }, Detail::Named(tag.clone()));
                 }
             }

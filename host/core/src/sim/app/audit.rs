@@ -4,7 +4,8 @@ use super::{App, Channel, Mode, State};
 use crate::Time;
 use crate::sim::broker::{BUILT_IN_EXCHANGE, Broker, WORK_QUEUES};
 use crate::sim::faults::LONGEST_DELAY;
-use crate::sim::oracle::{Delivery, Oracle, Outcome};
+use crate::sim::incidents::Cause;
+use crate::sim::oracle::{Oracle, Outcome};
 use crate::sim::scenario::is_auto_delete;
 use crate::sim::topology::{Effect, Item};
 use crate::sim::wire::text;
@@ -35,11 +36,8 @@ impl App {
                     return lacks(format!("has consumer {}, which the broker has {count} times", text(&consumer.tag)));
                 }
             }
-            let is_missing = |delivery: &&Delivery| {
-                delivery.to == channel.ticket && !delivery.received && delivery.outcome.is_none()
-            };
-            if let Some(delivery) = oracle.deliveries.iter().find(is_missing) {
-                return lacks(format!("has not been given message {}, which the broker delivered", delivery.message));
+            if let Some(what) = self.audit_holdings(channel, oracle) {
+                return lacks(what);
             }
         }
         match self.promised(oracle).find(|(item, _)| !broker.has(item)) {
@@ -108,9 +106,11 @@ impl App {
             let sent = &oracle.messages[message];
             if sent.is_stored() || sent.refused {
                 oracle.saw("close vouched for a publish");
+            } else if oracle.scenario.admits_in_outage && self.had(&[Cause::Held], at..=at, oracle) {
+                oracle.saw("close answered in an outage");
             } else {
                 assert!(
-                    self.excuses_early_close_ok(message, at, oracle),
+                    self.excuses_early_close_ok(message, channel.mode, at, oracle),
                     "close-ok came while the broker lacks message {message}"
                 );
             }
@@ -118,9 +118,10 @@ impl App {
         for (serial, delivery) in oracle.deliveries.iter().enumerate().filter(|(_, it)| it.to == channel.ticket) {
             let wanted = delivery.asked.last().copied().unwrap_or(Outcome::Requeued);
             let is_exact = !delivery.no_ack && !channel.recovered && channel.mode != Mode::Transaction;
-            let fits = delivery.outcome.is_some_and(|outcome| outcome == wanted || !is_exact);
+            let stands_in = !delivery.received && delivery.is_settled_as_asked;
+            let fits = delivery.outcome.is_some_and(|outcome| outcome == wanted || !is_exact || stands_in);
             assert!(
-                fits || self.excuses_lost_settlement(serial, at, oracle),
+                fits || self.excuses_lost_settlement(channel, serial, at, oracle),
                 "close-ok came while delivery {serial} is {:?} and not {wanted:?}",
                 delivery.outcome
             );

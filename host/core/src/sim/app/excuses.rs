@@ -11,8 +11,8 @@ use crate::sim::faults::LONGEST_DELAY;
 use crate::sim::incidents::Cause::{self, *};
 use crate::sim::incidents::{Period, Scope};
 use crate::sim::limits::HARMLESS_BYTES;
-use crate::sim::oracle::Oracle;
-use crate::sim::scenario::{exchange_shape, is_auto_delete};
+use crate::sim::oracle::{Oracle, Ticket};
+use crate::sim::scenario::{Telling, exchange_shape, is_auto_delete};
 use crate::sim::topology::{Effect, Item};
 
 const LONGEST_WAIT: Duration = Duration::from_millis(800);
@@ -30,14 +30,15 @@ const CUT_OFF: [Cause; 4] = [LinkLost, PoolLost, DialFailed, NoUpstream];
 /// What ends a channel, and with it whatever the client sends before it knows.
 const CHANNEL_ENDS: [Cause; 4] = [ChannelFailed, Refused, MessageRejected, Reaped];
 /// What gives a channel's deliveries back to their queues behind its back.
-const REQUEUES: [Cause; 5] = [LinkLost, Reaped, MessageRejected, ConsumersMoved, ChannelFailed];
+const REQUEUES: [Cause; 6] = [LinkLost, HandedOver, Reaped, MessageRejected, ConsumersMoved, ChannelFailed];
 
 /// A broker can lose it without anyone asking.
-fn is_transient(item: &Item) -> bool {
+fn is_transient(item: &Item, oracle: &Oracle) -> bool {
     match item {
+        _ if oracle.scenario.restarts_empty => true,
         Item::Exchange(name) => exchange_shape(name).1 != flag::DURABLE,
         Item::Queue(label) => !label.starts_with(b"work-") && !label.starts_with(b"durable"),
-        Item::Binding { .. } => item.ends().iter().any(is_transient),
+        Item::Binding { .. } => item.ends().iter().any(|end| is_transient(end, oracle)),
     }
 }
 
@@ -65,6 +66,7 @@ impl App {
             }
             code::CONNECTION_FORCED => {
                 had(&[GivenUp])
+                    || (says("cannot restore") && had(&[HoldEnding]))
                     || self.has_waited_to_end(at, oracle)
                     || (had(&CUT_OFF) && (self.state == State::Leaving || had(&[NotHeld, Shutdown])))
             }
@@ -189,6 +191,7 @@ impl App {
                 (!says("'own") && self.missed_a_restart(life, oracle))
                     || (had(&REQUEUES) && (says("'auto") || says("'amq.gen")))
             }
+            code::RESOURCE_LOCKED if self.had(&[LockTaken], at..=at, oracle) => true,
             // The declare was sent again, and the lost link has the queue.
             code::RESOURCE_LOCKED => about == MethodId::QUEUE_DECLARE && had(&[LinkLost]),
             _ => false,
@@ -205,12 +208,20 @@ impl App {
         };
         topology.happened(&item, Effect::Removes, life.clone())
             || expired_since.is_some_and(|since| topology.happened(&item, Effect::Expires, since..=at))
-            || (is_transient(&item) && self.missed_a_restart(life.clone(), oracle))
+            || (is_transient(&item, oracle) && self.missed_a_restart(life.clone(), oracle))
             || self.gave_up_a_binding(life, oracle)
+    }
+
+    /// The core gives up what fails in the last second of a hold, unless the policy has the client told.
+    fn had_to_give_up(&self, period: Period, oracle: &Oracle) -> bool {
+        oracle.scenario.telling != Telling::Always && self.had(&[HoldEnding], period, oracle)
     }
 
     /// The core waits for the other end of a binding, and then cancels the consumers of its queue.
     fn gave_up_a_binding(&self, period: Period, oracle: &Oracle) -> bool {
+        if oracle.scenario.telling == Telling::Always {
+            return false;
+        }
         let refusals = oracle.incidents.times(self.index, BindingEndMissing);
         let period = period.start().saturating_sub(LONGEST_DELAY)..=*period.end();
         refusals.first().is_some_and(|&first| {
@@ -221,8 +232,9 @@ impl App {
     /// For an exchange or a binding.
     pub(super) fn may_have_lost_item(&self, item: &Item, since: Time, oracle: &Oracle) -> bool {
         let life = since..=oracle.now;
-        is_transient(item)
-            && (self.had(&[UnseenRestart, HoldEnding], life.clone(), oracle)
+        is_transient(item, oracle)
+            && (self.had(&[UnseenRestart], life.clone(), oracle)
+                || self.had_to_give_up(life.clone(), oracle)
                 || (matches!(item, Item::Binding { .. }) && self.gave_up_a_binding(life, oracle)))
     }
 
@@ -235,7 +247,7 @@ impl App {
         consumer.ending
             || oracle.was_reaped(&consumer.tag)
             || oracle.was_deleted(&consumer.queue, consumer.since..=at)
-            || self.had(&[HoldEnding], at..=at, oracle)
+            || self.had_to_give_up(at..=at, oracle)
             || self.gave_up_a_binding(at..=at, oracle)
     }
 
@@ -245,22 +257,33 @@ impl App {
     }
 
     pub(super) fn may_have_lost(&self, queue: &Queue, oracle: &Oracle) -> bool {
-        let (life, is_shareable) =
-            (queue.since..=oracle.now, queue.flags & (flag::QUEUE_EXCLUSIVE | flag::DURABLE) == 0);
-        (is_shareable && self.had(&[UnseenRestart], life.clone(), oracle)) || self.had(&[HoldEnding], life, oracle)
+        let is_lasting = queue.flags & flag::DURABLE != 0 && !oracle.scenario.restarts_empty;
+        let (life, is_shareable) = (queue.since..=oracle.now, queue.flags & flag::QUEUE_EXCLUSIVE == 0 && !is_lasting);
+        (is_shareable && self.had(&[UnseenRestart], life.clone(), oracle)) || self.had_to_give_up(life, oracle)
     }
 
-    pub(super) fn excuses_nack(&self, message: usize, at: Time, oracle: &Oracle) -> bool {
-        let author = oracle.messages[message].author;
-        oracle.was_rejected(message) || oracle.channel_had(author, &[LinkLost], at..=at)
+    pub(super) fn excuses_nack(&self, channel: &Channel, message: usize, at: Time, oracle: &Oracle) -> bool {
+        let is_resent = oracle.scenario.terms.resend_confirmed && self.has_copies(channel.ticket, oracle);
+        let is_ending = channel.closes > 0 || self.state == State::Leaving || self.ended_before(message, oracle);
+        oracle.was_rejected(message)
+            || (oracle.channel_had(channel.ticket, &[LinkLost], at..=at) && (is_ending || !is_resent))
+    }
+
+    /// There was room for them, and they were not in flight at loss after loss.
+    fn has_copies(&self, channel: Ticket, oracle: &Oracle) -> bool {
+        let losses =
+            oracle.incidents.times(self.index, LinkLost).into_iter().filter(|&at| at >= oracle.opened_at(channel));
+        !oracle.scenario.tight_limits && losses.count() <= 5
     }
 
     /// Close-ok came while the broker lacks the message.
-    pub(super) fn excuses_early_close_ok(&self, message: usize, at: Time, oracle: &Oracle) -> bool {
+    pub(super) fn excuses_early_close_ok(&self, message: usize, mode: Mode, at: Time, oracle: &Oracle) -> bool {
         let sent = &oracle.messages[message];
         // The policy may hold a client whose publishes were at risk.
         let was_risked =
             oracle.channel_had(sent.author, &[LinkLost], sent.sent_at..=at) && oracle.scenario.holds_anyone();
+        let is_resent = oracle.scenario.terms.resend_unconfirmed && oracle.scenario.telling == Telling::Always;
+        let was_risked = was_risked && !(is_resent && mode == Mode::Plain);
         // A client that is leaving hears of no channel error, as from the broker.
         was_risked || (self.state == State::Leaving && self.ended_before(message, oracle))
     }
@@ -299,12 +322,13 @@ impl App {
     }
 
     /// Close-ok came while the delivery had not been settled as the client said.
-    pub(super) fn excuses_lost_settlement(&self, serial: usize, at: Time, oracle: &Oracle) -> bool {
+    pub(super) fn excuses_lost_settlement(&self, channel: &Channel, serial: usize, at: Time, oracle: &Oracle) -> bool {
         let delivery = &oracle.deliveries[serial];
         let had = |causes: &[Cause]| oracle.channel_had(delivery.to, causes, delivery.at..=at);
         let ever_had = |causes: &[Cause]| oracle.channel_had(delivery.to, causes, Time::ZERO..=at);
         had(&[LinkLost, ChannelFailed])
-            || ever_had(&[ConsumersMoved, OwnError])
+            || ever_had(&[OwnError])
+            || (channel.streams && ever_had(&[ConsumersMoved]))
             || oracle.was_reaped(&delivery.consumer)
             || oracle.was_withheld(serial)
             || (self.state == State::Leaving && ever_had(&CHANNEL_ENDS))

@@ -4,6 +4,7 @@ mod act;
 mod audit;
 mod exchanges;
 mod excuses;
+mod holdings;
 mod mistakes;
 mod react;
 
@@ -104,6 +105,9 @@ struct Channel {
     /// The proxy has closed it too.
     crossed: bool,
     recovered: bool,
+    has_cancelled: bool,
+    /// It has been sent basic.cancel.
+    has_lost_consumer: bool,
     /// It has consumed from a stream, and so only acks.
     streams: bool,
     /// When it was last answered, or began to wait.
@@ -199,6 +203,10 @@ impl App {
 
     pub fn channel_numbers(&self) -> impl Iterator<Item = u16> {
         self.channels.keys().copied()
+    }
+
+    pub fn has_no_channels(&self) -> bool {
+        self.most_channels == 0
     }
 
     pub fn is_open(&self) -> bool {

@@ -6,7 +6,7 @@ use super::{App, Detail, Queue, State};
 use crate::Time;
 use crate::frame::{Method, MethodId, TableBuilder, Value, code, flag};
 use crate::sim::broker::{Broker, PASSWORD, STREAM_OFFSET};
-use crate::sim::oracle::{Oracle, user_of};
+use crate::sim::oracle::{Oracle, serial_of, user_of};
 use crate::sim::scenario::one_in;
 use crate::sim::topology::{Effect, Item};
 use crate::sim::wire::{Unit, show, text};
@@ -144,6 +144,7 @@ impl App {
                 }
                 oracle.saw("consumer cancelled");
                 self.note_lost_consumer(sent_at, oracle);
+                self.channel(number).has_lost_consumer = true;
                 self.channel(number).consumers.retain(|consumer| consumer.tag != tag);
             }
             _ => self.answered(unit, sent_at, oracle),
@@ -189,7 +190,7 @@ impl App {
             } else {
                 let by_broker = std::mem::replace(&mut oracle.messages[message].refused, true);
                 assert!(
-                    by_broker || self.excuses_nack(message, sent_at, oracle),
+                    by_broker || self.excuses_nack(&self.channels[&unit.channel], message, sent_at, oracle),
                     "message {message} was nacked without cause"
                 );
                 oracle.saw("publish nacked");
@@ -199,7 +200,8 @@ impl App {
 
     /// Returns the delivery's serial number.
     fn receive(&mut self, unit: &Unit, tag: u64, oracle: &mut Oracle) -> usize {
-        let (message, serial) = (oracle.identify(unit), unit.properties().timestamp.unwrap() as usize);
+        let (message, serial) = (oracle.identify(unit), serial_of(unit.properties()));
+        self.check_delivery(&self.channels[&unit.channel], serial, oracle);
         let (delivery, channel) = (&mut oracle.deliveries[serial], self.channel(unit.channel));
         trace!("    that is delivery {serial}, of message {message}");
         assert!(delivery.to == channel.ticket && delivery.message == message, "a delivery reached the wrong channel");

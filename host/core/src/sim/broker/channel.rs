@@ -11,7 +11,7 @@ use crate::Time;
 use crate::frame::{Method, MethodId, Properties, TableBuilder, Value, code, flag};
 use crate::sim::faults::Fault;
 use crate::sim::incidents::Cause;
-use crate::sim::oracle::{Delivery, Oracle, Outcome, Ticket};
+use crate::sim::oracle::{Delivery, Oracle, Outcome, SERIAL, Ticket};
 use crate::sim::scenario::one_in;
 use crate::sim::wire::{Unit, Wire, content};
 
@@ -38,10 +38,10 @@ impl Context<'_> {
 
     fn send_message(&mut self, method: Method, message: usize, delivery: Option<usize>, offset: Option<usize>) {
         self.send(method);
-        let (id, timestamp) = (message.to_be_bytes(), delivery.map(|serial| serial as u64));
-        let headers = offset.map(|offset| TableBuilder::default().with(STREAM_OFFSET, Value::Int(offset as i64)));
-        let headers = headers.as_ref().map(TableBuilder::table);
-        let properties = Properties { message_id: Some(&id), timestamp, headers, ..Properties::default() };
+        let (id, fields) = (message.to_be_bytes(), [(SERIAL, delivery), (STREAM_OFFSET, offset)]);
+        let fields = fields.into_iter().filter_map(|(name, number)| Some((name, Value::Int(number? as i64))));
+        let headers = fields.fold(TableBuilder::default(), |all, (name, value)| all.with(name, value));
+        let properties = Properties { message_id: Some(&id), headers: Some(headers.table()), ..Properties::default() };
         for frame in content(self.number, properties, self.oracle.body(message), self.frame_max) {
             self.wire.put(&frame);
         }
@@ -99,6 +99,7 @@ pub struct Channel {
     pub published: Option<u64>,
     pub transaction: Option<Transaction>,
     unconfirmed: Vec<u64>,
+    last_message: Option<usize>,
     last_tag: u64,
     unacked: BTreeMap<u64, Held>,
     publish_times: Vec<Time>,
@@ -186,7 +187,13 @@ impl Channel {
         };
         let (serial, to, consumer) = (context.oracle.deliveries.len(), self.owner.unwrap(), tag.to_vec());
         let outcome = no_ack.then_some(Outcome::Acked);
+        let requeued = context.queues.0[queue].requeued.get_mut(&message).filter(|count| **count > 0);
+        let is_redelivery = requeued.map(|count| *count -= 1).is_some();
+        let flags = if is_redelivery { flag::REDELIVERED } else { 0 };
         let delivery = Delivery {
+            queue,
+            is_redelivery,
+            is_settled_as_asked: false,
             at: context.oracle.now.min(context.wire.closed_at),
             message,
             to,
@@ -201,8 +208,8 @@ impl Channel {
         self.unacked.extend((!no_ack).then_some((self.last_tag, (serial, queue))));
         let (delivery_tag, routing_key) = (self.last_tag, &context.queues.0[queue].name.clone());
         let method = match tag {
-            [] => Method::BasicGetOk { delivery_tag, flags: 0, exchange: &[], routing_key, messages: 0 },
-            _ => Method::BasicDeliver { tag, delivery_tag, flags: 0, exchange: &[], routing_key },
+            [] => Method::BasicGetOk { delivery_tag, flags, exchange: &[], routing_key, messages: 0 },
+            _ => Method::BasicDeliver { tag, delivery_tag, flags, exchange: &[], routing_key },
         };
         context.send_message(method, message, Some(serial), offset);
     }
@@ -252,11 +259,12 @@ impl Channel {
             transaction.publishes.push(unit);
             return Ok(());
         }
+        let message = context.oracle.identify(&unit);
+        assert!(self.last_message.replace(message) < Some(message), "message {message} was overtaken on its lane");
         self.published = self.published.map(|number| number + 1);
         match self.published {
             // A full queue that rejects publishes.
             Some(delivery_tag) if one_in(&mut context.oracle.rng, 40) => {
-                let message = context.oracle.identify(&unit);
                 context.oracle.messages[message].refused = true;
                 context.send(Method::BasicNack { delivery_tag, flags: 0 });
             }
@@ -278,6 +286,12 @@ impl Channel {
                 assert_eq!(outcome, Outcome::Acked, "illegal at the broker: a stream takes only acks");
             } else {
                 context.oracle.check_settlement(held.0, outcome);
+                if self.consumers.is_empty()
+                    && context.drained
+                    && !context.oracle.deliveries[held.0].consumer.is_empty()
+                {
+                    context.oracle.saw("settled on a drained link");
+                }
             }
             match &mut self.transaction {
                 Some(transaction) => transaction.settlements.push((tag, held, outcome)),
@@ -294,7 +308,10 @@ impl Channel {
         }
         match outcome {
             Outcome::Requeued if queues.0[queue].name == STREAM => {}
-            Outcome::Requeued => queues.0[queue].messages.push_front(delivery.message),
+            Outcome::Requeued => {
+                queues.0[queue].messages.push_front(delivery.message);
+                *queues.0[queue].requeued.entry(delivery.message).or_default() += 1;
+            }
             Outcome::Acked => oracle.saw("delivery acked"),
             Outcome::Dropped => {}
         }

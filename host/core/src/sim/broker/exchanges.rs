@@ -80,7 +80,8 @@ impl Exchanges {
     }
 
     pub fn restart(&mut self, queues: &Queues, oracle: &mut Oracle) {
-        let transient = self.by_name.iter().filter(|(_, exchange)| exchange.flags & flag::DURABLE == 0);
+        let forgets = |name: &[u8]| oracle.scenario.restarts_empty && name != BUILT_IN_EXCHANGE;
+        let transient = self.by_name.iter().filter(|(name, it)| it.flags & flag::DURABLE == 0 || forgets(name));
         transient
             .map(|(name, _)| name.clone())
             .collect::<Vec<_>>()

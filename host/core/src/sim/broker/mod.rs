@@ -22,7 +22,7 @@ use crate::frame::{Method, MethodId, PROTOCOL_HEADER, Table, code};
 use channel::{Channel, Context, Refusal};
 pub use exchanges::BUILT_IN_EXCHANGE;
 use exchanges::{Binding, Destination, Exchanges};
-use queues::Queues;
+use queues::{Queue, Queues};
 
 pub const WORK_QUEUES: [&[u8]; 2] = [b"work-a", b"work-b"];
 pub const STREAM: &[u8] = b"stream";
@@ -241,6 +241,29 @@ impl Broker {
         }
     }
 
+    /// For good, and under another label.
+    pub fn take_a_lock(&mut self, oracle: &mut Oracle) {
+        let is_lock = |queue: &&Queue| !queue.deleted && queue.name.starts_with(b"own") && queue.name == queue.label;
+        let locks = self.queues.0.iter().filter(is_lock).filter_map(|queue| Some((queue.name.clone(), queue.owner?)));
+        let Some((name, at)) =
+            oracle.rng.choice(locks.collect::<Vec<_>>()).filter(|&(_, at)| self.connections[at].is_live())
+        else {
+            return;
+        };
+        for app in self.connections[at].clients(oracle) {
+            [Cause::LockTaken, Cause::Delayed].into_iter().for_each(|cause| oracle.incidents.begin(app, cause));
+        }
+        self.connections[at].reset(oracle);
+        self.release(at, oracle);
+        self.queues.0.push(Queue {
+            name,
+            label: b"taken".into(),
+            owner: Some(usize::MAX),
+            durable: true,
+            ..Queue::default()
+        });
+    }
+
     pub fn stop_node(&mut self, node: usize, state: Node, oracle: &mut Oracle) {
         let orderly = oracle.rng.bool();
         // After a power cut, a connection's end may be found only by its silence.
@@ -260,7 +283,8 @@ impl Broker {
         }
         self.nodes[node] = state;
         if self.nodes.len() == 1 {
-            self.queues.delete_if(|queue| !queue.durable);
+            let forgets_durable = oracle.scenario.restarts_empty;
+            self.queues.delete_if(|queue| !queue.durable || (forgets_durable && queue.name.starts_with(b"durable")));
             self.exchanges.restart(&self.queues, oracle);
         }
     }

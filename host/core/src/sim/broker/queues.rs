@@ -1,6 +1,6 @@
 //! The model broker's queues, which all of its nodes share.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 #[derive(Default)]
 pub struct Queue {
@@ -14,6 +14,8 @@ pub struct Queue {
     pub deleted: bool,
     pub consumers: usize,
     pub messages: VecDeque<usize>,
+    /// How many of each message among them have been delivered before.
+    pub requeued: BTreeMap<usize, usize>,
 }
 
 /// A deleted queue keeps its place, so that an index never comes to mean another queue.

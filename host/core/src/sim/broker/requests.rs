@@ -58,6 +58,7 @@ impl Channel {
             Method::QueuePurge { ticket, queue, .. } => {
                 let queue = self.look_up(ticket, queue, about, context)?;
                 context.queues.0[queue].messages.clear();
+                context.queues.0[queue].requeued.clear();
                 context.send(Method::QueuePurgeOk { messages: ticket.into() });
             }
             Method::QueueDelete { ticket, queue, .. } => {

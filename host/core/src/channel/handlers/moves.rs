@@ -1,0 +1,85 @@
+//! Planned moves of a channel's consumers. They are cancelled on the old lane and attached on a new one, and the
+//! old lane stays open until what the client holds has been settled there.
+
+use super::lane_loss;
+use crate::channel::Channel;
+use crate::channel::consumer::Consumer;
+use crate::channel::env::Env;
+use crate::channel::pin::Pin;
+use crate::id::LaneId;
+
+/// For a channel that needs all of its work on one lane.
+pub fn pin_with_consumers(channel: &mut Channel, pin: Pin, env: &mut Env) {
+    channel.placement.add_pin(pin, env);
+    channel.placement.start_leaving_consumer_lane();
+    env.wake();
+}
+
+/// Takes the consumers off a shared link, if that is called for. True while the channel has to wait for it.
+#[inline]
+pub fn leave_consumer_lane(channel: &mut Channel, env: &mut Env) -> bool {
+    let Some(lane) = channel.placement.consumer_lane_to_leave(env.links) else { return false };
+    if channel.consumers.suspend(lane, |_| true, env) || !env.links[lane].pending().is_empty() {
+        return true;
+    }
+    if !env.links[lane].delayed().is_empty() {
+        env.wake_at(env.links[lane].delayed().until().max(env.session.flow().throttled_until()));
+        return true;
+    }
+    if !park(channel, lane, env) {
+        lane_loss::leave_consumer_lane_now(channel, lane, env);
+    }
+    false
+}
+
+/// Before a planned close of the lane's link. True while deliveries may be on their way. A queue that ends with its
+/// link or its consumer loses least by being consumed to the last, so it is left alone unless the lane `stays_open`.
+pub fn suspend(channel: &mut Channel, lane: LaneId, stays_open: bool, env: &mut Env) -> bool {
+    if channel.placement.delivery_lane() != Some(lane) || channel.outstanding().transaction {
+        return false;
+    }
+    // The acks of a transaction cannot be made on another lane.
+    let can_settle_apart = !channel.is_transactional();
+    let is_meant = |it: &Consumer| stays_open || (!it.ends_with_its_link() && (it.no_ack() || can_settle_apart));
+    channel.consumers.suspend(lane, is_meant, env)
+}
+
+/// Closing the lane would requeue something, and keeping it open would not.
+pub fn is_worth_parking(channel: &Channel, lane: LaneId) -> bool {
+    channel.placement.delivery_lane() == Some(lane)
+        && !channel.closing.is_released()
+        && !channel.is_transactional()
+        && channel.deliveries.holds_any(lane)
+        && channel.deliveries.can_park()
+}
+
+/// For a lane with no consumer left and nothing in flight. False if there is no point in keeping it.
+pub fn park(channel: &mut Channel, lane: LaneId, env: &mut Env) -> bool {
+    let is_kept = is_worth_parking(channel, lane);
+    if is_kept {
+        channel.deliveries.park(lane);
+        channel.surplus = Default::default();
+        channel.placement.park(lane, env);
+    }
+    is_kept
+}
+
+/// Closes the lanes that the channel has left and no longer needs.
+#[inline]
+pub fn close_spent_lanes(channel: &mut Channel, env: &mut Env) {
+    if channel.placement.has_parked() {
+        channel.placement.close_parked(|lane| channel.deliveries.has_carried_on(lane), env);
+    }
+}
+
+/// A lane that the channel had left has ended, with its link or at the broker's word. True if the client held anything on it.
+pub fn lose_parked(channel: &mut Channel, lane: LaneId, env: &mut Env) -> bool {
+    let held_any = channel.deliveries.has_carried_on(lane) && !channel.closing.is_released();
+    channel.placement.detach(lane, env);
+    if held_any {
+        channel.deliveries.lose_parked(lane);
+        channel.recount_deliveries(env);
+        env.session.start_delivery_review(env.cx);
+    }
+    held_any
+}

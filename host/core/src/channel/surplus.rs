@@ -1,0 +1,69 @@
+//! Deliveries that wait for room in a prefetch, part of which is taken by what the client held before a
+//! loss or a move. The broker does not count that part.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use crate::id::ConsumerId;
+use crate::message::Message;
+
+#[derive(Default)]
+pub struct Surplus {
+    /// Each consumer has its own order, so that none holds up another.
+    by_consumer: BTreeMap<ConsumerId, VecDeque<Box<Message>>>,
+    bytes: usize,
+    was_used: bool,
+}
+
+impl Surplus {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.by_consumer.is_empty()
+    }
+
+    /// Deliveries on this lane may have been passed on out of order.
+    #[inline]
+    pub fn was_used(&self) -> bool {
+        self.was_used
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn has_any_for(&self, consumer: ConsumerId) -> bool {
+        self.by_consumer.contains_key(&consumer)
+    }
+
+    pub fn push(&mut self, consumer: ConsumerId, message: Box<Message>) {
+        (self.bytes, self.was_used) = (self.bytes + message.weight(), true);
+        self.by_consumer.entry(consumer).or_default().push_back(message);
+    }
+
+    /// The oldest message of the first consumer that has room.
+    pub fn pop(&mut self, has_room: impl Fn(ConsumerId) -> bool) -> Option<Box<Message>> {
+        let (&consumer, messages) = self.by_consumer.iter_mut().find(|&(&consumer, _)| has_room(consumer))?;
+        let message = messages.pop_front()?;
+        if messages.is_empty() {
+            self.by_consumer.remove(&consumer);
+        }
+        self.bytes -= message.weight();
+        Some(message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::message::Content;
+
+    #[test]
+    fn a_consumer_without_room_holds_up_no_other() {
+        let (mut surplus, [full, free]) = (Surplus::default(), [0, 1].map(ConsumerId::after));
+        for (consumer, method) in [(full, 1), (free, 2), (free, 3)] {
+            surplus.push(consumer, Content::new(&[method], &[], &[]).into_owned());
+        }
+        let mut pop = |also: bool| surplus.pop(|it| also || it == free).map(|it| it.method()[0]);
+        assert_eq!([pop(false), pop(false), pop(false), pop(true)], [Some(2), Some(3), None, Some(1)]);
+        assert!(surplus.is_empty() && surplus.bytes() == 0 && surplus.was_used());
+    }
+}

@@ -141,6 +141,7 @@ impl<P: Policy> Core<P> {
             None => return,
             Some(Ending::Harmless) => {}
             Some(Ending::Lost(cause)) => self.link_lost(id, &cause, about),
+            Some(Ending::Unanswered) => self.close_unanswered(id, cause),
             Some(Ending::Unreachable) => self.upstream_unreachable(id, cause),
             Some(Ending::Refused) => self.login_refused(id, cause),
         }

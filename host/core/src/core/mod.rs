@@ -27,7 +27,7 @@ use crate::clients::Clients;
 use crate::close_reason::CloseReason;
 use crate::context::Context;
 use crate::id::{ChannelId, ClientId, Endpoint, Task, Time};
-use crate::policy::{ActionKind, Cause, CloseOrigin, Hooks, PluginAction};
+use crate::policy::{ActionKind, CloseOrigin, Hooks, PluginAction};
 use crate::pool::{Pools, dial, lifecycle};
 use crate::settings::Settings;
 use crate::shared::Shared;
@@ -176,9 +176,7 @@ impl<P: Policy> Core<P> {
     fn review_client(&mut self, id: ClientId) {
         if self.clients[id].is_in_handshake() {
             if let Some(input) = self.with_client(id, Client::advance_handshake) {
-                if self.pools.of(self.clients[id].session()).is_some_and(|pool| pool.open_links() == 0) {
-                    self.strand(&[id], "", &Cause::Dropped("none answers".into()));
-                }
+                self.hold_if_admitted_in_outage(id);
                 self.feed(Endpoint::Client(id), &input);
             }
             return;

@@ -144,23 +144,36 @@ impl<P: Policy> Core<P> {
             }
         }
         owner.map(|client| impact.add(client));
-        if !impact.cause().may_be_restart() {
-            return;
-        }
-        let pool = links[id].pool();
-        let sessions = self.clients.iter().map(|(_, client)| client.session());
-        let members = sessions.filter(|session| session.membership().pool() == pool && session.is_open());
-        if self.pools.of_link(id).is_some_and(|pool| pool.open_links() == 0) {
+        let may_be_restart = impact.cause().may_be_restart();
+        if may_be_restart && self.pools.of_link(id).is_some_and(|pool| pool.open_links() == 0) {
             // Clients without a lane have lost their broker too, and perhaps what they declared.
-            members.for_each(|session| _ = impact.add(session.id()));
-        } else if let Some(gap) = lifecycle::possible_restart(&self.pools, id) {
-            // A private link from before the gap speaks for its own client.
-            let is_in_doubt = |session: &&Session| {
-                session.journal().is_some_and(|journal| journal.since() < gap.end)
-                    && session.membership().private_link().is_none_or(|link| links[link].dialled_at() > gap.start)
-            };
-            members.filter(is_in_doubt).for_each(|session| impact.add_in_doubt(session.id()));
+            self.members(id).for_each(|session| _ = impact.add(session.id()));
+        } else if may_be_restart || impact.cause().protocol_error().is_some_and(replies::may_be_node_failure) {
+            self.add_in_doubt(id, impact);
         }
+    }
+
+    /// The open clients of a link's pool.
+    fn members(&self, id: LinkId) -> impl Iterator<Item = &Session> {
+        let (sessions, pool) = (self.clients.iter().map(|(_, client)| client.session()), self.pools.links()[id].pool());
+        sessions.filter(move |session| session.membership().pool() == pool && session.is_open())
+    }
+
+    fn add_in_doubt(&self, lost: LinkId, impact: &mut Impact) {
+        let (Some(gap), links) = (lifecycle::possible_restart(&self.pools, lost), self.pools.links()) else { return };
+        // A private link from before the gap speaks for its own client.
+        let is_in_doubt = |session: &&Session| {
+            session.journal().is_some_and(|journal| journal.since() < gap.end)
+                && session.membership().private_link().is_none_or(|link| links[link].dialled_at() > gap.start)
+        };
+        self.members(lost).filter(is_in_doubt).for_each(|session| impact.add_in_doubt(session.id()));
+    }
+
+    pub(super) fn close_unanswered(&mut self, id: LinkId, cause: &Cause) {
+        let upstream = self.pools.links()[id].upstream().clone();
+        let mut impact = Impact::new(&upstream.name, cause, self.pools.links()[id].known_alive_at());
+        self.add_in_doubt(id, &mut impact);
+        self.hold_or_close(&impact, &[]);
     }
 
     /// Holds the clients that the policy wants held and closes the rest. Returns its plan for the next dial.
@@ -246,8 +259,20 @@ impl<P: Policy> Core<P> {
         }
     }
 
+    /// Only `auth.admit_in_outage` lets a client into a pool that has no link.
+    pub(super) fn hold_if_admitted_in_outage(&mut self, id: ClientId) {
+        if let Some(pool) = self.pools.of(self.clients[id].session()).filter(|pool| pool.open_links() == 0) {
+            let upstreams = pool.upstreams(&self.cx);
+            self.strand(
+                &[id],
+                upstreams.first().map_or("", |it| &it.name),
+                &Cause::Dropped("it does not answer".into()),
+            );
+        }
+    }
+
     /// For clients that need a link when no broker answers.
-    pub(super) fn strand(&mut self, clients: &[ClientId], upstream: &str, cause: &Cause) {
+    fn strand(&mut self, clients: &[ClientId], upstream: &str, cause: &Cause) {
         let mut impact = Impact::new(upstream, cause, self.cx.now);
         for &id in clients {
             if self.clients[id].is_in_handshake() {

@@ -38,7 +38,10 @@ impl Durable {
     }
 
     /// For a queue.declare or exchange.declare that names its queue or exchange.
-    pub fn declare(&mut self, name: &[u8], request: Method) {
+    pub fn declare(&mut self, name: &[u8], mut request: Method) {
+        if let Method::QueueDeclare { ticket, .. } | Method::ExchangeDeclare { ticket, .. } = &mut request {
+            *ticket = 0;
+        }
         let (of_queue, payload) = (request.queue().is_some(), request.to_vec());
         self.remove_declare(of_queue, name);
         if self.admit(weight(&[name, &payload])) {

@@ -382,7 +382,7 @@ impl Links {
         let Some(owner) = lane.replace_owner(None) else { return };
         link.lanes_mut().note_detached();
         lane.delayed_mut().clear(session.usage_mut());
-        if let Owner::Channel(channel) = owner {
+        if let Owner::Channel(channel) | Owner::Parked(channel) = owner {
             cx.schedule(Task::Channel(channel));
         }
         cx.schedule(Task::Client(session.id()));

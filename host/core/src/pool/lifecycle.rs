@@ -20,6 +20,8 @@ use crate::socket::Action;
 pub enum Ending {
     Harmless,
     Lost(Cause),
+    /// Our close had no answer, so the link may have been dead while it was taken for a sign of its broker.
+    Unanswered,
     /// No broker answered the dial. That concerns every pool which uses the upstream.
     Unreachable,
     /// The broker is there and did not take the login. That concerns this pool alone.
@@ -205,6 +207,7 @@ pub fn end_link(
         LinkState::Ended => return None,
         LinkState::Open => Ending::Lost(cause.clone()),
         LinkState::Closing if link.is_draining() && in_use => Ending::Lost(Cause::Drained),
+        LinkState::Closing if matches!(cause, Cause::Dropped(_)) && !cx.stopping => Ending::Unanswered,
         LinkState::Closing | LinkState::AwaitingLogin | LinkState::AwaitingVhost => Ending::Harmless,
         LinkState::Connecting | LinkState::AwaitingStart => Ending::Unreachable,
         LinkState::AwaitingTune | LinkState::AwaitingOpenOk => Ending::Refused,

@@ -73,7 +73,9 @@ impl World {
         let connections = &self.broker.connections;
         let is_watched = |at: usize| {
             let connection = &connections[at];
-            connection.wire.worker == worker && !connection.wire.core_closed && connection.is_ending()
+            connection.wire.worker == worker
+                && !connection.wire.core_closed
+                && (connection.is_ending() || connection.is_blocked())
         };
         if !only.map_or_else(|| (0..connections.len()).any(is_watched), is_watched) {
             return self.step(worker, call);
@@ -82,7 +84,11 @@ impl World {
         self.step(worker, call);
         let after = self.workers[worker].view(links);
         for link in &before {
-            let Some(at) = link.connection.filter(|&at| self.broker.connections[at].is_ending()) else { continue };
+            let Some(at) =
+                link.connection.filter(|&at| self.broker.connections[at].is_ending() || link.report.state == "closing")
+            else {
+                continue;
+            };
             match after.iter().find(|it| it.report.id == link.report.id) {
                 None => self.link_ended(worker, at, link, &after),
                 Some(rest)
@@ -132,7 +138,12 @@ impl World {
                     .for_each(|number| incidents.record(app, Scope::Channel(number), Cause::LinkLost));
             }
         }
-        if !link.is_open() || !connection.failures.contains(&Cause::LinkLost) {
+        if !link.is_open() {
+            // Its close may have had no answer.
+            return self
+                .pool(worker, &link.report.user)
+                .for_each(|app| incidents.record(app, Scope::Connection, Cause::PossibleRestart));
+        } else if !connection.failures.contains(&Cause::LinkLost) {
             return;
         }
         let is_spared = |app: usize| link.users.iter().all(|&(other, _)| other != app) && !self.apps[app].is_gone();
@@ -287,7 +298,7 @@ impl World {
                 use Cause::*;
                 let causes = [LinkLost, PoolLost, PossibleRestart, DialFailed, NoUpstream];
                 // Reports do not say whose link it is once the owner has disconnected.
-                let is_new = self.oracle.scenario.admits_in_outage && self.apps[app].has_no_channels();
+                let is_new = self.apps[app].may_be_admitted_unchecked(at, &self.oracle);
                 let is_touched =
                     self.apps[app].wire.core_closed || is_new || incidents.find(app, &causes, at..=now, |_| true);
                 assert!(is_touched, "the policy was told of a loss for client {app}, which lost nothing");

@@ -320,10 +320,10 @@ impl Oracle {
             }
             Outcome::Dropped => self.was_withheld(serial) && !self.deliveries[serial].received,
         };
+        self.deliveries[serial].is_settled_as_asked = true;
         if self.stand_in(serial, outcome) {
             return self.saw("settled by a redelivery");
         }
-        self.deliveries[serial].is_settled_as_asked = true;
         let asked = &self.deliveries[serial].asked;
         assert!(by_policy || asked.contains(&outcome), "delivery {serial} was {outcome:?}; its client said {asked:?}");
     }

@@ -67,6 +67,7 @@ impl App {
             code::CONNECTION_FORCED => {
                 had(&[GivenUp])
                     || (says("cannot restore") && had(&[HoldEnding]))
+                    || (self.may_be_admitted_unchecked(at, oracle) && had(&[NotHeld]))
                     || self.has_waited_to_end(at, oracle)
                     || (had(&CUT_OFF) && (self.state == State::Leaving || had(&[NotHeld, Shutdown])))
             }

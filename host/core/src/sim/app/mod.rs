@@ -139,6 +139,7 @@ pub struct App {
     /// The connection error that it has earned.
     mistake: Option<u16>,
     connected_at: Time,
+    opened_at: Time,
     published_at: Option<Time>,
     /// When a recovery last gave up one of its consumers.
     consumer_lost_at: Option<Time>,
@@ -182,6 +183,7 @@ impl App {
             has_own_secret: false,
             mistake: None,
             connected_at: oracle.now,
+            opened_at: Time::MAX,
             published_at: None,
             consumer_lost_at: None,
             left_at: Time::MAX,
@@ -205,8 +207,9 @@ impl App {
         self.channels.keys().copied()
     }
 
-    pub fn has_no_channels(&self) -> bool {
-        self.most_channels == 0
+    /// By `auth.admit_in_outage`, it may have been let in and held at once.
+    pub fn may_be_admitted_unchecked(&self, at: Time, oracle: &Oracle) -> bool {
+        oracle.scenario.admits_in_outage && at <= self.opened_at
     }
 
     pub fn is_open(&self) -> bool {

@@ -86,7 +86,7 @@ impl App {
             }
             _ => {
                 assert!(self.knows_password, "a wrong password was admitted");
-                self.state = State::Open;
+                (self.state, self.opened_at) = (State::Open, oracle.now);
             }
         }
     }

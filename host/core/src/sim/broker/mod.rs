@@ -102,6 +102,10 @@ impl Connection {
         self.channels.len()
     }
 
+    pub fn is_blocked(&self) -> bool {
+        self.blocked_at.is_some()
+    }
+
     pub fn is_ending(&self) -> bool {
         self.drained || !self.failures.is_empty()
     }

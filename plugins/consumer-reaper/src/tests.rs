@@ -5,13 +5,19 @@ use super::*;
 
 const ONE_SECOND: &str = r#"{"stalled_after": "1s"}"#;
 
+const CANCELLING: &str = r#"{"stalled_after": "1s", "action": "cancel"}"#;
+
 fn stalled(id: u64) -> Consumer {
     Consumer { unacked: 5, stalled_for: 1000, ..testing::consumer(id, "jobs") }
 }
 
 /// What one tick does about these consumers, as the action and its client.
 fn tick(reaper: &mut Reaper, consumers: impl IntoIterator<Item = Consumer>) -> Vec<(&'static str, u64)> {
-    testing::set_consumers(consumers);
+    tick_holders(reaper, consumers.into_iter().map(Holder::from))
+}
+
+fn tick_holders(reaper: &mut Reaper, holders: impl IntoIterator<Item = Holder>) -> Vec<(&'static str, u64)> {
+    testing::set_holders(holders);
     reaper.tick();
     let summary = |action| match action {
         Action::CancelConsumer { consumer, .. } => ("cancel", consumer.client),
@@ -36,9 +42,9 @@ fn only_active_consumers_past_the_limit_are_reaped_and_only_once() {
         Consumer { state: ConsumerState::Ending, ..stalled(4) },
         stalled(5),
     ];
-    assert_eq!(tick(&mut reaper, consumers.clone()), [("cancel", 5)]);
+    assert_eq!(tick(&mut reaper, consumers.clone()), [("channel", 5)]);
     assert_eq!(tick(&mut reaper, consumers), []);
-    assert_eq!(testing::metric("reaped_total", &[("action", "cancel")]), 1.0);
+    assert_eq!(testing::metric("reaped_total", &[("action", "close_channel")]), 1.0);
 }
 
 #[test]
@@ -48,7 +54,31 @@ fn where_a_cancel_cannot_work_more_is_closed() {
         Consumer { transactional: true, ..stalled(2) },
         Consumer { cancel_notify: false, ..stalled(3) },
     ];
-    assert_eq!(tick(&mut testing::load(ONE_SECOND), consumers), [("connection", 1), ("channel", 2), ("channel", 3)]);
+    let holders = consumers
+        .map(Holder::from)
+        .into_iter()
+        .chain([Holder { consuming: false, ..stalled(4).into() }, stalled(5).into()]);
+    let done = tick_holders(&mut testing::load(CANCELLING), holders);
+    assert_eq!(done, [("connection", 1), ("channel", 2), ("channel", 3), ("channel", 4), ("cancel", 5)]);
+}
+
+#[test]
+fn a_timeout_of_its_own_replaces_the_general_limit_and_only_lengthens_a_rules() {
+    let json = r#"{"stalled_after": "5s", "queues": [{"pattern": "slow", "stalled_after": "1h"}]}"#;
+    let holder = |id, queue: &str, stalled_for, timeout| Holder {
+        timeout: Some(timeout),
+        ..Consumer { queue: queue.into(), stalled_for, ..stalled(id) }.into()
+    };
+    let holders = [holder(1, "jobs", 9000, 10_000), holder(2, "jobs", 1000, 1000), holder(3, "slow", 9000, 1000)];
+    assert_eq!(tick_holders(&mut testing::load(json), holders), [("channel", 2)]);
+}
+
+#[test]
+fn only_its_own_rule_leaves_a_queue_to_expire() {
+    let own_rule = r#"{"stalled_after": "1s", "queues": [{"pattern": "jobs", "action": "cancel"}]}"#;
+    let expiring = || [Holder { expires: true, ..stalled(1).into() }];
+    let done = [ONE_SECOND, CANCELLING, own_rule].map(|json| tick_holders(&mut testing::load(json), expiring()));
+    assert_eq!(done, [vec![], vec![], vec![("cancel", 1)]]);
 }
 
 #[test]
@@ -60,7 +90,7 @@ fn fragile_queues_are_only_logged_unless_an_action_is_set() {
     ];
     assert_eq!(tick(&mut testing::load(ONE_SECOND), consumers.clone()), []);
     assert_eq!(logged(), 3.0);
-    let mut insistent = testing::load(r#"{"stalled_after": "1s", "action": "cancel"}"#);
+    let mut insistent = testing::load(CANCELLING);
     assert_eq!(tick(&mut insistent, consumers), [("cancel", 1), ("cancel", 2), ("connection", 3)]);
 }
 
@@ -83,8 +113,8 @@ fn a_close_waits_until_it_would_delete_no_other_queue() {
         Consumer { auto_delete: true, ..beside(14, 4, 1) },
     ];
     let mut reaper = testing::load(ONE_SECOND);
-    assert_eq!(tick(&mut reaper, dead.iter().cloned().chain(healthy)), [("channel", 3), ("cancel", 4)]);
-    assert_eq!(tick(&mut reaper, dead), [("connection", 1), ("channel", 2)]);
+    assert_eq!(tick(&mut reaper, dead.iter().cloned().chain(healthy)), [("channel", 3)]);
+    assert_eq!(tick(&mut reaper, dead), [("connection", 1), ("channel", 2), ("channel", 4)]);
 }
 
 #[test]

@@ -111,3 +111,6 @@ pub fn explain(reason: &str) -> &'static str {
         _ => "the broker refuses something that it had",
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -58,6 +58,17 @@ fn clients_are_held_unless_publishes_may_be_lost() {
 }
 
 #[test]
+fn the_terms_follow_the_settings() {
+    let terms = |json| testing::load::<Reconnect>(json).choose_terms(testing::client(1)).unwrap();
+    let usual = Terms { resend_confirmed: true, resend_unconfirmed: false, reattach: true, redeclare_durable: true };
+    let opposite =
+        Terms { resend_confirmed: false, resend_unconfirmed: true, reattach: false, redeclare_durable: false };
+    let json = r#"{"in_doubt": "nack", "resend_unconfirmed": true, "reattach": false, "redeclare": "transient"}"#;
+    assert_eq!([terms("{}"), terms(json)], [usual, opposite]);
+    assert_eq!(testing::load::<Reconnect>(json).lost(loss(Cause::Silent)).unwrap().hold, [1, 2]);
+}
+
+#[test]
 fn a_client_lost_twice_is_counted_once() {
     let (mut plugin, mut again) = (testing::load::<Reconnect>("{}"), loss(Cause::Silent));
     again.clients[0].held = true;
@@ -140,6 +151,9 @@ fn bad_settings_name_their_key() {
         (r#"{"give_up_after": 0}"#, "give_up_after"),
         (r#"{"backoff_min": "0s"}"#, "backoff_min"),
         (r#"{"backoff_min": "2s"}"#, "backoff_max"),
+        (r#"{"in_doubt": "drop"}"#, "in_doubt"),
+        (r#"{"rules": [{"queue": "a"}]}"#, "action"),
+        (r#"{"rules": [{"queues": "a", "action": "tell"}]}"#, "queues"),
     ] {
         assert!(testing::configure::<Reconnect>(json).err().unwrap().contains(key), "{json}");
     }

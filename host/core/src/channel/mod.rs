@@ -140,7 +140,8 @@ impl Channel {
     #[inline]
     fn outstanding(&self) -> Outstanding {
         let transaction = self.publishes.has_uncommitted() || self.deliveries.has_uncommitted();
-        Outstanding { mode: self.publishes.mode(), confirms: self.publishes.awaits_confirms(), transaction }
+        let (mode, confirms) = (self.publishes.mode(), self.publishes.awaits_confirms());
+        Outstanding { mode, confirms, transaction, deliveries: self.deliveries.holds_in_order() }
     }
 
     #[inline]

@@ -18,6 +18,14 @@ pub struct Outstanding {
     pub mode: Mode,
     pub confirms: bool,
     pub transaction: bool,
+    pub deliveries: bool,
+}
+
+impl Outstanding {
+    /// A transaction has work, or deliveries to settle, which can only be done on its lane.
+    pub fn holds_up_drain(self) -> bool {
+        self.transaction || (self.mode == Mode::Transaction && self.deliveries)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -208,7 +216,7 @@ impl Placement {
             if !self.is_misplaced(lane, env.links) && !self.would_rather_move(lane, outstanding, env) {
                 env.links[lane].cancel_move();
                 // A draining private link is falling quiet, so only an open transaction may go on.
-                let may_use = !env.links.link_of(lane).is_draining() || outstanding.transaction;
+                let may_use = !env.links.link_of(lane).is_draining() || outstanding.holds_up_drain();
                 return if may_use { Ok(lane) } else { Err(NoLane::Wait) };
             }
             self.leave(lane, outstanding, env)?;
@@ -411,8 +419,10 @@ mod tests {
     use crate::session::Wait;
     use crate::testing::{Fixture, ms, names, settings, with_publish};
 
-    const PLAIN: Outstanding = Outstanding { mode: Mode::Plain, confirms: false, transaction: false };
-    const UNCONFIRMED: Outstanding = Outstanding { mode: Mode::Confirm, confirms: true, transaction: false };
+    const PLAIN: Outstanding =
+        Outstanding { mode: Mode::Plain, confirms: false, transaction: false, deliveries: false };
+    const UNCONFIRMED: Outstanding =
+        Outstanding { mode: Mode::Confirm, confirms: true, transaction: false, deliveries: false };
 
     /// With a lane on a shared link, and a second link to move to.
     fn placed() -> (Placement, Fixture, LaneId) {

@@ -33,6 +33,9 @@ pub fn advance(client: &mut Client, id: LinkId, env: &mut Env) -> Drain {
     let (is_overdue, is_read) = (now >= link.deadline(), now < link.heard_at() + READER_TIMEOUT);
     let is_consuming = |lane: LaneId| Some((links[lane].channel().filter(|_| links[lane].is_open())?, lane));
     let channels: Vec<_> = lanes.iter().copied().filter_map(is_consuming).collect();
+    let transactional: Vec<_> =
+        channels.iter().copied().filter(|&(id, _)| env.channels[id].is_transactional()).collect();
+    suspend(client, &transactional, false, env);
     // A reply that comes now is lost with its queue.
     if !is_overdue && !(is_quiet && client.session.awaited_replies().is_empty()) {
         return Drain::Wait;
@@ -66,7 +69,7 @@ fn is_quiet(id: LaneId, env: &Env) -> bool {
     let links = env.pools.links();
     let channel = links[id].channel().map(|channel| &env.channels[channel]);
     links[id].is_quiet(channel.is_some_and(|it| it.publishes().awaits_confirms()), env.cx.now)
-        && !channel.is_some_and(|it| it.has_publishes_in_flight(id, links))
+        && !channel.is_some_and(|it| it.has_publishes_in_flight(id, links) || moves::is_finishing(it, links))
 }
 
 /// True while deliveries may be on their way.

@@ -16,10 +16,11 @@ use crate::journal::Entry;
 use crate::link::{Owner, Requester};
 use crate::loss_log::Lost;
 use crate::policy::{Item, Reply};
+use crate::pool::{Pool, Signature};
 use crate::rabbitmq::FAILOVER_TIME;
-use crate::rabbitmq::hazards::REPLY_TO;
+use crate::rabbitmq::hazards::{self, REPLY_TO};
 use crate::recovery::{Impact, Next, Recovery, Refusal, Replay, Situation, Step, retry};
-use crate::session::{Phase, Secret, Session};
+use crate::session::{LinkClass, Phase, Secret, Session};
 use crate::shared::Status;
 
 /// Holds a client through the loss of a link, as the policy has asked.
@@ -33,6 +34,7 @@ pub fn hold(client: &mut Client, impact: &Impact, timeout: Duration, env: &mut E
         && session.membership().private_link().is_none_or(|link| env.pools.links()[link].is_dialling());
     let may_have_restarted = impact.is_in_doubt(session.id());
     start(client, &impact.reason(), timeout, true, needs_replay || may_have_restarted, env);
+    client.session.recovery_mut().into_iter().for_each(|recovery| recovery.note_loss(env.cx.after(impact.lock_time())));
     if is_ending(&client.session, env.channels) {
         owe_answer(&mut client.session, false, env.cx);
     }
@@ -93,6 +95,10 @@ fn start(client: &mut Client, reason: &Reply, timeout: Duration, by_policy: bool
 
 fn deadline(session: &Session) -> Time {
     session.recovery().map_or(Time::MAX, Recovery::deadline)
+}
+
+fn deadline_for(refusal: &Reply, session: &Session) -> Time {
+    session.recovery().map_or(Time::MAX, |recovery| recovery.deadline_for(refusal))
 }
 
 /// Takes the steps of the client's replay and recovery that can be taken now.
@@ -232,17 +238,42 @@ fn advance_replay(client: &mut Client, env: &mut Env) {
         client.end_replay(env);
         return;
     };
-    let (pool, links) = env.pools.with_links(pool);
-    let lane = match replay.lane() {
-        Some(lane) => lane,
-        None => match pool.acquire_private(session, links, env.cx) {
-            Ok(Some(link)) => links.open_lane(link, Owner::Replay(session.id()), env.cx),
-            Ok(None) => return,
-            Err(reason) => return client.give_up(&reason, env),
-        },
+    let (Ok(request), (pool, links)) = (Method::parse(&request), env.pools.with_links(pool)) else { return };
+    let may_share = replay.unsuspected_step().is_some_and(|step| may_share(step, request, session, pool));
+    if let Some(lane) = replay.lane().filter(|&lane| !may_share && links.link_of(lane).owner().is_none()) {
+        replay.forget_lane(lane);
+        links.detach(lane, session, env.cx);
+        links.close_lane(lane, env.cx);
+    }
+    let link = match replay.lane() {
+        Some(lane) => Ok(Some(links[lane].link())),
+        // An alarm blocks the publishers' links, and must not keep consumers away.
+        None if may_share && env.channels.count_consumers(session) > 0 => {
+            Ok(pool.acquire_shared(LinkClass::Consumers, session, links, env.cx))
+        }
+        None if may_share => Ok(pool.acquire_shared(LinkClass::Publishers, session, links, env.cx)),
+        None => pool.acquire_private(session, links, env.cx),
     };
-    replay.sent_on(lane);
-    Method::parse(&request).iter().for_each(|request| links.send_request(lane, request, Requester::Replay, env.cx));
+    match link {
+        Ok(Some(link)) => {
+            let lane = replay.lane().unwrap_or_else(|| links.open_lane(link, Owner::Replay(session.id()), env.cx));
+            replay.sent_on(lane);
+            links.send_request(lane, &request, Requester::Replay, env.cx);
+        }
+        Ok(None) => {}
+        Err(reason) => client.give_up(&reason, env),
+    }
+}
+
+/// Most clients declare something durable, and a link for each of them would be a storm of dials.
+fn may_share(step: &Step, request: Method, session: &Session, pool: &Pool) -> bool {
+    let needs_own_link =
+        session.membership().private_link().is_some() || session.channels().lasting_pins() > 0 || session.is_pinned();
+    matches!((step, session.journal()), (Step::Declare(entry), Some(journal)) if journal.is_durable(entry))
+        && !needs_own_link
+        && !pool.has_met_channel_limit()
+        && !hazards::names_unquotable(session.info(), request)
+        && Signature::of(request).is_none_or(|signature| pool.declares().contains(&signature))
 }
 
 /// The broker has granted a step of the replay.
@@ -264,7 +295,7 @@ pub fn answered(client: &mut Client, answer: Method, env: &mut Env) {
 
 /// The broker has closed the replay's lane.
 pub fn refused(client: &mut Client, reply: &Reply, env: &mut Env) {
-    let (Some(replay), deadline) = (&mut client.replay, deadline(&client.session)) else { return };
+    let (Some(replay), deadline) = (&mut client.replay, deadline_for(reply, &client.session)) else { return };
     match replay.refused(reply, client.session.journal_mut(), env.cx.now, deadline) {
         Refusal::GoOn => {}
         Refusal::StartOver => replay.start_over(steps(&client.session, env.channels)),
@@ -342,7 +373,7 @@ pub fn attach_refused(
     let since = client.with_channel(channel, env, |it, env| lane_loss::attach_refused(it, id, lane, reply, env));
     if client.session.is_open() {
         start(client, reply, 2 * FAILOVER_TIME, false, true, env);
-        let (now, deadline) = (env.cx.now, deadline(&client.session));
+        let (now, deadline) = (env.cx.now, deadline_for(reply, &client.session));
         if let Some(since) = since.filter(|&since| !retry::is_worthwhile(reply, since, now, deadline)) {
             give_up_step(client, Step::FindQueue(channel, id), reply, since, env);
         }

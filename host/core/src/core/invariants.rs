@@ -130,7 +130,10 @@ impl<P: Policy> Core<P> {
                     assert!(placement.parked().contains(&lane), "a parked lane's channel does not know it");
                 }
                 Some(Owner::Replay(client)) => {
-                    assert!(self.clients[client].is_replaying() && link.owner() == Some(client), "a stray replay lane");
+                    assert!(
+                        self.clients[client].is_replaying() && link.owner().is_none_or(|owner| owner == client),
+                        "a stray replay lane"
+                    );
                 }
                 None => assert!(!links[lane].is_open() || table.spare() == Some(lane), "an open lane has no owner"),
             }

@@ -48,6 +48,8 @@ pub const REOPEN_AFTER_NACK: Duration = Duration::from_millis(200);
 /// For it to notice that a connection is dead (three heartbeats), or to elect a queue's leader.
 pub const FAILOVER_TIME: Duration = Duration::from_secs(45);
 
+/// For it to free what a connection had exclusively, when it has closed that itself.
+pub const UNLOCKED_WITHIN: Duration = Duration::from_secs(5);
 /// For a connection that was closed to stop counting against a limit.
 pub const CONNECTION_FREED_WITHIN: Duration = Duration::from_millis(100);
 

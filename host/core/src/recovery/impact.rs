@@ -1,11 +1,13 @@
 //! Whom the loss of a link concerns, what each had at risk, and what they are told.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use crate::close_reason::CloseReason;
 use crate::frame::code;
 use crate::id::{ClientId, Time};
 use crate::policy::{Cause, Exposure, Reply};
+use crate::rabbitmq::{FAILOVER_TIME, UNLOCKED_WITHIN};
 
 pub struct Impact<'a> {
     upstream: &'a str,
@@ -32,6 +34,11 @@ impl<'a> Impact<'a> {
 
     pub fn cause(&self) -> &'a Cause {
         self.cause
+    }
+
+    /// For how long the broker may go on keeping what the lost link had exclusively.
+    pub fn lock_time(&self) -> Duration {
+        if matches!(self.cause, Cause::Closed(_)) { UNLOCKED_WITHIN } else { FAILOVER_TIME }
     }
 
     /// Returns the client's exposure, to be added to.

@@ -33,6 +33,8 @@ pub struct Replay {
     in_flight: bool,
     not_before: Time,
     is_recovery: bool,
+    /// A lane has ended under one of its steps.
+    has_lost_lane: bool,
     /// Since when a step has been failing, and how many steps were left at it. After a step is
     /// given up there is no count, and the next failure inherits the time.
     failing: Option<(Time, Option<usize>)>,
@@ -64,8 +66,14 @@ impl Replay {
     /// The step in flight is sent again on the next lane.
     pub fn forget_lane(&mut self, lane: LaneId) {
         if self.lane == Some(lane) {
+            self.has_lost_lane |= self.in_flight;
             (self.lane, self.in_flight) = (None, false);
         }
+    }
+
+    /// The step that `advance` has come to, unless it is to be tried where its failure touches no other client.
+    pub fn unsuspected_step(&self) -> Option<&Step> {
+        self.steps.front().filter(|_| !self.has_lost_lane)
     }
 
     /// When the next step may be sent. None while one is in flight.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::id::Time;
 use crate::policy::{ClientInfo, Reply, Restoration};
+use crate::rabbitmq::replies;
 use crate::shared::Shared;
 
 /// How long held publishes wait for other clients' queues and bindings, without which they are unroutable.
@@ -73,6 +74,8 @@ pub struct Recovery {
     stage: Stage,
     since: Time,
     deadline: Time,
+    /// Until when a lock may be a lost link's own, if any was lost.
+    unlocked_at: Option<Time>,
     /// When a close or cancel of the client's must have had its answer.
     answer_due: Option<Time>,
     /// The client has been closed, and the recovery goes on for its publishes.
@@ -95,6 +98,7 @@ impl Recovery {
             stage,
             since: now,
             deadline,
+            unlocked_at: None,
             answer_due: None,
             only_keeps_publishes: false,
             is_reading_last: false,
@@ -136,6 +140,15 @@ impl Recovery {
 
     pub fn deadline(&self) -> Time {
         self.deadline
+    }
+
+    pub fn note_loss(&mut self, unlocked_at: Time) {
+        self.unlocked_at = self.unlocked_at.max(Some(unlocked_at));
+    }
+
+    /// For trying again what the broker has refused so. Whoever has lost a lock to another is to hear of it soon.
+    pub fn deadline_for(&self, refusal: &Reply) -> Time {
+        self.unlocked_at.filter(|_| replies::is_lock(refusal)).map_or(self.deadline, |at| at.min(self.deadline))
     }
 
     /// When `advance` or `take_overdue_answer` next has something to say by the clock alone.

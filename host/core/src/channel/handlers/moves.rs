@@ -3,10 +3,11 @@
 
 use super::lane_loss;
 use crate::channel::Channel;
-use crate::channel::consumer::Consumer;
+
 use crate::channel::env::Env;
 use crate::channel::pin::Pin;
 use crate::id::LaneId;
+use crate::link::Links;
 
 /// For a channel that needs all of its work on one lane.
 pub fn pin_with_consumers(channel: &mut Channel, pin: Pin, env: &mut Env) {
@@ -35,13 +36,15 @@ pub fn leave_consumer_lane(channel: &mut Channel, env: &mut Env) -> bool {
 /// Before a planned close of the lane's link. True while deliveries may be on their way. A queue that ends with its
 /// link or its consumer loses least by being consumed to the last, so it is left alone unless the lane `stays_open`.
 pub fn suspend(channel: &mut Channel, lane: LaneId, stays_open: bool, env: &mut Env) -> bool {
-    if channel.placement.delivery_lane() != Some(lane) || channel.outstanding().transaction {
-        return false;
-    }
-    // The acks of a transaction cannot be made on another lane.
-    let can_settle_apart = !channel.is_transactional();
-    let is_meant = |it: &Consumer| stays_open || (!it.ends_with_its_link() && (it.no_ack() || can_settle_apart));
-    channel.consumers.suspend(lane, is_meant, env)
+    channel.placement.delivery_lane() == Some(lane)
+        && channel.consumers.suspend(lane, |it| stays_open || !it.ends_with_its_link(), env)
+}
+
+/// The acks of a transaction cannot be made on another lane, so its channel works on for as long as it holds anything.
+pub fn is_finishing(channel: &Channel, links: &Links) -> bool {
+    channel.is_transactional()
+        && channel.placement.lane().is_some_and(|lane| links.link_of(lane).is_draining())
+        && channel.outstanding().holds_up_drain()
 }
 
 /// Closing the lane would requeue something, and keeping it open would not.

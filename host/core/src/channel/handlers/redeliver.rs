@@ -101,7 +101,8 @@ pub fn take_surplus(channel: &mut Channel, lane: LaneId, env: &mut Env) -> Optio
         return None;
     }
     let is_forced = env.links[lane].delayed().next_method().is_some_and(ends_deliveries)
-        || channel.surplus.bytes() > env.cx.limits().buffer_per_client;
+        || channel.surplus.bytes() > env.cx.limits().buffer_per_client
+        || env.cx.budget.used() > env.cx.limits().buffer_total / 2;
     let mut surplus = std::mem::take(&mut channel.surplus);
     let message = surplus.pop(|id| is_forced || (env.links[lane].is_open() && has_room(channel, id)));
     channel.surplus = surplus;

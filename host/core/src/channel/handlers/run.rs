@@ -23,7 +23,10 @@ pub fn next(channel: &mut Channel, env: &mut Env) -> Next {
         if moves::leave_consumer_lane(channel, env) {
             return Next::Wait;
         }
-        if channel.consumers.has_changes() && !next_needs_no_broker(channel, env) {
+        if channel.consumers.has_changes()
+            && !next_needs_no_broker(channel, env)
+            && !moves::is_finishing(channel, env.links)
+        {
             match channel.consumers.next_change() {
                 None => channel.consumers.finish_changes(channel.placement.delivery_lane(), env),
                 Some(change) => {

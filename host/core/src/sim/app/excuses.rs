@@ -294,7 +294,11 @@ impl App {
         let sent = &oracle.messages[message];
         // Without the capability, a consumer that does not come back costs the channel.
         let lost_consumer = oracle.channel_had(sent.author, &[ConsumerHeld, LinkLost], Time::ZERO..=Time::MAX);
+        // A channel that is kept through an outage runs after its number has been used again.
         oracle.channel_had(sent.author, &CHANNEL_ENDS, Time::ZERO..=Time::MAX)
+            || (oracle.scenario.admits_in_outage
+                && self.had(&CHANNEL_ENDS, sent.sent_at..=Time::MAX, oracle)
+                && self.had(&[Held], sent.sent_at..=Time::MAX, oracle))
             || (lost_consumer && !self.has_capabilities)
             || oracle.channel_had(sent.author, &[OwnError], Time::ZERO..=sent.sent_at)
     }

@@ -68,16 +68,14 @@ class Scenes:
 
     def consumer_reaper(self) -> None:
         held: list[object] = []
-        cancels: list[object] = []
         self.publish("invoice 7")
         with pika.BlockingConnection(self.parameters) as hung:
             channel = hung.channel()
-            channel.add_on_cancel_callback(cancels.append)
             channel.basic_consume(self.queue, lambda *delivery: held.append(delivery))
             wait_for("a delivery", lambda: held, hung.sleep)
             print("   A worker took 'invoice 7' and hung, with its connection open.")
-            wait_for("the reaper", lambda: cancels, hung.sleep)
-            print("   The proxy cancelled it and put the message back.")
+            wait_for("the reaper", lambda: channel.is_closed, hung.sleep)
+            print("   The proxy closed its channel, which put the message back.")
             self.start_worker()
             self.receive("invoice 7")
         print("   A healthy worker received 'invoice 7'.")

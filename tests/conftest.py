@@ -185,6 +185,15 @@ def user(node):
 
 
 @pytest.fixture
+def vhost(node):
+    """A new vhost that guest may use, deleted afterwards."""
+    name = unique("vhost")
+    node.add_vhost(name)
+    yield name
+    node.delete_vhost(name)
+
+
+@pytest.fixture
 def make_bystander(relay, make_queue):
     return lambda proxy, **login: Bystander(proxy, relay, make_queue(), **login)
 

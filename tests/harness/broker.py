@@ -36,6 +36,8 @@ class Broker:
         self.version = version
         self.folder = folder
         self.config = config
+        # RabbitMQ plugins to enable at the next start.
+        self.plugins: list[str] = []
         self._prefix, self._scripts = VERSIONS[version]
         self._children: list[subprocess.Popen[bytes]] = []
         identity = folder / "node.json"
@@ -150,6 +152,13 @@ class Broker:
     def delete_vhost(self, name: str) -> None:
         self.eval(f'rabbit_vhost:delete({erlang_binary(name)}, <<"tests">>)')
 
+    def limit_connections(self, vhost: str, most: int) -> None:
+        limit = f'[{{<<"max-connections">>, {most}}}]'
+        self.eval(f'ok = rabbit_vhost_limit:set({erlang_binary(vhost)}, {limit}, <<"tests">>)')
+
+    def revoke(self, user: str, vhost: str) -> None:
+        self._users("clear_permissions", user, vhost)
+
     def close_connections(self, user: str | None = None, reason: str = "closed by the test") -> None:
         """As an operator would: connection.close 320. On the shared broker, name a user of your own."""
         chosen = f"rabbit_reader:info(P, [user]) == [{{user, {erlang_binary(user)}}}]" if user else "true"
@@ -167,6 +176,16 @@ class Broker:
             yield
         finally:
             set_watermark(0.6, False)
+
+    @contextlib.contextmanager
+    def paused(self, quorum_queue: str) -> Iterator[None]:
+        """The queue's process stands still, as while it has no leader. Its name is in the default vhost."""
+        process = f"'%2F_{quorum_queue}'"
+        self.eval(f"ok = sys:suspend({process})")
+        try:
+            yield
+        finally:
+            self.eval(f"ok = sys:resume({process})")
 
     def connect(self, **options: Any) -> Client:
         return Client(self.port, **options)
@@ -220,7 +239,7 @@ class Broker:
 
     def _write_files(self) -> None:
         (self.folder / "rabbitmq.conf").write_text(f"listeners.tcp.1 = 127.0.0.1:{self.port}\n{self.config}\n")
-        (self.folder / "enabled_plugins").write_text("[].\n")
+        (self.folder / "enabled_plugins").write_text(f"[{','.join(self.plugins)}].\n")
         (self.folder / "env.conf").touch()
         cookie = self.folder / ".erlang.cookie"
         cookie.touch(mode=0o600)

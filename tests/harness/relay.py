@@ -87,6 +87,12 @@ class Link:
             self._sinks[TO_PROXY].sendall(codec.frame(codec.METHOD, 0, close))
         reset(self._sinks[TO_BROKER])
 
+    def inject(self, channel: int, name: str, /, **fields: Any) -> None:
+        """Sends the proxy a method that the broker did not. No delivery may be under way on that channel."""
+        payload = codec.method_payload(name, **fields)
+        self._observe(TO_PROXY, codec.METHOD, channel, payload)
+        self._forward(TO_PROXY, [codec.frame(codec.METHOD, channel, payload)])
+
     def _pump(self, way: str, source: socket.socket) -> None:
         buffer = bytearray()
         greeting = len(codec.PROTOCOL_HEADER) if way == TO_BROKER else 0
@@ -98,6 +104,8 @@ class Link:
                 buffer += chunk[greeting:]
                 greeting -= len(batch[0])
                 while parsed := self._next_frame(buffer):
+                    if self._relay.version and way == TO_PROXY and not self.methods[way]:
+                        parsed = codec.METHOD, 0, _with_version(parsed[2], self._relay.version)
                     if self._relay.trigger_for(self, way, parsed):
                         self._forward(way, batch)
                         self._relay.fire(self)
@@ -156,6 +164,12 @@ class Link:
         return None
 
 
+def _with_version(start: bytes, version: str) -> bytes:
+    fields = codec.decode_method(0, start).fields
+    fields["server_properties"]["version"] = version
+    return codec.method_payload("connection.start", **fields)
+
+
 def _select(methods: list[Method], name: str | None, fields: dict[str, Any]) -> list[Method]:
     return [m for m in list(methods) if name in (None, m.name) and fields.items() <= m.fields.items()]
 
@@ -168,6 +182,8 @@ class Relay:
         self.links: list[Link] = []
         # Seconds added to every read, in each direction.
         self.latency = 0.0
+        # The version that new links are told the broker has, in place of its own.
+        self.version: str | None = None
         self.silent = False
         self.held: set[str] = set()
         self.triggered: Link | None = None

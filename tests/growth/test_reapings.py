@@ -8,7 +8,7 @@ PER_ROUND = CLIENTS * CHANNELS * CONSUMERS
 
 
 def test_usage_is_flat_after_10_000_reapings(start_proxy, relay, node, queue):
-    proxy = start_proxy(plugin("consumer-reaper", stalled_after="200ms"))
+    proxy = start_proxy(plugin("consumer-reaper", stalled_after="200ms", action="cancel"))
     # Spare messages, so that each new consumer gets one at once.
     node.fill(queue, [b"job"] * 2 * PER_ROUND)
     # Half of the clients stay throughout. The others are reaped, crash, and are replaced.

@@ -5,16 +5,21 @@ import time
 import pytest
 
 from harness import ConnectionClosed, Disconnected, eventually, stays, unique
-from harness.outage import is_undisturbed, outage, plugin, receives, round_trip
+from harness.outage import REATTACHED, is_undisturbed, outage, plugin, receives, round_trip
 
 pytestmark = pytest.mark.both_brokers
 
 REAPED = "amqplug_plugin_consumer_reaper_reaped_total"
 JOBS = [b"a", b"b", b"c"]
+EXPIRING = {"durable": True, "arguments": {"x-expires": 60_000}}
 
 
 def reaper(stalled_after="500ms", **settings):
     return plugin("consumer-reaper", stalled_after=stalled_after, **settings)
+
+
+def cancelling(stalled_after="500ms"):
+    return reaper(stalled_after, action="cancel")
 
 
 def rule(pattern, **settings):
@@ -34,12 +39,27 @@ def outlast_a_reaping(proxy, node, queue):
     with proxy.connect() as client:
         channel = client.channel()
         stall(channel, node, queue)
-        channel.expect("basic.cancel")
+        channel.expect_closed()
 
 
 @pytest.mark.parametrize("kind", ["classic", "quorum"])
-def test_a_stalled_consumer_is_cancelled_and_its_messages_requeued(start_proxy, relay, node, make_queue, kind):
+def test_a_stalled_consumers_channel_is_closed_and_its_messages_requeued(start_proxy, relay, node, make_queue, kind):
     proxy, queue = start_proxy(reaper()), make_queue(kind)
+    client = proxy.connect()
+    channel, other, began = client.channel(), client.channel(), time.monotonic()
+    held = stall(channel, node, queue)
+    closed = channel.expect_closed()
+    assert time.monotonic() - began >= 0.5
+    assert closed.code == 406 and held[0].consumer_tag in closed.text and not client.inbox[channel.number]
+    eventually(lambda: (node.count(queue), node.consumers(queue)) == (3, 0))
+    assert is_undisturbed(other) and relay.link_of("basic.consume").open
+    assert proxy.metric(REAPED, action="close_channel") == proxy.metric(REAPED) == 1
+    assert queue in proxy.wait_for_log("closing its channel.*consumer-reaper")
+
+
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+def test_the_action_cancel_ends_the_consumer_and_requeues_with_nack(start_proxy, relay, node, make_queue, kind):
+    proxy, queue = start_proxy(cancelling()), make_queue(kind)
     client = proxy.connect(heartbeat=5)
     client.keep_alive()
     channel, began = client.channel(), time.monotonic()
@@ -49,6 +69,7 @@ def test_a_stalled_consumer_is_cancelled_and_its_messages_requeued(start_proxy, 
     assert cancel.consumer_tag == held[0].consumer_tag and cancel.nowait
     eventually(lambda: (node.count(queue), node.consumers(queue)) == (3, 0))
     assert is_undisturbed(channel) and relay.link_of("basic.consume").open
+    assert relay.sent("basic.nack", requeue=True) and not relay.sent("basic.reject")
     assert proxy.metric(REAPED, action="cancel") == 1
     assert queue in proxy.wait_for_log("cancelling.*consumer-reaper")
 
@@ -56,14 +77,14 @@ def test_a_stalled_consumer_is_cancelled_and_its_messages_requeued(start_proxy, 
 def test_a_large_window_of_a_quorum_queue_is_requeued_whole(start_proxy, node, make_queue):
     queue = make_queue("quorum")
     node.fill(queue, [b"job"] * 500)
-    channel = start_proxy(reaper()).connect().channel()
+    channel = start_proxy(cancelling()).connect().channel()
     channel.consume(queue, prefetch=500)
     channel.expect("basic.cancel")
     eventually(lambda: node.count(queue) == 500)
 
 
 def test_late_settlements_are_harmless(start_proxy, relay, node, queue):
-    channel = start_proxy(reaper()).connect().channel()
+    channel = start_proxy(cancelling()).connect().channel()
     held = stall(channel, node, queue)
     channel.expect("basic.cancel")
     channel.send("basic.reject", delivery_tag=held[1].delivery_tag)
@@ -77,7 +98,7 @@ def test_late_settlements_are_harmless(start_proxy, relay, node, queue):
 
 def test_other_consumers_on_the_channel_go_on(start_proxy, node, make_queue):
     dead, alive = make_queue(), make_queue()
-    channel = start_proxy(reaper("1h") + rule(dead, stalled_after="500ms")).connect().channel()
+    channel = start_proxy(cancelling("1h") + rule(dead, stalled_after="500ms")).connect().channel()
     channel.consume(alive, prefetch=5)
     earlier = receives(channel, node, alive)
     held = stall(channel, node, dead)
@@ -93,7 +114,7 @@ def test_other_consumers_on_the_channel_go_on(start_proxy, node, make_queue):
 
 
 def test_a_reaped_client_can_consume_again_under_the_same_tag(start_proxy, node, queue):
-    channel = start_proxy(reaper()).connect().channel()
+    channel = start_proxy(cancelling()).connect().channel()
     stall(channel, node, queue, consumer_tag="worker")
     channel.expect("basic.cancel")
     channel.consume(queue, consumer_tag="worker")
@@ -104,7 +125,7 @@ def test_a_reaped_client_can_consume_again_under_the_same_tag(start_proxy, node,
 
 
 def test_without_cancel_notify_the_channel_is_closed(start_proxy, node, queue):
-    client = start_proxy(reaper()).connect(capabilities=[])
+    client = start_proxy(cancelling()).connect(capabilities=[])
     channel, other = client.channel(), client.channel()
     stall(channel, node, queue)
     assert channel.expect_closed().code >= 400
@@ -119,7 +140,7 @@ def test_a_client_that_never_answers_the_close_still_lets_go(start_proxy, node, 
 
 def test_a_transactional_channel_is_closed(start_proxy, node, make_queue):
     queue, results = make_queue(), make_queue()
-    channel = start_proxy(reaper()).connect().channel()
+    channel = start_proxy(cancelling()).connect().channel()
     channel.call("tx.select")
     channel.publish(results, b"uncommitted")
     stall(channel, node, queue)
@@ -143,7 +164,7 @@ def test_acks_count_only_once_they_are_committed(start_proxy, node, make_queue):
 
 @pytest.mark.parametrize("kind", ["classic", "quorum"])
 def test_messages_that_were_copied_from_a_stream_are_not_destroyed(start_proxy, node, make_queue, kind):
-    channel, queue = start_proxy(reaper(action="cancel")).connect().channel(), make_queue(kind)
+    channel, queue = start_proxy(cancelling()).connect().channel(), make_queue(kind)
     node.fill(queue, JOBS, headers={"x-stream-offset": 7})
     channel.consume(queue, prefetch=3)
     channel.deliveries(3)
@@ -154,7 +175,7 @@ def test_messages_that_were_copied_from_a_stream_are_not_destroyed(start_proxy, 
 def test_one_message_without_an_offset_shows_that_a_queue_is_no_stream(start_proxy, node, queue):
     node.fill(queue, [b"copied"], headers={"x-stream-offset": 7})
     node.fill(queue, [b"plain"])
-    channel = start_proxy(reaper()).connect().channel()
+    channel = start_proxy(cancelling()).connect().channel()
     channel.consume(queue, prefetch=3)
     channel.expect("basic.cancel")
     eventually(lambda: node.count(queue) == 2)
@@ -183,7 +204,7 @@ def test_the_action_close_connection(start_proxy, node, queue):
 
 def test_the_action_log_reports_once_and_touches_nothing(start_proxy, node, make_queue):
     queue, later = make_queue(), make_queue()
-    proxy = start_proxy(reaper(action="log") + rule(later, action="cancel"))
+    proxy = start_proxy(reaper(action="log") + rule(later, action="close-channel"))
     channel = proxy.connect().channel()
     held = stall(channel, node, queue)
     proxy.wait_for_log(f"{queue}.*consumer-reaper")
@@ -193,20 +214,109 @@ def test_the_action_log_reports_once_and_touches_nothing(start_proxy, node, make
     receives(channel, node, queue)
 
 
-@pytest.mark.parametrize("kind", ["auto_delete", "exclusive", "stream"])
-def test_where_a_cancel_could_destroy_messages_the_default_is_to_log(start_proxy, node, make_queue, kind):
+@pytest.mark.parametrize("kind", ["auto_delete", "exclusive", "stream", "x-expires"])
+def test_where_a_close_could_destroy_messages_the_default_is_to_log(start_proxy, node, make_queue, kind):
     proxy = start_proxy(reaper())
     channel = proxy.connect().channel()
     if kind == "stream":
         queue = make_queue("stream")
         stall(channel, node, queue, arguments={"x-stream-offset": "first"})
     else:
-        queue = channel.declare(unique("queue"), **{kind: True})
+        queue = channel.declare(unique("queue"), **(EXPIRING if kind == "x-expires" else {kind: True}))
         stall(channel, node, queue)
     proxy.wait_for_metric(REAPED, 1, action="log")
     outlast_a_reaping(proxy, node, make_queue())
     assert is_undisturbed(channel) and node.exists(queue)
-    assert proxy.metric(REAPED, action="cancel") == 1
+    assert proxy.metric(REAPED, action="close_channel") == 1
+
+
+@pytest.mark.parametrize("set_for", ["all queues", "that queue"])
+def test_a_queue_with_x_expires_is_reaped_only_by_its_own_entry(start_proxy, node, set_for):
+    queue, is_own = unique("queue"), set_for == "that queue"
+    proxy = start_proxy(reaper() + rule(queue, action="cancel") if is_own else cancelling())
+    channel = proxy.connect().channel()
+    stall(channel, node, channel.declare(queue, **EXPIRING))
+    proxy.wait_for_metric(REAPED, 1, action="cancel" if is_own else "log")
+    eventually(lambda: node.consumers(queue) == (0 if is_own else 1))
+
+
+@pytest.mark.parametrize("shape", [{"auto_delete": True}, EXPIRING], ids=["auto-delete", "x-expires"])
+def test_a_channel_is_not_closed_if_another_of_its_queues_would_go(start_proxy, node, queue, shape):
+    proxy = start_proxy(reaper())
+    channel = proxy.connect().channel()
+    channel.consume(channel.declare(unique("queue"), **shape))
+    stall(channel, node, queue)
+    proxy.wait_for_metric(REAPED, 1, action="log")
+    assert is_undisturbed(channel)
+
+
+@pytest.mark.parametrize("config", [reaper(), cancelling()], ids=["default", "cancel"])
+@pytest.mark.parametrize("source", ["basic.get", "a cancelled consumer"])
+def test_what_is_held_with_no_consumer_is_freed_by_closing_the_channel(start_proxy, node, queue, config, source):
+    channel = start_proxy(config).connect().channel()
+    if source == "basic.get":
+        node.fill(queue, JOBS)
+        assert channel.get(queue, no_ack=False)
+    else:
+        channel.call("basic.cancel", consumer_tag=stall(channel, node, queue)[0].consumer_tag)
+    assert channel.expect_closed().code == 406
+    eventually(lambda: node.count(queue) == 3)
+
+
+def test_a_poller_that_settles_what_it_gets_is_never_reaped(start_proxy, node, make_queue):
+    proxy, queue = start_proxy(reaper("1s")), make_queue()
+    node.fill(queue, JOBS)
+    channel = proxy.connect().channel()
+    channel.get(queue)
+    channel.ack(channel.get(queue, no_ack=False))
+    outlast_a_reaping(proxy, node, make_queue())
+    assert is_undisturbed(channel) and proxy.metric(REAPED) == 1
+
+
+def stall_with_timeout(proxy, node, make_queue, given_on, milliseconds):
+    channel, timeout = proxy.connect().channel(), {"x-consumer-timeout": milliseconds}
+    if given_on == "queue":
+        queue = channel.declare(make_queue(arguments=timeout), durable=True, arguments=timeout)
+        stall(channel, node, queue)
+    else:
+        stall(channel, node, make_queue(), arguments=timeout)
+    return channel
+
+
+@pytest.mark.parametrize("given_on", ["queue", "consumer"])
+def test_x_consumer_timeout_lengthens_the_patience(start_proxy, node, make_queue, given_on):
+    proxy = start_proxy(reaper())
+    channel = stall_with_timeout(proxy, node, make_queue, given_on, 3_600_000)
+    outlast_a_reaping(proxy, node, make_queue())
+    assert is_undisturbed(channel) and proxy.metric(REAPED) == 1
+
+
+def test_x_consumer_timeout_shortens_it_too(proxy, node, make_queue):
+    for channel in [stall_with_timeout(proxy, node, make_queue, given_on, 500) for given_on in ("queue", "consumer")]:
+        assert "consumer-reaper" in channel.expect_closed().text
+
+
+def test_a_queues_entry_can_only_lengthen_x_consumer_timeout(start_proxy, node, make_queue):
+    long_entry, short_entry = make_queue(), make_queue()
+    proxy = start_proxy(reaper() + rule(long_entry, stalled_after="1h") + rule(short_entry, stalled_after="100ms"))
+    channel = proxy.connect().channel()
+    stall(channel, node, long_entry, arguments={"x-consumer-timeout": 100})
+    stall(channel, node, short_entry, arguments={"x-consumer-timeout": 3_600_000})
+    outlast_a_reaping(proxy, node, make_queue())
+    assert proxy.metric(REAPED) == 1
+
+
+def test_a_queue_that_used_to_be_a_stream_loses_nothing(start_proxy, relay, node, make_queue):
+    channel, queue = start_proxy(cancelling()).connect().channel(), make_queue("stream")
+    channel.declare(queue, durable=True, arguments={"x-queue-type": "stream"})
+    with node.connect() as client:
+        direct = client.channel()
+        direct.call("queue.delete", queue=queue)
+        direct.declare(queue, durable=True)
+    stall(channel, node, queue)
+    channel.expect("basic.cancel", "channel.close")
+    eventually(lambda: node.count(queue) == 3)
+    assert not relay.sent("basic.ack")
 
 
 def test_a_stream_is_known_by_its_deliveries(start_proxy, node, make_queue):
@@ -274,14 +384,14 @@ def test_a_consumer_that_waits_on_a_recovery_is_never_reaped(start_proxy, relay,
     stall(channel, node, queue)
     with outage(proxy, relay):
         stays(lambda: proxy.metric(REAPED) == 0, "no reaping", 3)
-    channel.deliveries(3)
+    proxy.wait_for_metric(REATTACHED, 3)
     assert channel.poll(timeout=0.7) is None, "the outage was counted against the consumer"
-    channel.expect("basic.cancel")
+    assert channel.expect_closed().code == 406
     eventually(lambda: node.count(queue) == 3)
 
 
 def test_a_reaped_consumer_is_not_restored_or_resubscribed(start_proxy, relay, node, make_queue):
-    proxy, queue = start_proxy(reaper() + plugin("reconnect", resubscribe=True)), make_queue()
+    proxy, queue = start_proxy(cancelling() + plugin("reconnect", resubscribe=True)), make_queue()
     channel = proxy.connect().channel()
     channel.consume(make_queue())
     stall(channel, node, queue)

@@ -1,5 +1,7 @@
 """A channel moves to a private link when it must, and its client cannot tell."""
 
+import time
+
 import pytest
 
 from harness import TO_BROKER, ChannelClosed, eventually, unique
@@ -168,3 +170,18 @@ def test_a_client_without_cancel_notify_is_told_nothing(proxy, node, queue):
     node.connect().channel().call("queue.delete", queue=queue)
     assert channel.poll(timeout=1) is None
     channel.call("basic.qos")
+
+
+@pytest.mark.parametrize("confirm", [False, True], ids=["unconfirmed", "confirmed"])
+def test_a_move_loses_nothing_while_a_quorum_queue_pauses(own_broker, proxy, make_queue, confirm):
+    queue, empty = make_queue("quorum"), make_queue()
+    channel = proxy.connect().channel(confirm=confirm)
+    channel.publish(queue, b"0")
+    eventually(lambda: own_broker.count(queue) == 1)
+    with own_broker.paused(queue):
+        channel.publish_all(queue, numbered(1, 101))
+        channel.send("basic.get", queue=empty)
+        # Longer than any wait that the proxy has before it closes a lane.
+        time.sleep(2)
+    channel.expect("basic.get-empty")
+    assert [message.body for message in own_broker.take(queue, 101)] == numbered(0, 101)

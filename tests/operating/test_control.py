@@ -181,11 +181,11 @@ def test_drain_moves_clients_and_undo_brings_the_node_back(start_proxy, relay, m
     proxy.control("drain", "--undo", other.url)
     assert proxy.json("drain", f"127.0.0.1:{relay.port}") == {"upstream": f"127.0.0.1:{relay.port}", "draining": True}
     proxy.control("reload")
+    eventually(lambda: other.received("basic.consume-ok"))
+    assert proxy.json("status")["upstreams"][1]["state"] == "draining"
+    consumer.ack(unacked)
     eventually(lambda: proxy.json("status")["upstreams"][1]["state"] == "drained")
     eventually(lambda: not relay.open_links)
-    again = consumer.delivery()
-    assert (again.body, again.redelivered) == (b"before", True) and again.delivery_tag > unacked.delivery_tag
-    consumer.ack(unacked)
     publisher.publish_confirmed(queue, b"after")
     assert consumer.delivery().body == b"after"
     assert f"127.0.0.1:{other.port}" in proxy.control("drain", "elsewhere:1", check=False).stderr

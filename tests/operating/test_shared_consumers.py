@@ -3,7 +3,7 @@
 import pytest
 
 from harness import Closed, ConnectionClosed, Disconnected, eventually, unique
-from harness.outage import receives
+from harness.outage import holding, left_by, receives
 
 SHARING = "[pool]\nshare_consumers = true\n"
 
@@ -65,6 +65,26 @@ def test_one_that_overruns_its_buffer_is_disconnected_and_requeued(start_proxy, 
     assert channel.delivery().body == b"still here" and link.open
     with pytest.raises((ConnectionClosed, Disconnected)):
         stuck.deliveries(201)
+
+
+@pytest.mark.both_brokers
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+@pytest.mark.parametrize("need", ["basic.get", "an exclusive queue"])
+def test_a_move_to_a_link_of_its_own_redelivers_nothing(start_proxy, relay, node, make_queue, kind, need):
+    proxy, queue, other = start_proxy(SHARING, workers=1), make_queue(kind), make_queue()
+    neighbour, shared = consume(proxy, relay, other, 1)
+    channel, held = holding(proxy, node, queue, [b"a", b"b", b"c"], properties={"product": "py-amqp"})
+    assert relay.link_of("basic.consume", queue=queue) is shared
+    channel.get(other) if need == "basic.get" else channel.consume(channel.declare(exclusive=True))
+    eventually(lambda: relay.link_of("basic.consume", queue=queue) is not shared, "the move")
+    channel.ack(held[1])
+    fresh = receives(channel, node, queue)
+    assert fresh.delivery_tag == 4
+    channel.ack(held[0])
+    assert not relay.received("basic.deliver", redelivered=True)
+    assert left_by(channel, node, queue) == [b"c", fresh.body]
+    receives(neighbour, node, other)
+    eventually(lambda: len(shared.channels) == 1, "the old lane to be closed")
 
 
 def test_an_auto_delete_queue_is_not_emptied_by_a_move(start_proxy, node, queue):

@@ -6,7 +6,7 @@ import pytest
 
 from harness import ChannelClosed, ConnectionClosed, eventually, unique
 from harness.codec import Raw
-from harness.outage import begin_outage, is_undisturbed, receives, round_trip
+from harness.outage import begin_outage, is_undisturbed, plugin, receives, round_trip
 from harness.puppet import ROUTE, TRACE, WHOLE, fields, methods, reply, rule, script, seen, table, traced
 
 NO_DEDUP = '[[plugin]]\nname = "close-dedup"\nenabled = false\n'
@@ -121,7 +121,8 @@ def test_methods_are_decoded_and_filtered(start_proxy, queue):
 
 def test_deliveries_and_settlements_are_shown_in_the_clients_numbers(start_proxy, relay, node, queue):
     wanted = methods((60, 80), (60, 90), (60, 120)) + methods((60, 60), direction="ToClient")
-    proxy = start_proxy(TRACE + table(script(methods=wanted, deliveries=ROUTE)))
+    shown_again = plugin("reconnect", reattach=False)
+    proxy = start_proxy(TRACE + table(script(methods=wanted, deliveries=ROUTE)) + shown_again)
     channel = proxy.connect().channel()
     channel.consume(queue, consumer_tag="t")
     node.fill(queue, [b"job"])

@@ -3,7 +3,7 @@
 import pytest
 
 from harness import eventually, unique
-from harness.outage import PATIENT, is_undisturbed, receives
+from harness.outage import PATIENT, REATTACHED, is_undisturbed, left_by, plugin, receives
 
 
 def forced_close(node):
@@ -28,7 +28,7 @@ class Application:
     """A worker, a subscriber on transient topology, a publisher and an idle client."""
 
     def __init__(self, proxy, node, queue):
-        self.node, self.queue, self.exchange = node, queue, unique("news")
+        self.proxy, self.node, self.queue, self.exchange = proxy, node, queue, unique("news")
         self.worker, self.subscriber, self.idle = (proxy.connect().channel() for _ in range(3))
         self.publisher = proxy.connect().channel(confirm=True)
         self.tag = self.worker.consume(queue, prefetch=5)
@@ -41,16 +41,16 @@ class Application:
         self.unfinished = self.worker.delivery()
 
     def check(self):
-        again = self.worker.delivery()
-        assert (again.body, again.consumer_tag, again.delivery_tag) == (b"unfinished", self.tag, 2)
+        self.proxy.wait_for_metric(REATTACHED, 1)
         self.worker.ack(self.unfinished)
-        self.worker.ack(again)
         assert is_undisturbed(self.subscriber)
         self.publisher.publish_confirmed("", b"news", exchange=self.exchange)
         assert [delivery.body for delivery in self.subscriber.deliveries(2)] == [b"news"] * 2
-        receives(self.worker, self.node, self.queue)
+        fresh = receives(self.worker, self.node, self.queue)
+        assert (fresh.consumer_tag, fresh.delivery_tag) == (self.tag, 2)
         assert all(map(is_undisturbed, (self.worker, self.subscriber, self.publisher, self.idle)))
         eventually(lambda: self.node.consumers(self.queue) == 1)
+        assert left_by(self.worker, self.node, self.queue) == [fresh.body]
 
 
 @pytest.mark.parametrize("failure", [forced_close, application_restart, restart, kill])
@@ -84,12 +84,18 @@ def test_a_broker_that_accepts_and_says_nothing_is_dialled_again(start_proxy, re
     receives(channel, node, queue)
 
 
-def test_a_publisher_blocked_by_an_alarm_is_unblocked_after_the_loss(own_broker, proxy, relay, queue):
+@pytest.mark.parametrize("in_doubt", ["resend", "nack"])
+def test_a_publisher_blocked_by_an_alarm_is_unblocked_after_the_loss(own_broker, start_proxy, relay, queue, in_doubt):
+    proxy = start_proxy(plugin("reconnect", in_doubt=in_doubt))
     channel = proxy.connect().channel(confirm=True)
     with own_broker.memory_alarm():
         channel.publish(queue, b"blocked")
         channel.client.expect("connection.blocked")
         relay.cut()
-        assert channel.confirms() == {1: False}
+        if in_doubt == "nack":
+            assert channel.confirms() == {1: False}
+        else:
+            proxy.wait_for_metric("amqplug_resent_publishes_total", 1)
+    assert channel.confirms() == {1: in_doubt == "resend"}
     channel.client.expect("connection.unblocked")
     channel.publish_confirmed(queue)

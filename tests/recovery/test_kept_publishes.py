@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from harness import TO_BROKER, eventually, unique
+from harness import TO_BROKER, eventually, stays, unique
 from harness.outage import begin_outage, plugin, round_trip
 
 BRIEF_HOLD = plugin("reconnect", give_up_after="2s")
@@ -40,6 +40,19 @@ def test_they_are_sent_after_their_client_was_given_up(start_proxy, relay, node,
     relay.resume()
     assert [message.body for message in node.take(queue, 20)] == BODIES
     proxy.wait_for_metric("amqplug_recoveries_total", 1, outcome="failed")
+    assert proxy.metric("amqplug_dropped_publishes_total") == 0
+
+
+def test_so_are_those_that_the_proxy_had_left_in_the_socket(start_proxy, relay, node, queue):
+    proxy = start_proxy('[limits]\nbuffer_per_client = "64KiB"\n' + BRIEF_HOLD)
+    channel, bodies = publisher(proxy), [b"%1000d" % number for number in range(400)]
+    begin_outage(proxy, relay)
+    channel.publish_all(queue, bodies)
+    all_read(proxy)
+    stays(lambda: proxy.metric("amqplug_buffered_bytes") < 400_000, "the backpressure", 0.3)
+    assert channel.client.expect_closed().code == 320
+    relay.resume()
+    assert [message.body for message in node.take(queue, 400)] == bodies
     assert proxy.metric("amqplug_dropped_publishes_total") == 0
 
 

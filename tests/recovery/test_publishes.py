@@ -3,7 +3,12 @@
 import pytest
 
 from harness import TO_BROKER, TO_PROXY, ChannelClosed, ConnectionClosed, Link, eventually
-from harness.outage import is_undisturbed, lose_links, outage, plugin, round_trip
+from harness.outage import HOLD_ALL, is_undisturbed, lose_links, outage, plugin, round_trip
+
+
+@pytest.fixture
+def nacking(start_proxy):
+    return start_proxy(plugin("reconnect", in_doubt="nack"))
 
 
 def publish_into_the_void(channel, relay, queue):
@@ -14,13 +19,13 @@ def publish_into_the_void(channel, relay, queue):
     eventually(lambda: relay.triggered)
 
 
-def test_publishes_awaiting_a_confirm_are_nacked_once_and_numbering_continues(proxy, relay, node, queue):
-    channel = proxy.connect().channel(confirm=True)
+def test_in_doubt_nack_answers_each_publish_once_and_numbering_continues(nacking, relay, node, queue):
+    channel = nacking.connect().channel(confirm=True)
     channel.publish_confirmed(queue, b"1")
     relay.hold(TO_PROXY)
     channel.publish_all(queue, [b"2", b"3", b"4"])
     eventually(lambda: node.count(queue) == 4, "the broker to store what will be nacked")
-    with outage(proxy, relay):
+    with outage(nacking, relay):
         channel.publish_all(queue, [b"%d" % n for n in range(5, 205)], delivery_mode=2)
     # A multiple-ack that came ahead of the nacks, or a second answer, would show here.
     assert channel.confirms() == {n: n not in (2, 3, 4) for n in range(1, 205)}
@@ -28,16 +33,16 @@ def test_publishes_awaiting_a_confirm_are_nacked_once_and_numbering_continues(pr
     assert [int(message.body) for message in node.take(queue, 204)] == list(range(1, 205))
 
 
-def test_a_publish_that_never_arrived_is_nacked_and_not_sent_again(proxy, relay, node, queue):
-    channel = proxy.connect().channel(confirm=True)
+def test_in_doubt_nack_does_not_send_again_what_never_arrived(nacking, relay, node, queue):
+    channel = nacking.connect().channel(confirm=True)
     publish_into_the_void(channel, relay, queue)
     assert channel.confirms() == {1: False}
     channel.publish_confirmed(queue, b"retry")
     assert node.count(queue) == 1
 
 
-def test_no_confirm_is_false_through_many_losses(proxy, relay, node, queue):
-    channel = proxy.connect().channel(confirm=True)
+def test_in_doubt_nack_gives_no_false_confirm_through_many_losses(nacking, relay, node, queue):
+    channel = nacking.connect().channel(confirm=True)
     for _ in range(8):
         relay.before(TO_PROXY, "basic.ack", Link.cut)
         for _ in range(5):
@@ -168,7 +173,8 @@ def test_a_channel_between_transactions_survives_and_stays_transactional(proxy, 
 
 
 @pytest.mark.parametrize("ack", ["the old tag", "all", "up to a new tag"])
-def test_a_transaction_is_not_committed_without_its_stale_ack(proxy, relay, node, make_queue, ack):
+def test_a_transaction_is_not_committed_without_its_stale_ack(start_proxy, relay, node, make_queue, ack):
+    proxy = start_proxy(HOLD_ALL)
     source, target = make_queue(), make_queue()
     node.fill(source, [b"job"])
     channel = proxy.connect().channel()

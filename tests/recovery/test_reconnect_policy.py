@@ -103,6 +103,11 @@ def test_backoff_min_spaces_the_dials(start_proxy, relay, queue):
         ({"give_up_after": "soon"}, "soon"),
         ({"give_up": "1s"}, "give_up"),
         ({"backoff_min": "2s", "backoff_max": "1s"}, "backoff_m"),
+        ({"in_doubt": "drop"}, "drop"),
+        ({"redeclare": "durable"}, "durable"),
+        ({"grace": "0s"}, "grace"),
+        ({"rules": [{"user": "app"}]}, "action"),
+        ({"rules": [{"queues": "locks.*", "action": "tell"}]}, "queues"),
     ],
 )
 def test_a_bad_setting_is_named(tmp_path, settings, named):

@@ -3,7 +3,7 @@
 import pytest
 
 from harness import TO_BROKER, TO_PROXY, ChannelClosed, ConnectionClosed, Link, eventually
-from harness.outage import is_undisturbed, receives, round_trip
+from harness.outage import is_undisturbed, plugin, receives, round_trip
 
 HARMLESS = {
     "queue.declare": lambda queue: {"queue": queue, "durable": True},
@@ -103,15 +103,21 @@ def test_after_a_close_for_a_mistake_its_author_meets_the_error_alone(proxy, rel
     assert shared.sent("basic.publish") and not private.sent("confirm.select")
 
 
-def test_a_publisher_that_may_have_closed_a_shared_link_stays_off_the_next(proxy, relay, queue, make_bystander):
+@pytest.mark.parametrize("in_doubt", ["resend", "nack"])
+def test_a_publisher_that_may_have_closed_a_shared_link_stays_off_the_next(
+    start_proxy, relay, make_bystander, in_doubt
+):
+    proxy = start_proxy(plugin("reconnect", in_doubt=in_doubt))
     author = proxy.connect().channel(confirm=True)
     relay.before(TO_BROKER, "basic.publish", lambda link: link.force_close(541, "INTERNAL_ERROR"))
     author.publish("first try")
-    assert author.confirms() == {1: False}
+    assert author.confirms() == {1: in_doubt == "resend"}
     assert author.poll(timeout=1.5) is None
     bystander = make_bystander(proxy)
     author.publish_confirmed("second try")
-    assert relay.link_of("basic.publish", routing_key="second try") is not bystander.link
+    for attempt in "first try", "second try":
+        assert not bystander.link.sent("basic.publish", routing_key=attempt)
+    assert relay.sent("basic.publish", routing_key="second try")
 
 
 def test_after_a_close_for_anothers_mistake_a_request_succeeds(proxy, relay, queue):

@@ -5,15 +5,7 @@ import time
 import pytest
 
 from harness import TO_BROKER, ChannelClosed, eventually, unique
-from harness.outage import begin_outage, is_undisturbed, lose_links, outage, receives
-
-
-def announce(node, exchange, key):
-    """Publishes one message and says whether any queue took it."""
-    with node.connect() as client:
-        channel = client.channel(confirm=True)
-        channel.publish_confirmed(key, b"news", exchange=exchange, mandatory=True)
-        return not client.inbox[channel.number]
+from harness.outage import HOLD_ALL, announce, begin_outage, is_undisturbed, lose_links, outage, receives
 
 
 def subscriber(proxy, name="", **flags):
@@ -135,8 +127,9 @@ def test_auto_delete_exchanges_and_their_bindings_return(proxy, relay, node):
 
 @pytest.mark.parametrize("declarer_stays", [True, False])
 def test_a_binding_to_another_clients_transient_exchange_returns_or_is_missed(
-    proxy, relay, node, queue, declarer_stays
+    start_proxy, relay, node, queue, declarer_stays
 ):
+    proxy = start_proxy("" if declarer_stays else HOLD_ALL)
     worker, declarer, exchange = proxy.connect().channel(), proxy.connect().channel(), unique("exchange")
     declarer.call("exchange.declare", exchange=exchange, type="fanout")
     worker.call("queue.bind", queue=queue, exchange=exchange)
@@ -347,7 +340,8 @@ def test_what_was_deleted_unbound_or_cancelled_stays_so(proxy, relay, node, queu
         channel.call("exchange.declare", exchange=exchange, passive=True)
 
 
-def test_a_consumer_that_cannot_be_restored_is_cancelled_alone(proxy, relay, node, make_queue):
+def test_under_hold_a_consumer_that_cannot_be_restored_is_cancelled_alone(start_proxy, relay, node, make_queue):
+    proxy = start_proxy(HOLD_ALL)
     before, doomed, after = make_queue(), make_queue(), make_queue()
     channel = proxy.connect().channel(confirm=True)
     tags = {queue: channel.consume(queue, prefetch=5) for queue in (before, doomed, after)}
@@ -362,7 +356,8 @@ def test_a_consumer_that_cannot_be_restored_is_cancelled_alone(proxy, relay, nod
     assert is_undisturbed(channel) and not node.exists(doomed)
 
 
-def test_without_cancel_notify_its_channel_is_closed_instead(proxy, relay, node, make_queue):
+def test_without_cancel_notify_its_channel_is_closed_instead(start_proxy, relay, node, make_queue):
+    proxy = start_proxy(HOLD_ALL)
     doomed, healthy, client = make_queue(), make_queue(), proxy.connect(capabilities=[])
     unlucky, lucky = client.channel(), client.channel()
     unlucky.consume(doomed)

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from harness import eventually
-from harness.outage import is_undisturbed, receives
+from harness.outage import HOLD_ALL, is_undisturbed, receives
 
 
 @pytest.fixture
@@ -65,7 +65,8 @@ def test_a_dial_that_hangs_does_not_hide_an_upstream_that_is_back(start_spread, 
     receives(channel, node, queue)
 
 
-def test_lost_consumers_are_summed_in_the_log(proxy, relay, node, queue):
+def test_lost_consumers_are_summed_in_the_log(start_proxy, relay, node, queue):
+    proxy = start_proxy(HOLD_ALL)
     channels = consumers(proxy, queue, 60)
     take_down(relay)
     proxy.wait_for_metric("amqplug_held_clients", 60)

@@ -53,7 +53,7 @@ def _let_it_sink_in(stage: Stage) -> None:
     stage.desk.note("the fault has struck")
     stage.settle()
     if time.monotonic() > stage.due:
-        raise TooSlow
+        raise TooSlow("the delayed jobs came due before the fault")
 
 
 def _begin_outage(stage: Stage) -> None:

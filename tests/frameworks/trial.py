@@ -60,17 +60,20 @@ def _warm_up(stage: Stage) -> None:
 
 def _fill_workers(stage: Stage, delay: int) -> None:
     desk = stage.desk
-    delayed = 2 * stage.workers if stage.row.delays else 0
+    delayed = stage.workers if stage.row.delays else 0
     held = stage.workers * stage.row.prefetch
     desk.set_gate(is_open=False)
     if delayed:
         stage.due = time.monotonic() + delay
     desk.order(delayed, delay)
-    desk.order(held)
+    # One each first: the Java client takes all that has arrived as a batch, and never drops part of one.
+    desk.order(stage.workers)
+    stage.require(lambda: len(desk.at_gate) == stage.workers, "each worker to begin a job")
+    desk.order(held - stage.workers)
 
     def full() -> bool:
-        busy = desk.all_sent and len(desk.at_gate) == stage.workers
-        return busy and (stage.vhost.unacked() == delayed + held or time.monotonic() > stage.due)
+        # Celery raises its prefetch for each delayed job, but on RabbitMQ 4 that does not reach its consumer.
+        return desk.all_sent and stage.vhost.messages() == delayed + held and stage.vhost.unacked() >= held
 
     stage.require(full, "the workers to hold their jobs")
     stage.settle()

@@ -20,6 +20,11 @@ def proxy(relay, start_proxy, workers):
 
 
 @pytest.fixture
-def bystanders(proxy, workers, make_bystander):
+def make_bystanders(workers, make_bystander):
     """Enough of them that each worker has one."""
-    return Bystanders(make_bystander(proxy) for _ in range(2 * workers - 1))
+    return lambda proxy: Bystanders(make_bystander(proxy) for _ in range(2 * workers - 1))
+
+
+@pytest.fixture
+def bystanders(proxy, make_bystanders):
+    return make_bystanders(proxy)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import PATIENCE, TO_BROKER, eventually, unique
+from harness.outage import plugin
 
 MIB = 1 << 20
 COUNT, SIZE = 512, 128 * 1024
@@ -97,7 +98,14 @@ def test_a_client_that_sends_gets_and_reads_nothing(proxy, relay, node, queue, m
     assert proxy.peak_memory() - before < ALLOWED_GROWTH
 
 
-def test_a_publisher_that_never_reads_its_returns(proxy, make_queue, bystanders):
+@pytest.mark.parametrize(
+    ("config", "copies"),
+    [(plugin("reconnect", in_doubt="nack"), 0), ('[limits]\nbuffer_total = "32MiB"\nmessage_size = "4MiB"\n', 8 * MIB)],
+    ids=["no copies", "copies up to a quarter of the budget"],
+)
+def test_a_publisher_that_never_reads_its_returns(start_proxy, workers, make_queue, make_bystanders, config, copies):
+    proxy = start_proxy(config, workers=workers)
+    bystanders = make_bystanders(proxy)
     before = proxy.memory()
     channel = proxy.connect(receive_buffer=65536).channel(confirm=True)
     nowhere = unique("nowhere")
@@ -108,7 +116,7 @@ def test_a_publisher_that_never_reads_its_returns(proxy, make_queue, bystanders)
         assert all(channel.expect("basic.return").body == body for body in bodies())
         publishing.result(PATIENCE)
     assert channel.confirms() == dict.fromkeys(range(1, COUNT + 1), True)
-    assert proxy.peak_memory() - before < ALLOWED_GROWTH
+    assert proxy.peak_memory() - before < ALLOWED_GROWTH + copies
 
 
 def test_a_client_that_reads_nothing_does_not_leave_its_dial_unread(start_proxy, relay, queue, make_bystander):

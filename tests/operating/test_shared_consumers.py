@@ -76,8 +76,9 @@ def test_a_move_to_a_link_of_its_own_redelivers_nothing(start_proxy, relay, node
     channel, held = holding(proxy, node, queue, [b"a", b"b", b"c"], properties={"product": "py-amqp"})
     assert relay.link_of("basic.consume", queue=queue) is shared
     channel.get(other) if need == "basic.get" else channel.consume(channel.declare(exclusive=True))
-    eventually(lambda: relay.link_of("basic.consume", queue=queue) is not shared, "the move")
+    eventually(lambda: shared.received("basic.cancel-ok"), "the move to begin")
     channel.ack(held[1])
+    eventually(lambda: relay.link_of("basic.consume", queue=queue) is not shared, "the move")
     fresh = receives(channel, node, queue)
     assert fresh.delivery_tag == 4
     channel.ack(held[0])

@@ -7,12 +7,13 @@ import time
 
 import pytest
 
-from harness import ConnectionClosed, eventually
+from harness import ConnectionClosed, eventually, unique
 from harness.outage import plugin, round_trip
 
 pytestmark = pytest.mark.both_brokers
 
 KEY = b"a signing key that only these tests use"
+ONLY_ADMIN = 'default = "deny"\nrules = [{ action = "allow", user = "admin" }]'
 
 
 def encoded(data):
@@ -46,10 +47,30 @@ def refused_with(proxy, **login):
 
 
 def test_access_cannot_be_had_by_claiming_a_name(start_policy):
-    proxy = start_policy("access", 'default = "deny"\nrules = [{ action = "allow", user = "admin" }]')
+    proxy = start_policy("access", ONLY_ADMIN)
     assert refused_with(proxy, user="admin", password=token(sub="mallory")) == 403
     assert refused_with(proxy, user="admin", password=token(sub="admin", key=b"another key")) == 403
     round_trip(proxy.connect(user="anything", password=token(sub="admin")).channel())
+
+
+def test_nor_by_spelling_a_token_differently(start_policy, node):
+    tokens = (token(sub="mallory", padding="x" * length).split(".") for length in range(3))
+    header, claims, signature = next(parts for parts in tokens if len(parts[1]) % 4)
+    # The last character has bits to spare, and this sets the lowest.
+    respelled = f"{header}.{claims[:-1]}{chr(ord(claims[-1]) + 1)}.{signature}"
+    node.connect(user="admin", password=respelled).close()
+    assert refused_with(start_policy("access", ONLY_ADMIN), user="admin", password=respelled) == 403
+
+
+def test_an_ordinary_user_whose_password_looks_like_a_token_keeps_their_name(start_proxy, start_policy, node, queue):
+    login = {"user": unique("user"), "password": token(sub="admin", key=b"another key")}
+    node.add_user(login["user"], login["password"])
+    assert refused_with(start_policy("access", ONLY_ADMIN), **login) == 403
+    proxy = start_proxy(plugin("stamp"))
+    for _ in range(2):
+        proxy.connect(**login).channel(confirm=True).publish_confirmed(queue)
+        assert node.take(queue, 1)[0].properties["headers"]["x-amqplug-user"] == login["user"]
+    assert refused_with(proxy, user="admin", password=login["password"]) == 403
 
 
 @pytest.mark.parametrize(

@@ -401,3 +401,24 @@ def test_a_reaped_consumer_is_not_restored_or_resubscribed(start_proxy, relay, n
     round_trip(channel)
     assert channel.poll(timeout=1.5) is None
     assert node.consumers(queue) == 0 and proxy.metric(REAPED) == 1
+
+
+@pytest.mark.parametrize("despite", ["nothing", "x-consumer-timeout", "x-expires"])
+def test_legacy_cancels_by_default(start_proxy, node, queue, despite):
+    channel = start_proxy(reaper(legacy=True)).connect().channel()
+    if despite == "x-expires":
+        queue = channel.declare(unique("queue"), **EXPIRING)
+    stall(channel, node, queue, arguments={"x-consumer-timeout": 3_600_000} if despite == "x-consumer-timeout" else {})
+    channel.expect("basic.cancel")
+    eventually(lambda: node.count(queue) == 3)
+
+
+def test_legacy_leaves_alone_what_is_held_with_no_consumer(start_proxy, node, make_queue):
+    proxy, polled = start_proxy(reaper(legacy=True)), make_queue()
+    channel, later = proxy.connect().channel(), proxy.connect().channel()
+    node.fill(polled, JOBS)
+    assert channel.get(polled, no_ack=False)
+    channel.call("basic.cancel", consumer_tag=stall(channel, node, make_queue())[0].consumer_tag)
+    stall(later, node, make_queue())
+    later.expect("basic.cancel")
+    assert is_undisturbed(channel) and proxy.metric(REAPED) == 1

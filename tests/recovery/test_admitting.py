@@ -161,6 +161,34 @@ def test_a_channel_number_is_free_again_while_its_publishes_are_kept(start_in_ou
     assert is_undisturbed(last)
 
 
+def test_an_open_channel_does_not_overtake_its_clients_kept_ones(start_in_outage, relay, node, queue):
+    client, bodies = start_in_outage().connect(), [b"%d" % number for number in range(6)]
+    for body in bodies:
+        channel = client.channel()
+        channel.publish(queue, body)
+        if body != bodies[-1]:
+            channel.close()
+    client.channel()
+    relay.resume()
+    assert [message.body for message in node.take(queue, 6)] == bodies
+
+
+@pytest.mark.parametrize("declarer", ["closed", "open"])
+def test_a_declare_that_was_answered_is_made_before_any_channel_publishes(
+    start_in_outage, relay, node, queue, declarer
+):
+    client = start_in_outage().connect()
+    publisher, setup = client.channel(confirm=True), client.channel()
+    setup.declare(queue, durable=True)
+    if declarer == "closed":
+        setup.close()
+    publisher.publish(queue, b"job")
+    client.channel()
+    node.connect().channel().call("queue.delete", queue=queue)
+    relay.resume()
+    assert publisher.confirms() == {1: True} and node.count(queue) == 1
+
+
 @pytest.mark.parametrize("refused", ["login", "declare"])
 def test_what_the_returning_broker_refuses_is_counted_and_logged(start_in_outage, relay, node, queue, user, refused):
     proxy = start_in_outage(**user)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import PATIENCE, eventually, stays, unique
+from harness import PATIENCE, TO_BROKER, eventually, stays, unique
 from harness.outage import (
     CLOSED,
     REATTACHED,
@@ -25,10 +25,16 @@ class Pair:
         self.proxy, self.old, self.new = proxy, old, new
         proxy.control("drain", new.url)
 
-    def drain(self, consumers=1):
+    def drain(self, consumers=0):
+        """Returns once that many consumers are attached on the new node. One whose prefetch is full is not."""
         self.proxy.control("drain", "--undo", self.new.url)
         self.proxy.control("drain", self.old.url)
         eventually(lambda: len(self.new.received("basic.consume-ok")) >= consumers, "the consumers to move")
+
+    def drain_busy(self, consumers=1):
+        """Returns once that many consumers have been cancelled on the old node."""
+        self.drain()
+        eventually(lambda: len(self.old.received("basic.cancel-ok")) >= consumers, "the consumers to be cancelled")
 
     def state(self):
         upstreams = self.proxy.json("status")["upstreams"]
@@ -57,12 +63,13 @@ def test_several_workers_settle_on_the_old_link_and_get_new_work_on_the_new(star
     pair, queue = start_pair(config, workers=2), make_queue(kind)
     products = ["py-amqp", "Bunny", "Pika"]
     workers = [holding(pair.proxy, node, queue, JOBS, properties={"product": name}) for name in products]
-    pair.drain(consumers=3)
+    pair.drain_busy(consumers=3)
     assert pair.state() == "draining" and node.count(queue) == 0
     for channel, held in workers:
         channel.ack(held[0])
         channel.ack(held[2], multiple=True)
     pair.wait_until_drained()
+    eventually(lambda: node.consumers(queue) == 3)
     node.fill(queue, [b"new"] * 9)
     for channel, _ in workers:
         fresh = channel.deliveries(3)
@@ -75,7 +82,7 @@ def test_what_is_held_on_the_old_link_counts_against_the_prefetch(start_pair, no
     pair = start_pair()
     channel, held = holding(pair.proxy, node, queue, JOBS)
     node.fill(queue, [b"d", b"e"])
-    pair.drain()
+    pair.drain_busy()
     assert channel.poll() is None
     channel.ack(held[1])
     assert channel.delivery().body == b"d" and channel.poll() is None
@@ -87,7 +94,7 @@ def test_each_settlement_goes_to_the_link_of_its_delivery(start_pair, node, queu
     channel = pair.proxy.connect().channel()
     channel.consume(queue, prefetch=10)
     held = channel.deliveries(3)
-    pair.drain()
+    pair.drain(consumers=1)
     covered, beyond = (receives(channel, node, queue) for _ in range(2))
     channel.send("basic.reject", delivery_tag=held[1].delivery_tag, requeue=True)
     assert channel.delivery().body == b"b"
@@ -96,12 +103,88 @@ def test_each_settlement_goes_to_the_link_of_its_delivery(start_pair, node, queu
     assert left_by(channel, node, queue) == [b"b", beyond.body]
 
 
+def test_a_busy_worker_hides_no_job_from_an_idle_one(start_pair, node, queue):
+    pair = start_pair()
+    channel, [job] = holding(pair.proxy, node, queue, [b"long"])
+    node.fill(queue, [b"next"])
+    pair.drain_busy()
+    stays(lambda: node.count(queue) == 1, "the next job to be there for others", 0.5)
+    channel.ack(job)
+    assert channel.delivery().body == b"next"
+
+
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+@pytest.mark.parametrize("settles", [True, False], ids=["it settles", "it does not"])
+def test_a_single_active_consumer_hands_over_in_order(start_pair, node, make_queue, kind, settles):
+    pair, arguments = start_pair(), {"x-single-active-consumer": True, "x-queue-type": kind}
+    queue = make_queue(kind, arguments)
+    with pair.proxy.connect() as declarer:
+        declarer.channel().declare(queue, durable=True, arguments=arguments)
+    active, held = holding(pair.proxy, node, queue, [b"a", b"b"])
+    node.fill(queue, [b"c", b"d"])
+    standby = node.connect().channel()
+    standby.consume(queue, prefetch=10)
+    pair.drain()
+    assert standby.poll(timeout=0.5) is None
+    if settles:
+        active.ack(held[0])
+        assert standby.poll() is None and active.poll(timeout=0) is None
+        active.ack(held[1])
+    rest = [b"c", b"d"] if settles else [b"a", b"b", b"c", b"d"]
+    assert [it.body for it in standby.deliveries(len(rest))] == rest
+    if settles:
+        assert is_undisturbed(active)
+    else:
+        told(pair.proxy, active.client, "deliveries")
+    pair.wait_until_drained()
+
+
+def test_an_exclusive_consumer_keeps_others_out_while_it_holds_a_job(start_pair, node, queue):
+    pair = start_pair()
+    channel = pair.proxy.connect().channel()
+    channel.consume(queue, prefetch=1, exclusive=True)
+    job = receives(channel, node, queue)
+    pair.drain()
+    stays(lambda: node.consumers(queue) == 1 and not pair.old.sent("basic.cancel"), "its hold on the queue", 0.5)
+    channel.ack(job)
+    pair.wait_until_drained()
+    assert receives(channel, node, queue).delivery_tag == 2
+
+
+def test_durable_topology_is_not_declared_again(start_pair, node, make_queue):
+    pair, queue, deleted, changed = start_pair(), make_queue(), make_queue(), make_queue()
+    channel, held = holding(pair.proxy, node, queue, JOBS)
+    direct = node.connect().channel()
+    for name in deleted, changed:
+        channel.declare(name, durable=True)
+        direct.call("queue.delete", queue=name)
+    direct.declare(changed, durable=True, arguments={"x-max-length": 1})
+    pair.drain_busy()
+    channel.ack(held[2], multiple=True)
+    pair.wait_until_drained()
+    receives(channel, node, queue)
+    assert not pair.new.sent("queue.declare") and not node.exists(deleted)
+
+
+def test_the_owner_of_a_lock_that_another_took_in_the_move_is_told_soon(start_pair, node):
+    pair, lock = start_pair(), unique("lock")
+    owner = pair.proxy.connect().channel()
+    owner.declare(lock, exclusive=True)
+    pair.new.hold(TO_BROKER)
+    pair.drain()
+    eventually(lambda: not node.exists(lock))
+    node.connect().channel().declare(lock, exclusive=True)
+    pair.new.resume()
+    # After a reset it would be 45 s.
+    assert "RESOURCE_LOCKED" in owner.client.expect_closed(timeout=30).text
+
+
 def test_a_message_from_basic_get_stays_valid(start_pair, node, queue):
     pair = start_pair()
     node.fill(queue, [b"a", b"b"])
     channel = pair.proxy.connect().channel()
     held = channel.get(queue, no_ack=False)
-    pair.drain(consumers=0)
+    pair.drain()
     stays(lambda: node.count(queue) == 1, "the message to stay with its client", 0.5)
     assert channel.get(queue).body == b"b" and pair.state() == "draining"
     channel.ack(held)
@@ -116,7 +199,7 @@ def test_a_transactional_worker_finishes_what_it_holds_before_it_moves(start_pai
     channel.call("tx.select")
     channel.consume(queue, prefetch=3)
     held = channel.deliveries(3)
-    pair.drain(consumers=0)
+    pair.drain()
     eventually(lambda: pair.old.received("basic.cancel-ok"))
     for job in held:
         channel.publish(results, job.body)
@@ -137,7 +220,7 @@ def test_publishes_whose_confirms_do_not_come_are_sent_again_on_the_new_link(sta
     with node.paused(queue):
         channel.publish(queue, b"stuck")
         eventually(lambda: len(pair.old.sent("basic.publish")) == 2)
-        pair.drain(consumers=0)
+        pair.drain()
         eventually(lambda: pair.new.sent("basic.publish"), "the publish to be sent again", 30 + PATIENCE)
     assert channel.confirms() == {1: True, 2: True}
     pair.wait_until_drained()
@@ -151,7 +234,7 @@ def test_an_exclusive_queue_moves_too_though_jobs_are_held_beside_it(start_pair,
     inbox = control.declare(name and unique(name), exclusive=True)
     control.call("queue.bind", queue=inbox, exchange="amq.direct", routing_key=key)
     control.consume(inbox, no_ack=True)
-    pair.drain(consumers=2)
+    pair.drain(consumers=1)
     assert announce(node, "amq.direct", key) and control.delivery().body == b"news"
     worker.ack(held[1], multiple=True)
     assert is_undisturbed(control) and not redeliveries(pair)
@@ -164,7 +247,7 @@ def test_a_reply_that_is_on_its_way_is_waited_for(start_pair, node, queue):
     channel = pair.proxy.connect().channel(confirm=True)
     channel.consume(inbox := channel.declare(exclusive=True), no_ack=True)
     channel.publish_confirmed(queue, b"request", reply_to=inbox)
-    pair.drain(consumers=0)
+    pair.drain()
     assert channel.poll(timeout=0.5) is None
     receives(channel, node, node.take(queue, 1)[0].properties["reply_to"])
     pair.wait_until_drained()
@@ -174,7 +257,7 @@ def test_a_reply_that_is_on_its_way_is_waited_for(start_pair, node, queue):
 def test_losing_the_old_link_later_is_an_ordinary_loss(start_pair, node, queue):
     pair = start_pair()
     channel, held = holding(pair.proxy, node, queue, JOBS)
-    pair.drain()
+    pair.drain_busy()
     pair.old.cut()
     pair.proxy.wait_for_metric(REATTACHED, 3)
     channel.ack(held[1])
@@ -184,7 +267,7 @@ def test_losing_the_old_link_later_is_an_ordinary_loss(start_pair, node, queue):
 def test_a_library_that_drops_its_work_is_told_if_that_then_goes_elsewhere(start_pair, node, queue):
     pair = start_pair()
     channel, _ = holding(pair.proxy, node, queue, JOBS, properties={"product": "py-amqp"})
-    pair.drain()
+    pair.drain_busy()
     node.connect().channel().consume(queue, arguments={"x-priority": 10})
     pair.old.cut()
     told(pair.proxy, channel.client, "library")
@@ -192,8 +275,11 @@ def test_a_library_that_drops_its_work_is_told_if_that_then_goes_elsewhere(start
 
 def test_losing_the_new_link_leaves_what_is_held_on_the_old(start_pair, node, queue):
     pair = start_pair()
-    channel, held = holding(pair.proxy, node, queue, JOBS)
-    pair.drain()
+    node.fill(queue, JOBS)
+    channel = pair.proxy.connect().channel()
+    channel.consume(queue, prefetch=10)
+    held = channel.deliveries(3)
+    pair.drain(consumers=1)
     pair.new.cut()
     eventually(lambda: len(pair.new.received("basic.consume-ok")) == 2)
     channel.ack(held[1])
@@ -204,7 +290,7 @@ def test_losing_the_new_link_leaves_what_is_held_on_the_old(start_pair, node, qu
 def test_a_worker_that_ends_gives_back_what_it_held_on_the_old_link(start_pair, node, queue, ending):
     pair = start_pair()
     channel, _ = holding(pair.proxy, node, queue, JOBS)
-    pair.drain()
+    pair.drain_busy()
     channel.client.crash() if ending == "crash" else channel.close()
     pair.wait_until_drained()
     eventually(lambda: (node.count(queue), node.consumers(queue)) == (3, 0))
@@ -213,7 +299,7 @@ def test_a_worker_that_ends_gives_back_what_it_held_on_the_old_link(start_pair, 
 def test_the_reaper_frees_what_is_held_on_the_old_link(start_pair, node, queue):
     pair = start_pair(plugin("consumer-reaper", stalled_after="2s"))
     channel, _ = holding(pair.proxy, node, queue, JOBS)
-    pair.drain()
+    pair.drain_busy()
     assert channel.expect_closed().code == 406
     pair.wait_until_drained()
     eventually(lambda: node.count(queue) == 3)
@@ -224,7 +310,7 @@ def test_a_rule_to_tell_applies_only_to_a_queue_that_ends_with_its_link(start_pa
     worker, held = holding(pair.proxy, node, queue, JOBS)
     owner = pair.proxy.connect().channel()
     owner.declare(unique("lock"), exclusive=True)
-    pair.drain()
+    pair.drain_busy()
     told(pair.proxy, owner.client, "rule")
     worker.ack(held[2], multiple=True)
     assert left_by(worker, node, queue) == [] and pair.proxy.metric(CLOSED) == 1

@@ -117,12 +117,17 @@ def test_a_declare_that_failed_is_not_made_again(proxy, relay, queue):
     assert replayed(relay, proxy) == [] and is_undisturbed(client.channel())
 
 
-@pytest.mark.parametrize("used_by", ["declare", "basic.get", "consumer"])
+@pytest.mark.parametrize("used_by", ["declare", "basic.get", "consumer", "earlier consumer", "another client"])
 def test_a_queue_with_x_expires_returns_if_it_was_alive(proxy, relay, node, vhost, used_by):
     channel, shape = proxy.connect(vhost=vhost).channel(confirm=True), {"x-expires": 2000}
+    if used_by == "earlier consumer":
+        node.connect(vhost=vhost).channel().declare("retries", durable=True, arguments=shape)
+        channel.consume("retries")
     channel.declare("retries", durable=True, arguments=shape)
     if used_by == "consumer":
         channel.consume("retries")
+    elif used_by == "another client":
+        proxy.connect(vhost=vhost).channel().consume("retries")
     # In all this outlasts the first declare's lease.
     for _ in range(8):
         assert channel.poll(timeout=0.3) is None

@@ -139,6 +139,35 @@ def test_a_request_older_than_reply_timeout_awaits_nothing(start_proxy, relay, n
     assert is_undisturbed(channel)
 
 
+def ask(channel, node, queue, inbox, replies):
+    """Sends a request with a new correlation id, and takes that many replies to it."""
+    correlation_id = unique("call")
+    channel.publish_confirmed(queue, reply_to=inbox, correlation_id=correlation_id)
+    node.fill(inbox, [b"reply"] * replies, correlation_id=correlation_id)
+    channel.deliveries(replies)
+
+
+def test_later_calls_do_not_keep_an_unanswered_one_waiting(start_proxy, relay, node, queue):
+    proxy = start_proxy(plugin("reconnect", reply_timeout="2s"))
+    channel = proxy.connect().channel(confirm=True)
+    channel.consume(inbox := channel.declare(exclusive=True), no_ack=True)
+    ask(channel, node, queue, inbox, replies=0)
+    for _ in range(5):
+        assert channel.poll(timeout=0.45) is None
+        ask(channel, node, queue, inbox, replies=1)
+    lose_links(proxy, relay)
+    assert is_undisturbed(channel)
+
+
+def test_several_replies_to_one_call_do_not_answer_another(proxy, relay, node, queue):
+    channel = proxy.connect().channel(confirm=True)
+    channel.consume(inbox := channel.declare(exclusive=True), no_ack=True)
+    ask(channel, node, queue, inbox, replies=0)
+    ask(channel, node, queue, inbox, replies=3)
+    lose_for_good(relay)
+    told(proxy, channel.client, "reply")
+
+
 def single_active(proxy, node, make_queue, kind):
     arguments = {"x-single-active-consumer": True, "x-queue-type": kind}
     queue = make_queue(kind, arguments)

@@ -62,6 +62,14 @@ impl Clients {
         self.all.remove(id).inspect(|client| _ = self.by_number.remove(&client.session().info().id))
     }
 
+    /// For a client that logs in anew, of which plugins may remember anything under its old number.
+    pub(crate) fn renumber(&mut self, id: ClientId, number: u64) {
+        let session = self.all[id].session_mut();
+        self.by_number.remove(&session.info().id);
+        session.set_number(number);
+        self.by_number.insert(number, id);
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.all.len()
     }
@@ -164,10 +172,12 @@ impl Observed<'_> {
             ConsumerState::Reaping | ConsumerState::Stopping => ConsumerStatus::Ending,
             ConsumerState::Held(_) => ConsumerStatus::Held,
             ConsumerState::Detached => ConsumerStatus::Waiting,
-            ConsumerState::Live if session.is_held() || session.flow().is_blocked() || acks_may_wait => {
+            ConsumerState::Live | ConsumerState::Full
+                if session.is_held() || session.flow().is_blocked() || acks_may_wait =>
+            {
                 ConsumerStatus::Waiting
             }
-            ConsumerState::Live => ConsumerStatus::Active,
+            ConsumerState::Live | ConsumerState::Full => ConsumerStatus::Active,
         }
     }
 

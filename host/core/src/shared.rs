@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use foldhash::fast::RandomState;
 
 use crate::id::Time;
-use crate::journal::Entry;
+use crate::journal::{Entry, QueueUse};
 use crate::metrics::Metrics;
 use crate::policy::QueueTraits;
 use crate::turns::{Turn, Turns};
@@ -30,9 +30,13 @@ pub struct Shared {
     pub(crate) pending_replays: AtomicUsize,
     /// The queues that have any trait.
     pub(crate) known_queues: Known<QueueTraits>,
+    /// Those that have consumers or `x-expires`.
+    pub(crate) queue_use: Known<QueueUse>,
     pub(crate) topology: KnownTopology,
     /// When a broker last accepted each login, by a digest with `login_salt`.
     pub(crate) accepted_logins: Known<Option<Time>>,
+    /// The same for logins with a token that a broker took only under the name that came with it.
+    pub(crate) named_tokens: Known<bool>,
     pub(crate) login_salt: u64,
     /// The declares and binds that brokers have granted, while `auth.admit_in_outage` is on.
     pub(crate) granted: Known<bool>,
@@ -51,8 +55,10 @@ impl Shared {
             buffered: AtomicUsize::new(0),
             pending_replays: AtomicUsize::new(0),
             known_queues: Known::default(),
+            queue_use: Known::default(),
             topology: KnownTopology::default(),
             accepted_logins: Known::default(),
+            named_tokens: Known::default(),
             login_salt: std::hash::RandomState::new().hash_one(()),
             granted: Known::default(),
             turns: Turns::default(),
@@ -149,9 +155,13 @@ impl<T: Copy + Default + PartialEq> Known<T> {
     const GENERATION: usize = 7000;
 
     pub fn learn(&self, vhost: &str, name: impl Hash, value: T) {
+        self.update(vhost, name, |_| value);
+    }
+
+    pub fn update(&self, vhost: &str, name: impl Hash, change: impl FnOnce(T) -> T) {
         let key = self.hasher.hash_one((vhost, name));
         let mut generations = self.generations.lock().unwrap_or_else(PoisonError::into_inner);
-        generations[1].remove(&key);
+        let value = change(generations[1].remove(&key).or(generations[0].get(&key).copied()).unwrap_or_default());
         if value == T::default() {
             generations[0].remove(&key);
             return;

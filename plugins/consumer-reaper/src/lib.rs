@@ -64,7 +64,7 @@ impl Plugin for Reaper {
         let mut tick = Tick::default();
         for _ in 0..PAGES_PER_TICK {
             let stalled_for = Some(self.shortest_limit);
-            let page = views::list_holders(ConsumerQuery { after: self.cursor, stalled_for, ..Default::default() });
+            let page = self.settings.list(ConsumerQuery { after: self.cursor, stalled_for, ..Default::default() });
             for holder in &page {
                 self.cursor = holder.consumer.id;
                 if let Some(handled) = self.examine(holder, &mut tick)
@@ -96,7 +96,7 @@ impl Reaper {
         if !is_dead || earlier.is_some_and(|handled| !handled.only_logged) {
             return earlier;
         }
-        let remediation = Remediation::choose(holder, action, &mut tick.transient);
+        let remediation = Remediation::choose(holder, action, self.settings.legacy, &mut tick.transient);
         let only_logged = matches!(remediation, Remediation::Log(_));
         // One that cannot be remembered would be logged at every sweep.
         if only_logged && (earlier.is_some() || self.this_sweep.len() == MAX_REMEMBERED) {

@@ -19,9 +19,15 @@ pub enum Remediation {
 
 impl Remediation {
     /// An action that the operator chose is obeyed. Otherwise nothing is done that deletes a queue.
-    pub fn choose(holder: &Holder, action: Option<Action>, transient: &mut TransientQueues) -> Self {
+    pub fn choose(
+        holder: &Holder,
+        action: Option<Action>,
+        prefers_cancel: bool,
+        transient: &mut TransientQueues,
+    ) -> Self {
         let consumer = &holder.consumer;
-        let remediation = match action {
+        let wanted = action.or(prefers_cancel.then_some(Action::Cancel));
+        let remediation = match wanted {
             Some(Action::Log) => return Self::Log("the action is log"),
             Some(Action::CloseConnection) => Self::CloseConnection,
             // Anything else would wait behind all that the client has not read.
@@ -38,7 +44,7 @@ impl Remediation {
             Self::Log("a stream has nothing to requeue")
         } else if consumer.auto_delete || consumer.exclusive || holder.expires {
             Self::Log("its queue is auto-delete or exclusive, or expires")
-        } else if transient.would_be_deleted(consumer, remediation) {
+        } else if remediation != Self::Cancel && transient.would_be_deleted(consumer, remediation) {
             Self::Log("closing could delete another queue that its client consumes")
         } else {
             remediation

@@ -2,7 +2,7 @@
 
 use amqplug_sdk::Millis;
 use amqplug_sdk::settings::{Pattern, Span};
-use amqplug_sdk::views::Holder;
+use amqplug_sdk::views::{self, ConsumerQuery, Holder};
 use serde::Deserialize;
 
 const DEFAULT_STALLED_AFTER: Millis = 30 * 60 * 1000;
@@ -22,6 +22,9 @@ pub struct Settings {
     action: Option<Action>,
     #[serde(default)]
     queues: Vec<QueueRule>,
+    /// As in the first release.
+    #[serde(default)]
+    pub legacy: bool,
 }
 
 #[derive(Deserialize)]
@@ -40,6 +43,14 @@ impl Settings {
         // A queue that expires takes its messages along, which only a rule for that queue can mean.
         let general = self.action.filter(|&action| !holder.expires || action == Action::Log);
         (own.unwrap_or(self.limit(None)), rule.and_then(|rule| rule.action).or(general))
+    }
+
+    pub fn list(&self, query: ConsumerQuery) -> Vec<Holder> {
+        if self.legacy {
+            views::list_consumers(query).into_iter().map(Holder::from).collect()
+        } else {
+            views::list_holders(query)
+        }
     }
 
     pub fn shortest_limit(&self) -> Millis {

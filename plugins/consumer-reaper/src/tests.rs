@@ -74,6 +74,19 @@ fn a_timeout_of_its_own_replaces_the_general_limit_and_only_lengthens_a_rules() 
 }
 
 #[test]
+fn the_legacy_setting_cancels_and_sees_only_consumers() {
+    let holders = [
+        Holder { consuming: false, ..stalled(1).into() },
+        Holder { timeout: Some(60_000), ..stalled(2).into() },
+        Consumer { auto_delete: true, ..stalled(3) }.into(),
+    ];
+    assert_eq!(
+        tick_holders(&mut testing::load(r#"{"stalled_after": "1s", "legacy": true}"#), holders),
+        [("cancel", 2)]
+    );
+}
+
+#[test]
 fn only_its_own_rule_leaves_a_queue_to_expire() {
     let own_rule = r#"{"stalled_after": "1s", "queues": [{"pattern": "jobs", "action": "cancel"}]}"#;
     let expiring = || [Holder { expires: true, ..stalled(1).into() }];

@@ -3,7 +3,7 @@
 use amqplug_sdk::outages::{Gone, Holding, Item, Refusal, Setback, Stake};
 use amqplug_sdk::{Client, Millis};
 
-use crate::settings::{Action, InDoubt, Settings, product};
+use crate::settings::{Action, InDoubt, Redeclare, Settings, product};
 
 /// Redeliveries that are coming have come by then.
 const REDELIVERED_WITHIN: Millis = 250;
@@ -54,7 +54,7 @@ fn of_publishes(settings: &Settings, stake: &Stake) -> Decision {
 fn at_loss(settings: &Settings, client: &Client, stake: &Stake) -> Decision {
     if stake.request_age.is_some_and(|age| age < settings.reply_timeout.millis()) {
         Decision::Tell("reply")
-    } else if stake.unrecorded_topology {
+    } else if stake.unrecorded_topology && settings.redeclare == Redeclare::All {
         Decision::Tell("topology")
     } else if drops_its_work(client, &stake.holdings) {
         Decision::Tell("library")

@@ -12,6 +12,8 @@ pub enum ConsumerState {
     Live,
     /// The broker does not have it, and should.
     Detached,
+    /// Its prefetch is full of what it holds on a parked lane. Attached now, it would keep more from other consumers.
+    Full,
     /// The broker cancelled it; the client is told at this time unless it is attached again.
     Held(Time),
     /// To be cancelled and have its deliveries requeued.
@@ -154,6 +156,16 @@ impl Consumer {
         !self.no_ack() && (self.traits.single_active_consumer || (self.unacked > 0 && self.qos.per_consumer > 0))
     }
 
+    /// No other consumer may start on its queue while it holds anything.
+    pub fn is_sole(&self) -> bool {
+        !self.no_ack() && (self.traits.single_active_consumer || self.flags & flag::CONSUME_EXCLUSIVE != 0)
+    }
+
+    /// It has no room, and its queue does not need it.
+    pub fn may_stay_away(&self) -> bool {
+        (1..=self.unacked).contains(&self.qos.per_consumer.into()) && !self.ends_with_its_link() && !self.traits.expires
+    }
+
     /// As far as is known of its queue.
     pub fn ends_with_its_link(&self) -> bool {
         self.traits.exclusive || self.traits.auto_delete || self.is_for_direct_reply_to()
@@ -238,7 +250,7 @@ mod tests {
 
     fn started(stream: bool, flags: u8) -> Consumer {
         let traits = QueueTraits { stream, ..QueueTraits::default() };
-        Consumer::new(consume("q", "", flags), b"t", Qos { per_consumer: 5, global: 0 }, traits, ms(0)).unwrap()
+        Consumer::new(consume("q", "", flags), b"t", Qos { per_consumer: 5, ..Qos::default() }, traits, ms(0)).unwrap()
     }
 
     fn at_offset(offset: i64) -> Vec<u8> {

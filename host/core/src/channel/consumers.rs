@@ -30,6 +30,8 @@ pub struct Consumers {
     by_id: BTreeMap<ConsumerId, Box<Consumer>>,
     by_tag: BTreeMap<Name, ConsumerId>,
     holders: Holders,
+    /// How many are `Consumer::is_sole`.
+    sole: u32,
     /// Of consumers that the broker has cancelled. They wait for a request in flight, which may be a commit.
     tags_to_free: Vec<Name>,
     /// For the consumers that start from now on.
@@ -89,10 +91,17 @@ impl Consumers {
 
     /// For a closing lane: the tags to cancel if it lingers, and whether it has other consumers at the broker.
     pub fn to_cancel_before_close(&self) -> (Vec<Name>, bool) {
-        let is_attached = |it: &&Consumer| !matches!(it.state(), ConsumerState::Detached | ConsumerState::Held(_));
+        let is_attached = |it: &&Consumer| {
+            !matches!(it.state(), ConsumerState::Detached | ConsumerState::Full | ConsumerState::Held(_))
+        };
         let attached = || self.iter().map(|(_, consumer)| consumer).filter(is_attached);
         let tags = attached().filter(|it| !it.must_end_with_its_channel()).map(|it| it.tag().into()).collect();
         (tags, attached().any(Consumer::must_end_with_its_channel))
+    }
+
+    #[inline]
+    pub fn has_sole(&self) -> bool {
+        self.sole > 0
     }
 
     pub fn any_reads_stream(&self) -> bool {
@@ -115,10 +124,9 @@ impl Consumers {
         self.find(tag).and_then(|same_tag| self.remove(same_tag, env));
         let traits = env.session.queue_traits(request.queue().unwrap_or_default(), env.cx);
         let Some(mut consumer) = Consumer::new(request, tag, self.qos, traits, env.cx.now) else { return };
-        env.session
-            .journal_mut()
-            .into_iter()
-            .for_each(|journal| journal.consumer_started(consumer.queue(), env.cx.now));
+        env.session.journal_mut().into_iter().for_each(|journal| journal.consumer_started(consumer.queue()));
+        env.session.note_use(consumer.queue(), 1, env.cx);
+        self.sole += u32::from(consumer.is_sole());
         let client_takes_messages = env.session.is_open() && env.session.socket().is_writable();
         if !client_takes_messages && !consumer.is_for_direct_reply_to() {
             consumer.set_state(ConsumerState::Stopping);
@@ -134,7 +142,9 @@ impl Consumers {
         let consumer = self.by_id.remove(&id)?;
         self.by_tag.remove(consumer.tag());
         env.consumer_index.remove(id);
-        env.session.journal_mut().into_iter().for_each(|journal| journal.consumer_ended(consumer.queue(), env.cx.now));
+        env.session.journal_mut().into_iter().for_each(|journal| journal.consumer_ended(consumer.queue()));
+        env.session.note_use(consumer.queue(), -1, env.cx);
+        self.sole -= u32::from(consumer.is_sole());
         env.cx.metrics().consumers.dec();
         Some(consumer)
     }
@@ -174,7 +184,7 @@ impl Consumers {
         let ranked = self.by_id.iter().filter_map(|(&id, consumer)| match consumer.state() {
             ConsumerState::Reaping | ConsumerState::Stopping => Some((0, Change::Cancel(id))),
             ConsumerState::Detached => Some((1 + u8::from(consumer.failing_since().is_none()), Change::Attach(id))),
-            ConsumerState::Live | ConsumerState::Held(_) => None,
+            ConsumerState::Live | ConsumerState::Full | ConsumerState::Held(_) => None,
         });
         ranked.min_by_key(|&(rank, _)| rank).map(|(_, change)| change)
     }
@@ -234,7 +244,9 @@ impl Consumers {
                 |it: &Consumer| it.is_for_direct_reply_to() || (it.traits().single_active_consumer && !it.no_ack());
             match self.get(id).map(|consumer| (consumer.state(), stays(consumer))) {
                 Some((ConsumerState::Live, false)) => self.change(id, ConsumerState::Stopping, env),
-                Some((ConsumerState::Detached | ConsumerState::Held(_), _)) => drop(self.remove(id, env)),
+                Some((ConsumerState::Detached | ConsumerState::Full | ConsumerState::Held(_), _)) => {
+                    drop(self.remove(id, env))
+                }
                 _ => {}
             }
         }
@@ -245,7 +257,7 @@ impl Consumers {
         let Some(consumer) = self.get(id) else { return true };
         match consumer.state() {
             ConsumerState::Reaping | ConsumerState::Stopping => return false,
-            ConsumerState::Detached | ConsumerState::Held(_) => {}
+            ConsumerState::Detached | ConsumerState::Full | ConsumerState::Held(_) => {}
             ConsumerState::Live => {
                 if consumer.no_ack() && consumer.failing_since().is_none() {
                     env.cx.metrics().no_ack_gaps.inc();
@@ -258,13 +270,15 @@ impl Consumers {
     }
 
     /// The broker's basic.cancel. Returns the consumer if it is over, which a plugin can put off.
-    pub fn cancelled_by_broker(&mut self, tag: &[u8], env: &mut Env) -> Option<Box<Consumer>> {
+    pub fn cancelled_by_broker(&mut self, tag: &[u8], may_be_timeout: bool, env: &mut Env) -> Option<Box<Consumer>> {
         let id = self.find(tag)?;
         let consumer = self.by_id.get_mut(&id).filter(|consumer| consumer.state() == ConsumerState::Live)?;
         self.tags_to_free.push(tag.into());
         self.has_changes = true;
         env.wake();
-        env.session.journal_mut().into_iter().for_each(|journal| journal.forget_queue(consumer.queue()));
+        if let Some(journal) = env.session.journal_mut().filter(|_| !may_be_timeout) {
+            journal.forget_queue(consumer.queue());
+        }
         let event = CancelEvent { client: env.session.info(), channel: env.number, tag, queue: consumer.queue() };
         let Some(hold) = env.cx.policy.cancel(&event) else { return self.remove(id, env) };
         let until = env.cx.after_hold(hold);
@@ -297,10 +311,14 @@ impl Consumers {
         }
     }
 
+    /// After it has come to hold less.
     #[inline]
-    pub fn remove_idle_holder(&mut self, id: Option<ConsumerId>, env: &mut Env) {
-        if let Some(id) = id.filter(|_| !self.holders.is_empty()) {
-            self.holders.remove_if_idle(id, env);
+    pub fn review_holder(&mut self, id: Option<ConsumerId>, env: &mut Env) {
+        let Some(id) = id else { return };
+        match self.state(id) {
+            Some(ConsumerState::Full) => self.change(id, ConsumerState::Detached, env),
+            Some(_) => {}
+            None => self.holders.remove_if_idle(id, env),
         }
     }
 
@@ -310,7 +328,7 @@ impl Consumers {
         held.for_each(|(id, count)| *counts.entry(id).or_insert(0) += count);
         for id in self.ids().into_iter().chain(self.holders.ids()).map(Some) {
             self.holder_mut(id).into_iter().for_each(|it| it.set_unacked(counts.get(&id).copied().unwrap_or(0)));
-            self.remove_idle_holder(id, env);
+            self.review_holder(id, env);
         }
     }
 
@@ -382,7 +400,7 @@ mod tests {
     #[test]
     fn freeing_a_tag_holds_up_nothing_and_takes_no_answer() {
         let (mut consumers, mut fixture, lane, _) = started([("a", 0)]);
-        consumers.cancelled_by_broker(b"a", &mut fixture.env());
+        consumers.cancelled_by_broker(b"a", false, &mut fixture.env());
         assert_eq!(consumers.next_change(), Some(Change::FreeTags));
         consumers.free_tags(Some(lane), &mut fixture.env());
         assert_eq!(fixture.sent_on(lane), [Method::BasicCancel { tag: b"a", flags: flag::CANCEL_NO_WAIT }.to_vec()]);

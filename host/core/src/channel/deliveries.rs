@@ -190,15 +190,9 @@ impl Deliveries {
         (self.fingerprints.len() + carried.count()) as u64
     }
 
-    /// Any that came on the channel's lane and are in step with it.
-    #[inline]
-    pub fn holds_in_order(&self) -> bool {
-        !self.unacked.is_empty()
-    }
-
     /// Closing the channel's lane would requeue something.
     pub fn holds_any(&self, lane: LaneId) -> bool {
-        self.holds_in_order() || self.has_uncommitted() || self.has_carried_on(lane)
+        !self.unacked.is_empty() || self.has_uncommitted() || self.has_carried_on(lane)
     }
 
     pub fn has_carried_on(&self, lane: LaneId) -> bool {

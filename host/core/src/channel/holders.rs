@@ -13,11 +13,6 @@ pub struct Holders {
 }
 
 impl Holders {
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.by_id.is_empty()
-    }
-
     pub fn get(&self, id: ConsumerId) -> Option<&Consumer> {
         self.by_id.get(&id).map(|holder| &**holder)
     }

@@ -141,7 +141,20 @@ impl Channel {
     fn outstanding(&self) -> Outstanding {
         let transaction = self.publishes.has_uncommitted() || self.deliveries.has_uncommitted();
         let (mode, confirms) = (self.publishes.mode(), self.publishes.awaits_confirms());
-        Outstanding { mode, confirms, transaction, deliveries: self.deliveries.holds_in_order() }
+        let deliveries =
+            self.must_settle_in_place() && self.placement.lane().is_some_and(|lane| self.deliveries.holds_any(lane));
+        Outstanding { mode, confirms, transaction, deliveries }
+    }
+
+    /// A transaction cannot span two lanes, and no other consumer may start while a sole one holds anything.
+    #[inline]
+    fn must_settle_in_place(&self) -> bool {
+        self.is_transactional() || self.consumers.has_sole()
+    }
+
+    /// What it has yet to do comes behind a kept channel's.
+    pub fn is_in_line(&self, session: &Session) -> bool {
+        self.is_kept() || (session.channels().has_kept() && self.backlog.has_publishes())
     }
 
     #[inline]
@@ -246,12 +259,7 @@ impl Channel {
         env: &mut Env,
     ) -> Result<T, NoLane> {
         let outstanding = self.outstanding();
-        let placed = step(&mut self.placement, outstanding, env);
-        if !matches!(placed, Err(NoLane::ConfirmsOverdue)) {
-            return placed;
-        }
-        self.nack_unconfirmed(env);
-        if self.closing.is_released() { Err(NoLane::Wait) } else { self.place(step, env) }
+        step(&mut self.placement, outstanding, env)
     }
 
     pub fn detach(&mut self, lane: LaneId, env: &mut Env) {
@@ -277,7 +285,8 @@ impl Channel {
     }
 
     pub fn set_prefetch(&mut self, prefetch: u16) {
-        self.consumers.qos_mut().per_consumer = prefetch;
+        let qos = self.consumers.qos_mut();
+        (qos.per_consumer, qos.is_set) = (prefetch, true);
     }
 
     pub fn stop_consumers(&mut self, env: &mut Env) {
@@ -357,7 +366,7 @@ impl Channel {
     }
 
     fn report_dropped_publishes(&self, reason: &str, env: &mut Env) {
-        for publish in self.backlog.publishes() {
+        for publish in self.backlog.publishes().skip(self.publishes.unconfirmed_resends()) {
             env.cx.metrics().dropped_publishes.inc();
             env.cx.losses.add_publish(env.session.info(), publish.exchange, publish.routing_key, reason);
         }

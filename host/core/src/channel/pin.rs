@@ -165,7 +165,7 @@ mod tests {
 
     #[test]
     fn a_consumer_shares_a_link_only_if_allowed_and_bounded() {
-        let bounded = Situation { qos: Qos { per_consumer: 1, global: 0 }, ..Situation::default() };
+        let bounded = Situation { qos: Qos { per_consumer: 1, ..Qos::default() }, ..Situation::default() };
         for (allowed, channel, flags, pin) in [
             (true, bounded, 0, None),
             (false, bounded, 0, Some(Pin::Consume)),

@@ -18,13 +18,14 @@ pub struct Outstanding {
     pub mode: Mode,
     pub confirms: bool,
     pub transaction: bool,
+    /// Those that it cannot settle once it has moved.
     pub deliveries: bool,
 }
 
 impl Outstanding {
-    /// A transaction has work, or deliveries to settle, which can only be done on its lane.
+    /// It has work that can only be done on its lane.
     pub fn holds_up_drain(self) -> bool {
-        self.transaction || (self.mode == Mode::Transaction && self.deliveries)
+        self.transaction || self.deliveries
     }
 }
 
@@ -32,8 +33,7 @@ impl Outstanding {
 pub enum NoLane {
     /// The channel is woken when it is worth asking again.
     Wait,
-    /// A move has waited too long for confirms: nack them, and ask again.
-    ConfirmsOverdue,
+
     /// The client is being given up.
     Refused,
 }
@@ -276,6 +276,18 @@ impl Placement {
         misplaced.map_or(Ok(()), |lane| self.leave(lane, outstanding, env))
     }
 
+    /// The lane that it has waited too long to leave, for confirms that do not come.
+    #[inline]
+    pub fn overdue_lane(&self, outstanding: Outstanding, env: &mut Env) -> Option<LaneId> {
+        let lane = self.lane.filter(|&lane| env.links[lane].is_move_overdue(env.cx.now))?;
+        if !self.is_misplaced(lane, env.links) && !self.would_rather_move(lane, outstanding, env) {
+            env.links[lane].cancel_move();
+            return None;
+        }
+        (outstanding.mode == Mode::Confirm && outstanding.confirms && !env.links.link_of(lane).is_blocked())
+            .then_some(lane)
+    }
+
     fn is_misplaced(&self, lane: LaneId, links: &Links) -> bool {
         let link = links.link_of(lane);
         match link.owner() {
@@ -304,10 +316,7 @@ impl Placement {
     /// Fails while the broker may not have all that was sent on the lane.
     fn leave(&mut self, lane: LaneId, outstanding: Outstanding, env: &mut Env) -> Result<(), NoLane> {
         if self.has_publishes_in_flight(lane, outstanding, env.links) {
-            let is_overdue = env.cx.now >= env.links[lane].start_move(env.cx.now);
-            if is_overdue && outstanding.mode == Mode::Confirm && !env.links.link_of(lane).is_blocked() {
-                return Err(NoLane::ConfirmsOverdue);
-            }
+            env.links[lane].start_move(env.cx.now);
             env.wake_at(env.cx.now + BRIEFLY);
             env.links.fence(lane, env.cx);
             return Err(NoLane::Wait);
@@ -458,8 +467,10 @@ mod tests {
         let (mut placement, mut fixture, _) = placed();
         placement.add_pin(Pin::Get, &mut fixture.env());
         assert_eq!(placement.acquire_lane(UNCONFIRMED, &mut fixture.env()), Err(NoLane::Wait));
+        assert_eq!(placement.overdue_lane(UNCONFIRMED, &mut fixture.env()), None);
         fixture.cx.now = ms(30_000);
-        assert_eq!(placement.acquire_lane(UNCONFIRMED, &mut fixture.env()), Err(NoLane::ConfirmsOverdue));
+        assert_eq!(placement.overdue_lane(PLAIN, &mut fixture.env()), None);
+        assert_eq!(placement.overdue_lane(UNCONFIRMED, &mut fixture.env()), placement.lane());
         let lane = placement.acquire_lane(Outstanding { confirms: false, ..UNCONFIRMED }, &mut fixture.env()).unwrap();
         assert_eq!(names(&fixture.sent_on(lane)), ["channel.open", "confirm.select"]);
     }

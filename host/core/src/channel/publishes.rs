@@ -60,6 +60,11 @@ impl Publishes {
         !self.resending.is_empty()
     }
 
+    /// Those at the head of the backlog that a broker may have, and whose client knows that they are in doubt.
+    pub fn unconfirmed_resends(&self) -> usize {
+        if self.mode == Mode::Confirm { self.resending.len() } else { 0 }
+    }
+
     /// Before the publish is written to the lane.
     #[inline]
     pub fn note_sent(&mut self, content: &Content, lane: &mut Lane, terms: Terms, cx: &Context) {

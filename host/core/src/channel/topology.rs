@@ -32,17 +32,18 @@ pub fn record(request: Method, answer: Method, env: &mut Env) {
     if let Some(signature) = Signature::of(request) {
         env.pool.declares_mut().insert(signature);
     }
-    if let (MethodId::QUEUE_DECLARE | MethodId::BASIC_GET, Some(queue)) = (request.id(), request.queue()) {
-        env.session.journal_mut().into_iter().for_each(|journal| journal.renew(queue, env.cx.now));
-    }
+
     let (shared, vhost) = (&env.cx.shared, &*env.session.info().vhost);
     if let (Method::QueueDeclare { flags, arguments, .. }, Method::QueueDeclareOk { queue, .. }) = (request, answer)
         && flags & (flag::PASSIVE | flag::QUEUE_EXCLUSIVE) == 0
     {
         shared.known_queues.learn(vhost, queue, queue_traits(flags, arguments));
     }
+    if let (MethodId::QUEUE_DECLARE | MethodId::BASIC_GET, Some(queue)) = (request.id(), request.queue()) {
+        env.session.note_use(queue, 0, env.cx);
+    }
     let Some((entry, status)) = status_after(request, answer) else { return };
-    let place = (&*env.pool.login().group, vhost);
+    let (shared, place) = (&env.cx.shared, (&*env.pool.login().group, &*env.session.info().vhost));
     shared.topology.learn(place, &entry, status);
     let mut transient = TransientEnds::default();
     for end in entry.ends().filter(|_| status != Status::Removed) {
@@ -55,6 +56,12 @@ pub fn record(request: Method, answer: Method, env: &mut Env) {
         }
     }
     let keeps_durable = status != Status::Removed && env.session.terms(env.cx).redeclare_durable;
+    if status != Status::Removed && !keeps_durable && !Journal::is_transient(request) {
+        env.session.note_skipped_durable();
+    }
+    if env.session.journal().is_some_and(Journal::is_due_for_sweep) {
+        env.session.forget_expired_queues(env.cx.now, env.cx);
+    }
     if env.session.journal().is_some()
         || keeps_durable
         || Journal::is_transient(request)

@@ -12,6 +12,9 @@ use crate::link::Requester;
 /// For a client to read on, while deliveries are still on their way.
 const READER_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// A request that is older is not waited for.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
+
 #[derive(Debug, PartialEq, Eq)]
 pub enum Drain {
     Wait,
@@ -37,7 +40,8 @@ pub fn advance(client: &mut Client, id: LinkId, env: &mut Env) -> Drain {
         channels.iter().copied().filter(|&(id, _)| env.channels[id].is_transactional()).collect();
     suspend(client, &transactional, false, env);
     // A reply that comes now is lost with its queue.
-    if !is_overdue && !(is_quiet && client.session.awaited_replies().is_empty()) {
+    let awaits_reply = || client.session.unanswered_request().is_some_and(|sent_at| now < sent_at + REPLY_TIMEOUT);
+    if !is_overdue && (!is_quiet || awaits_reply()) {
         return Drain::Wait;
     }
     if suspend(client, &channels, false, env) {
@@ -52,10 +56,13 @@ pub fn advance(client: &mut Client, id: LinkId, env: &mut Env) -> Drain {
     if suspend(client, &holding, true, env) {
         return if is_read { Drain::Wait } else { Drain::CloseLink };
     }
-    if !is_quiet {
+    // What a channel could not finish in time goes with its lane alone.
+    if !lanes.iter().all(|&lane| is_settled(lane, env)) || env.pools.links()[id].is_blocked() {
         return Drain::CloseLink;
     }
-    delete_exclusive_queues(client, holding[0].1, env);
+    // An error closes the lane, so one is taken that closes anyway.
+    let spare = channels.iter().find(|it| !holding.contains(it)).unwrap_or(&holding[0]);
+    delete_exclusive_queues(client, spare.1, env);
     for (channel, lane) in holding {
         client.with_channel(channel, env, |channel, env| moves::park(channel, lane, env));
     }
@@ -65,11 +72,17 @@ pub fn advance(client: &mut Client, id: LinkId, env: &mut Env) -> Drain {
     Drain::Leave(rest)
 }
 
-fn is_quiet(id: LaneId, env: &Env) -> bool {
+/// The broker has all that was sent on the lane, and has answered it.
+fn is_settled(id: LaneId, env: &Env) -> bool {
     let links = env.pools.links();
     let channel = links[id].channel().map(|channel| &env.channels[channel]);
     links[id].is_quiet(channel.is_some_and(|it| it.publishes().awaits_confirms()), env.cx.now)
-        && !channel.is_some_and(|it| it.has_publishes_in_flight(id, links) || moves::is_finishing(it, links))
+        && !channel.is_some_and(|it| it.has_publishes_in_flight(id, links))
+}
+
+fn is_quiet(id: LaneId, env: &Env) -> bool {
+    let links = env.pools.links();
+    is_settled(id, env) && !links[id].channel().is_some_and(|it| moves::is_finishing(&env.channels[it], links))
 }
 
 /// True while deliveries may be on their way.
@@ -80,10 +93,12 @@ fn suspend(client: &mut Client, lanes: &[(ChannelId, LaneId)], stay_open: bool, 
     lanes.iter().map(suspend).filter(|&is_delivering| is_delivering).count() > 0
 }
 
-/// They would stay locked for as long as the link is open.
+/// They would stay locked for as long as the link is open. One that goes by itself may be the new link's before the
+/// broker gets to the delete, which it would then refuse.
 fn delete_exclusive_queues(client: &Client, lane: LaneId, env: &mut Env) {
     let Some(journal) = client.session.journal() else { return };
-    for queue in journal.exclusive_queues().filter(|queue| !journal.is_known_gone(queue)) {
+    let stays = |queue: &&[u8]| !journal.is_known_gone(queue) && !journal.ends_with_its_consumers(queue);
+    for queue in journal.exclusive_queues().filter(stays) {
         let delete = Method::QueueDelete { ticket: 0, queue: journal.broker_name(queue).unwrap_or(queue), flags: 0 };
         env.pools.links_mut().send_request(lane, &delete, Requester::Lane, env.cx);
     }

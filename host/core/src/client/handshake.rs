@@ -1,5 +1,6 @@
 //! A client's way from its protocol header to connection.open-ok.
 
+use std::hash::Hash;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -10,7 +11,7 @@ use crate::context::Context;
 use crate::frame::{Frame, Kind, MIN_FRAME_MAX, Method, PROTOCOL_HEADER, Parsed, Table, code};
 use crate::id::{Task, Time};
 use crate::policy::{ClientInfo, Direction, LoginVerdict};
-use crate::pool::{Login, Pools};
+use crate::pool::{Login, PoolKey, Pools};
 use crate::rabbitmq::token::Claims;
 use crate::rabbitmq::{LOOPBACK_USER, OLD_PROTOCOL_HEADER, errors};
 use crate::session::{ChannelTable, Session, Wait};
@@ -62,6 +63,10 @@ pub struct Handshake {
     input: Vec<u8>,
     charge: Charge,
     user: Vec<u8>,
+    /// The name that came with a token, while `user` is the token's subject.
+    other_name: Option<Vec<u8>>,
+    /// A broker has refused the token under its subject.
+    has_changed_name: bool,
     password: Vec<u8>,
     heartbeat: u16,
     /// The answer to its connection.open, if that is already known.
@@ -181,9 +186,16 @@ impl Handshake {
             return Err(CloseReason::general(code::RESOURCE_ERROR, "the client properties are longer than 32 KiB"));
         }
         with.registration.count(with.cx)?;
-        let claims = Claims::of(password).filter(|_| !with.cx.settings.auth.trust_name_with_token);
-        with.session.identify(claims.as_ref().map_or(user, |claims| claims.user.as_bytes()), properties);
         (self.user, self.password, self.step) = (user.to_vec(), password.to_vec(), Step::Password);
+        // Under OAuth the name says nothing, and otherwise a token's claims say nothing. A broker that takes
+        // the token under the name of its subject vouches for that subject either way.
+        if let Some(claims) = Claims::of(password).filter(|it| it.user.as_bytes() != user)
+            && !with.cx.settings.auth.trust_name_with_token
+            && !with.cx.shared.named_tokens.get("", self.digest(with.cx))
+        {
+            self.other_name = Some(std::mem::replace(&mut self.user, claims.user.into()));
+        }
+        with.session.identify(&self.user, properties);
         // Libraries tell a wrong password from other failures by when it is refused. It can be
         // checked this early only if neither the vhost nor a plugin has a say in who is asked.
         match &with.cx.settings.clone().groups[..] {
@@ -192,6 +204,28 @@ impl Handshake {
                 self.send_tune(with);
                 Ok(())
             }
+        }
+    }
+
+    fn digest(&self, cx: &Context) -> impl Hash + use<> {
+        let login = Login { group: "".into(), vhost: None, user: self.user.clone(), password: self.password.clone() };
+        PoolKey::of(&login, cx.shared.login_salt)
+    }
+
+    pub fn has_other_name(&self) -> bool {
+        self.other_name.is_some()
+    }
+
+    /// The broker has shown that it does not ignore names.
+    pub fn try_other_name(&mut self, with: &mut Parties) -> Checked {
+        let (Some(name), Some(pool)) = (self.other_name.take(), with.pools.of(with.session)) else { return Ok(()) };
+        let (settings, Login { group, vhost, .. }) = (with.cx.settings.clone(), pool.login().clone());
+        with.session.set_user(&name);
+        (self.user, self.has_changed_name) = (name, true);
+        match (vhost, settings.group(&group)) {
+            (Some(vhost), _) => self.log_in(&vhost, with),
+            (None, Some(group)) => self.join_pool(group, None, with),
+            (None, None) => Err(CloseReason::general(code::CONNECTION_FORCED, "its upstream group was removed")),
         }
     }
 
@@ -267,7 +301,12 @@ impl Handshake {
                 self.send_tune(with);
                 return self.receive(&[], with);
             }
-            Step::Login(_) if is_admitted => return open(with).map_or_else(Outcome::Refused, |()| Outcome::Opened),
+            Step::Login(_) if is_admitted => {
+                if self.has_changed_name {
+                    with.cx.shared.named_tokens.learn("", self.digest(with.cx), true);
+                }
+                return open(with).map_or_else(Outcome::Refused, |()| Outcome::Opened);
+            }
             Step::Password | Step::Login(_) => with.pools.wait_for_broker(with.session, with.cx),
             _ => {}
         }

@@ -170,6 +170,9 @@ impl Client {
         self.session.channels_mut().remove(channel.number(), id, channel.placement().has_lasting_pin());
         env.cx.timers.cancel(Task::Channel(id));
         env.cx.metrics().channels.dec();
+        if channel.is_kept() && !self.session.channels().has_kept() {
+            self.session.wake(env.cx);
+        }
         env.cx.schedule(Task::Client(self.session.id()));
     }
 
@@ -217,6 +220,22 @@ impl Client {
             }
         }
         None
+    }
+
+    /// A broker has refused its token under the token's subject. True if it is to try the name that it gave.
+    pub fn withdraw_login(&mut self, env: &mut Env) -> bool {
+        let has_other_name = self.handshake.as_ref().is_some_and(|handshake| handshake.has_other_name());
+        if has_other_name {
+            self.session.membership_mut().stop_waiting(Wait::Shared);
+            self.registration.withdraw(self.session.info(), env.cx);
+        }
+        has_other_name
+    }
+
+    pub fn try_other_name(&mut self, env: &mut Env) {
+        self.run_handshake(env, |handshake, with| {
+            handshake.try_other_name(with).map_or_else(Outcome::Refused, |()| Outcome::Pending)
+        });
     }
 
     /// For a login that no broker could be asked about.

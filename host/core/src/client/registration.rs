@@ -36,12 +36,17 @@ impl Registration {
         self.is_announced
     }
 
-    pub fn end(self, client: &Arc<ClientInfo>, cx: &mut Context) {
+    /// To the policy, the client has gone.
+    pub fn withdraw(&mut self, client: &Arc<ClientInfo>, cx: &mut Context) {
+        if std::mem::take(&mut self.is_announced) {
+            cx.policy.gone(client);
+        }
+    }
+
+    pub fn end(mut self, client: &Arc<ClientInfo>, cx: &mut Context) {
         if self.is_counted {
             cx.shared.clients.fetch_sub(1, Relaxed);
         }
-        if self.is_announced {
-            cx.policy.gone(client);
-        }
+        self.withdraw(client, cx);
     }
 }

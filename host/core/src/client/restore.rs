@@ -25,8 +25,9 @@ use crate::shared::Status;
 
 /// Holds a client through the loss of a link, as the policy has asked.
 pub fn hold(client: &mut Client, impact: &Impact, timeout: Duration, env: &mut Env) {
-    if !client.session.is_held() {
-        client.session.journal_mut().into_iter().for_each(|journal| journal.forget_expired(impact.since()));
+    let is_first = !client.session.is_held();
+    if is_first {
+        client.session.forget_expired_queues(impact.since(), env.cx);
     }
     let session = &client.session;
     // Unless it came after a restart, a private link that is still open shows that the broker has forgotten nothing.
@@ -34,7 +35,12 @@ pub fn hold(client: &mut Client, impact: &Impact, timeout: Duration, env: &mut E
         && session.membership().private_link().is_none_or(|link| env.pools.links()[link].is_dialling());
     let may_have_restarted = impact.is_in_doubt(session.id());
     start(client, &impact.reason(), timeout, true, needs_replay || may_have_restarted, env);
-    client.session.recovery_mut().into_iter().for_each(|recovery| recovery.note_loss(env.cx.after(impact.lock_time())));
+    if let Some(recovery) = client.session.recovery_mut() {
+        recovery.note_loss(env.cx.after(impact.lock_time()));
+        if is_first && impact.is_within_cluster() {
+            recovery.note_move();
+        }
+    }
     if is_ending(&client.session, env.channels) {
         owe_answer(&mut client.session, false, env.cx);
     }
@@ -159,6 +165,7 @@ fn is_restored(session: &Session, env: &Env) -> bool {
         let has_tried = channel.backlog().is_empty()
             || channel.placement().lanes().next().is_some()
             || session.flow().awaits_alarm_end()
+            || channel.is_in_line(session)
             || channel.is_paused(session, env.cx.now);
         channel.closing().is_released() || (channel.consumers().is_in_sync() && has_tried)
     };
@@ -186,7 +193,7 @@ fn start_replay(client: &mut Client, env: &mut Env) {
     prune_journal(&mut client.session, env);
     let failing = env.channels.consumers_of(&client.session).filter_map(|(_, _, consumer)| consumer.failing_since());
     let not_before = failing.min().map_or(Time::ZERO, |since| retry::next_try(since, env.cx.now));
-    client.replay = Some(Box::new(Replay::for_recovery(steps(&client.session, env.channels), not_before)));
+    client.replay = Some(Box::new(Replay::for_recovery(steps(&client.session, env.channels, env.cx.now), not_before)));
 }
 
 /// What another client has removed is not to come back, nor a binding of another's queue that this
@@ -203,14 +210,19 @@ fn prune_journal(session: &mut Session, env: &Env) {
 }
 
 /// The journal, then a look for the queue of each consumer that has failed to attach.
-fn steps(session: &Session, channels: &Channels) -> VecDeque<Step> {
+fn steps(session: &Session, channels: &Channels, now: Time) -> VecDeque<Step> {
     let has_failed = |consumer: &Consumer| {
         consumer.state() == ConsumerState::Detached
             && consumer.failing_since().is_some()
             && !consumer.queue().starts_with(REPLY_TO)
     };
     let failed = channels.consumers_of(session).filter(|(_, _, consumer)| has_failed(consumer));
-    let declares = session.journal().into_iter().flat_map(|journal| journal.entries()).map(Step::Declare);
+    let skips_durable = session.recovery().is_some_and(|recovery| recovery.trusts_durable(now));
+    let entries = session
+        .journal()
+        .into_iter()
+        .flat_map(|it| it.entries().filter(move |entry| !(skips_durable && it.is_durable(entry))));
+    let declares = entries.map(Step::Declare);
     declares.chain(failed.map(|(channel, id, _)| Step::FindQueue(channel, id))).collect()
 }
 
@@ -281,10 +293,8 @@ pub fn answered(client: &mut Client, answer: Method, env: &mut Env) {
     env.cx.schedule(Task::Client(client.session.id()));
     match (client.replay.as_mut().and_then(|replay| replay.answered()), answer) {
         (Some(Step::Declare(Entry::Queue(name))), Method::QueueDeclareOk { queue, .. }) => {
-            if let Some(journal) = client.session.journal_mut() {
-                journal.redeclared(&name, queue);
-                journal.renew(&name, env.cx.now);
-            }
+            client.session.journal_mut().into_iter().for_each(|journal| journal.redeclared(&name, queue));
+            client.session.note_use(&name, 0, env.cx);
         }
         (Some(Step::FindQueue(channel, id)), _) if env.channels.find_consumer(channel, id).is_some() => {
             client.with_channel(channel, env, |channel, env| consume::resubscribe(channel, id, env));
@@ -298,7 +308,7 @@ pub fn refused(client: &mut Client, reply: &Reply, env: &mut Env) {
     let (Some(replay), deadline) = (&mut client.replay, deadline_for(reply, &client.session)) else { return };
     match replay.refused(reply, client.session.journal_mut(), env.cx.now, deadline) {
         Refusal::GoOn => {}
-        Refusal::StartOver => replay.start_over(steps(&client.session, env.channels)),
+        Refusal::StartOver => replay.start_over(steps(&client.session, env.channels, env.cx.now)),
         Refusal::GiveUp(step, since) => give_up_step(client, step, reply, since, env),
     }
 }
@@ -314,7 +324,7 @@ fn give_up_step(client: &mut Client, step: Step, reply: &Reply, since: Time, env
     };
     match (refused, step) {
         (Refused::TryAgain, _) => {
-            let steps = steps(&client.session, env.channels);
+            let steps = steps(&client.session, env.channels, env.cx.now);
             client
                 .replay
                 .as_mut()
@@ -374,7 +384,11 @@ pub fn attach_refused(
     if client.session.is_open() {
         start(client, reply, 2 * FAILOVER_TIME, false, true, env);
         let (now, deadline) = (env.cx.now, deadline_for(reply, &client.session));
-        if let Some(since) = since.filter(|&since| !retry::is_worthwhile(reply, since, now, deadline)) {
+        // The second try is without an offset that the proxy has added.
+        let may_differ = |since| since == now && reply.code == code::PRECONDITION_FAILED;
+        if let Some(since) =
+            since.filter(|&since| !may_differ(since) && !retry::is_worthwhile(reply, since, now, deadline))
+        {
             give_up_step(client, Step::FindQueue(channel, id), reply, since, env);
         }
     }

@@ -7,7 +7,7 @@ use crate::channel::{Channel, Consumer};
 use crate::close_reason::CloseReason;
 use crate::frame::code;
 use crate::id::{ConsumerId, LaneId, Time};
-use crate::journal::Journal;
+
 use crate::link::{Links, Mode, Role};
 use crate::policy::{Holding, Item, QueueTraits, Reply, Setback, SetbackVerdict, Stake};
 use crate::recovery::retry;
@@ -78,7 +78,7 @@ pub fn may_hold(session: &mut Session, is_planned: bool, env: &mut Env) -> bool 
     if let Some(journal) = session.journal().filter(|_| is_cut_off) {
         journal.exclusive_queues().for_each(|queue| holdings.add(queue, journal.traits(queue), 0));
     }
-    stake.has_unrecorded_topology = is_cut_off && session.journal().is_some_and(Journal::lacks_durable);
+    stake.has_unrecorded_topology = is_cut_off && !is_planned && session.has_unrecorded_topology();
     stake.holdings = holdings.into_list();
     stake.request_age = is_cut_off.then(|| session.take_unanswered_request()).flatten().map(|at| env.cx.now - at);
     env.cx.policy.setback(session.info(), &Setback::LinkLost(stake)) != SetbackVerdict::Tell

@@ -109,7 +109,11 @@ impl<P: Policy> Core<P> {
         assert!(has_lane || consumers().all(|it| it.state() != ConsumerState::Live), "a live consumer has no lane");
         let held: u64 = consumers().map(|consumer| consumer.unacked()).sum();
         assert!(held <= unacked || channel.is_transactional(), "consumers hold more than their channel");
-        let is_due = |state| !matches!(state, ConsumerState::Live | ConsumerState::Held(_));
+        let is_due = |state| !matches!(state, ConsumerState::Live | ConsumerState::Full | ConsumerState::Held(_));
+        assert!(
+            consumers().all(|it| it.state() != ConsumerState::Full || it.may_stay_away()),
+            "a consumer with room stays away"
+        );
         assert!(
             channel.consumers().has_changes() || !consumers().any(|consumer| is_due(consumer.state())),
             "a change to a consumer has been forgotten"

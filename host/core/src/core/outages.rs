@@ -1,11 +1,12 @@
 //! What becomes of the clients of a link that is lost, and of those that wait for a dial which fails.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::{Core, Policy};
 use crate::channel::Pin;
 use crate::channel::handlers::{lane_loss, moves};
-use crate::client::{restore, setbacks};
+use crate::client::{Client, restore, setbacks};
 use crate::close_reason::CloseReason;
 use crate::frame::{MethodId, code};
 use crate::id::{ClientId, LaneId, LinkId, PoolId, Task};
@@ -105,8 +106,15 @@ impl<P: Policy> Core<P> {
         let link = &self.pools.links()[id];
         let (Some(pool), upstream) = (link.pool(), link.upstream().clone()) else { return };
         let since = if *cause == Cause::Silent { link.known_alive_at() } else { self.cx.now };
+        let is_abandoned = link.is_abandoned();
         let owner = self.pools.links_mut().take_owner(id, &mut self.clients, &mut self.cx);
         let mut impact = Impact::new(&upstream.name, cause, since);
+        if *cause == Cause::Drained && upstream.draining.load(Relaxed) && !self.pools[pool].is_all_down(&self.cx) {
+            impact.note_move_within_cluster();
+        }
+        if is_abandoned {
+            impact.note_abandoned();
+        }
         self.assess(id, owner, &mut impact);
         lifecycle::note_loss(&mut self.pools, id, cause, owner.is_some(), &self.cx);
         if let Some(client) = owner {
@@ -358,6 +366,11 @@ impl<P: Policy> Core<P> {
         let attempt = self.pools[pool].backoff_mut().note_refusal(self.cx.now);
         let (tries, mut held, mut stranded) = (self.pools[pool].upstreams(&self.cx).len(), Vec::new(), Vec::new());
         for id in owner.map_or_else(|| self.pools[pool].prune_waiters(false, &mut self.clients), |owner| vec![owner]) {
+            if refusal == Refusal::Password && self.with_client(id, Client::withdraw_login) {
+                self.clients.renumber(id, self.cx.shared.next_id());
+                self.with_client(id, Client::try_other_name);
+                continue;
+            }
             let session = self.clients[id].session_mut();
             if self.pools[pool].fall_back(session, self.pools.links(), &mut self.cx) {
                 continue;
@@ -372,6 +385,7 @@ impl<P: Policy> Core<P> {
                     let deadline = session.membership().waiting_since().saturating_add(self.cx.limits().link_wait);
                     session.review_at(deadline, &mut self.cx);
                 }
+
                 _ if refusal == Refusal::Password && owner.is_some() && session.may_do_without_private_link(now) => {
                     session.do_without_private_link(&mut self.cx);
                 }
@@ -385,6 +399,10 @@ impl<P: Policy> Core<P> {
                 }
                 _ => stranded.push(id),
             }
+        }
+        if owner.is_none() {
+            // Those who have moved to another pool are about to wait again.
+            self.pools[pool].prune_waiters(false, &mut self.clients);
         }
         self.strand(&stranded, upstream, cause);
         if let Some(after) = self.ask_about_dial(&held, upstream, cause, attempt, true) {

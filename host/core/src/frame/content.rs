@@ -95,10 +95,10 @@ fn put_table(out: &mut Vec<u8>, table: Table) {
 }
 
 impl<'a> Properties<'a> {
-    /// Without parsing the properties of a message that has none.
+    /// None, without parsing, for a message that has no `reply_to`.
     #[inline(always)]
-    pub fn reply_to(bytes: &'a [u8]) -> Option<&'a [u8]> {
-        if u16::from_be_bytes(*bytes.first_chunk()?) & 1 << 9 == 0 { None } else { Self::parse(bytes).ok()?.reply_to }
+    pub fn of_request(bytes: &'a [u8]) -> Option<Self> {
+        if u16::from_be_bytes(*bytes.first_chunk()?) & 1 << 9 == 0 { None } else { Self::parse(bytes).ok() }
     }
 
     /// Checks the properties and their headers table, which it returns.

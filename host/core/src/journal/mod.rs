@@ -13,6 +13,7 @@ use durable::Durable;
 use entry::weight;
 pub use entry::{Binding, Entry};
 use leases::Leases;
+pub use leases::QueueUse;
 
 use crate::frame::{Method, Table, flag};
 use crate::id::{Name, Time};
@@ -129,9 +130,6 @@ impl Journal {
 
     /// Follows `record`, for a client whose durable topology is declared again too.
     pub fn record_durable(&mut self, request: Method, reply: Method, now: Time) {
-        if self.leases.is_due_for_sweep() {
-            self.forget_expired(now);
-        }
         match (request, reply) {
             (Method::QueueDeclare { flags, arguments, .. }, Method::QueueDeclareOk { queue, .. })
                 if flags & flag::PASSIVE == 0 =>
@@ -165,14 +163,18 @@ impl Journal {
         self.durable.request_for(entry).is_some()
     }
 
-    /// A declare or a basic.get has put off the queue's `x-expires`.
-    pub fn renew(&mut self, queue: &[u8], now: Time) {
-        self.leases.renew(queue, now);
+    /// Any use puts off the queue's `x-expires`. `consumers` is how many more of them the client has.
+    pub fn renew(&mut self, queue: &[u8], consumers: i32, now: Time) {
+        self.leases.renew(queue, consumers, now);
+    }
+
+    pub fn is_due_for_sweep(&self) -> bool {
+        self.leases.is_due_for_sweep()
     }
 
     /// Forgets the queues whose `x-expires` had run out by then.
-    pub fn forget_expired(&mut self, at: Time) {
-        self.leases.take_expired(at).iter().for_each(|queue| self.forget_queue(queue));
+    pub fn forget_expired(&mut self, at: Time, by_anyone: impl Fn(&[u8]) -> QueueUse) {
+        self.leases.take_expired(at, by_anyone).iter().for_each(|queue| self.forget_queue(queue));
     }
 
     /// A declare that differs from what we know is granted if that has gone behind our back, or if the
@@ -328,15 +330,13 @@ impl Journal {
         }
     }
 
-    pub fn consumer_started(&mut self, name: &[u8], now: Time) {
-        self.leases.count_consumers(name, 1, now);
+    pub fn consumer_started(&mut self, name: &[u8]) {
         if let Some(queue) = self.queues.get_mut(name) {
             queue.consumers += 1;
         }
     }
 
-    pub fn consumer_ended(&mut self, name: &[u8], now: Time) {
-        self.leases.count_consumers(name, -1, now);
+    pub fn consumer_ended(&mut self, name: &[u8]) {
         let Some(queue) = self.queues.get_mut(name) else { return };
         queue.consumers = queue.consumers.saturating_sub(1);
         if queue.consumers == 0 && queue.flags & flag::QUEUE_AUTO_DELETE != 0 {
@@ -359,6 +359,11 @@ impl Journal {
 
     pub fn exclusive_queues(&self) -> impl Iterator<Item = &[u8]> {
         self.queues.iter().filter(|(_, queue)| queue.flags & flag::QUEUE_EXCLUSIVE != 0).map(|(name, _)| &**name)
+    }
+
+    /// The broker deletes it by itself once the client's consumers are cancelled.
+    pub fn ends_with_its_consumers(&self, name: &[u8]) -> bool {
+        self.queues.get(name).is_some_and(|queue| queue.consumers > 0 && queue.flags & flag::QUEUE_AUTO_DELETE != 0)
     }
 
     pub fn is_known_gone(&self, name: &[u8]) -> bool {

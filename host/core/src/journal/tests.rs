@@ -72,10 +72,10 @@ fn an_auto_delete_queue_goes_with_its_last_consumer_and_auto_delete_exchanges_fo
     let queue = declare("q", flag::QUEUE_AUTO_DELETE);
     let mut journal =
         after(&[exchange("a", auto), exchange("b", auto), queue, bind_exchange("a", "b"), bind("q", "a", "")]);
-    (0..2).for_each(|_| journal.consumer_started(b"q", Time::ZERO));
-    journal.consumer_ended(b"q", Time::ZERO);
+    (0..2).for_each(|_| journal.consumer_started(b"q"));
+    journal.consumer_ended(b"q");
     assert_eq!(journal.entries().count(), 5);
-    journal.consumer_ended(b"q", Time::ZERO);
+    journal.consumer_ended(b"q");
     assert_eq!((journal.entries().count(), journal.bytes), (0, 0));
 }
 

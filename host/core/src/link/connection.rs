@@ -95,6 +95,8 @@ pub struct Link {
     name: Option<Name>,
     is_dedicated: bool,
     is_draining: bool,
+    /// The broker ended it or answered its close, and so has let go of what it had exclusively.
+    is_released: bool,
     /// Its role when the broker blocked it.
     blocked_as: Option<Role>,
     /// Until when, and by which lane.
@@ -128,6 +130,7 @@ impl Link {
             name: None,
             is_dedicated: false,
             is_draining: false,
+            is_released: false,
             blocked_as: None,
             saturation: (Time::ZERO, None),
             stalled: Vec::new(),
@@ -279,6 +282,15 @@ impl Link {
     #[inline]
     pub fn is_draining(&self) -> bool {
         self.is_draining
+    }
+
+    pub fn note_released(&mut self) {
+        self.is_released = true;
+    }
+
+    /// It is over for the proxy, and the broker may not know that.
+    pub fn is_abandoned(&self) -> bool {
+        self.state == LinkState::Ended && !self.is_released
     }
 
     #[inline]

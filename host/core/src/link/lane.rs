@@ -264,9 +264,14 @@ impl Lane {
         self.ever_acked
     }
 
-    /// Its channel waits to leave it. Returns when that wait ends.
-    pub fn start_move(&mut self, now: Time) -> Time {
-        *self.move_deadline.get_or_insert(now + MOVE_TIMEOUT)
+    /// Its channel waits to leave it.
+    pub fn start_move(&mut self, now: Time) {
+        self.move_deadline.get_or_insert(now + MOVE_TIMEOUT);
+    }
+
+    #[inline]
+    pub fn is_move_overdue(&self, now: Time) -> bool {
+        self.move_deadline.is_some_and(|deadline| now >= deadline)
     }
 
     pub fn cancel_move(&mut self) {

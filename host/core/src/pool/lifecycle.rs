@@ -200,6 +200,9 @@ pub fn end_link(
         };
         pools.dial_ended(id, outcome, cx);
     }
+    if matches!(cause, Cause::Closed(_) | Cause::Drained) {
+        pools.links[id].note_released();
+    }
     withdraw(pools, id, LinkState::Ended, sessions, cx);
     let link = &pools.links[id];
     let in_use = link.lanes().owned() > 0 || link.owner().is_some_and(|client| sessions.session(client).is_open());

@@ -146,6 +146,8 @@ impl Pool {
 
     fn expires_at(&self, cx: &Context) -> Time {
         Claims::of(&self.login.password)
+            // What cannot be read is an ordinary password once a broker has taken it only under a name.
+            .filter(|claims| !claims.user.is_empty() || self.login.user.is_empty())
             .and_then(|claims| claims.expires_at)
             .map_or(Time::MAX, |at| at.saturating_sub(cx.epoch))
     }

@@ -13,6 +13,12 @@ pub fn is_unavailable(reply: &Reply) -> bool {
     reply.code == code::NOT_FOUND && !reply.text.contains("no queue") && !reply.text.contains("no exchange")
 }
 
+/// The same beyond doubt.
+pub fn is_queue_away(reply: &Reply) -> bool {
+    let texts = ["is down or inaccessible", "failed to perform operation on", "is stopped by supervisor"];
+    reply.code == code::NOT_FOUND && texts.iter().any(|text| reply.text.contains(text))
+}
+
 /// 541 comes for a client's mistake, and also from a node that fails under an innocent channel.
 pub fn may_be_node_failure(reply: &Reply) -> bool {
     reply.code == code::INTERNAL_ERROR

@@ -14,6 +14,8 @@ pub struct Impact<'a> {
     cause: &'a Cause,
     /// The last time at which the broker is taken to have served them.
     since: Time,
+    is_within_cluster: bool,
+    is_abandoned: bool,
     exposures: BTreeMap<ClientId, Exposure>,
     /// Those whose broker may have restarted unseen, each with whether it is here for that alone.
     in_doubt: BTreeMap<ClientId, bool>,
@@ -21,7 +23,22 @@ pub struct Impact<'a> {
 
 impl<'a> Impact<'a> {
     pub fn new(upstream: &'a str, cause: &'a Cause, since: Time) -> Self {
-        Self { upstream, cause, since, exposures: BTreeMap::new(), in_doubt: BTreeMap::new() }
+        let (exposures, in_doubt) = (BTreeMap::new(), BTreeMap::new());
+        Self { upstream, cause, since, is_within_cluster: false, is_abandoned: false, exposures, in_doubt }
+    }
+
+    /// The broker has not answered the close of the link.
+    pub fn note_abandoned(&mut self) {
+        self.is_abandoned = true;
+    }
+
+    /// The clients go straight to another node, which has all that is durable.
+    pub fn note_move_within_cluster(&mut self) {
+        self.is_within_cluster = true;
+    }
+
+    pub fn is_within_cluster(&self) -> bool {
+        self.is_within_cluster
     }
 
     pub fn since(&self) -> Time {
@@ -38,7 +55,8 @@ impl<'a> Impact<'a> {
 
     /// For how long the broker may go on keeping what the lost link had exclusively.
     pub fn lock_time(&self) -> Duration {
-        if matches!(self.cause, Cause::Closed(_)) { UNLOCKED_WITHIN } else { FAILOVER_TIME }
+        let is_released = matches!(self.cause, Cause::Closed(_) | Cause::Drained) && !self.is_abandoned;
+        if is_released { UNLOCKED_WITHIN } else { FAILOVER_TIME }
     }
 
     /// Returns the client's exposure, to be added to.

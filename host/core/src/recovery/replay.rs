@@ -117,7 +117,7 @@ impl Replay {
         // It is there, on a node that is away.
         if let (Some(Step::Declare(entry)), Some(journal)) = (self.steps.front(), &journal)
             && journal.is_durable(entry)
-            && replies::is_unavailable(reply)
+            && replies::is_queue_away(reply)
         {
             self.steps.pop_front();
             return Refusal::GoOn;

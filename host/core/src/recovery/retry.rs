@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::frame::code;
 use crate::id::Time;
 use crate::policy::Reply;
 use crate::rabbitmq::{FAILOVER_TIME, replies};
@@ -15,6 +16,9 @@ const LONGEST_GAP: Duration = Duration::from_millis(500);
 
 /// `deadline` is the recovery's.
 pub fn is_worthwhile(reply: &Reply, failing_since: Time, now: Time, deadline: Time) -> bool {
+    if reply.code != code::NOT_FOUND && !replies::is_lock(reply) {
+        return false;
+    }
     let will_pass = replies::is_lock(reply) || replies::is_unavailable(reply);
     now < failing_since + if will_pass { FAILOVER_TIME } else { SHORT_TIMEOUT } && has_time(now, deadline)
 }

@@ -14,6 +14,8 @@ const TOPOLOGY_WAIT: Duration = Duration::from_millis(500);
 /// Those clients may be on other workers, which do not tell this one.
 const TOPOLOGY_POLL: Duration = Duration::from_millis(10);
 
+/// After longer than this without a broker, a planned move is an outage like any other.
+const MOVED_WITHIN: Duration = Duration::from_secs(5);
 /// For what a client has written while it was not being read.
 const LAST_CALL: Duration = Duration::from_millis(250);
 
@@ -81,6 +83,8 @@ pub struct Recovery {
     /// The client has been closed, and the recovery goes on for its publishes.
     only_keeps_publishes: bool,
     is_reading_last: bool,
+    /// It is nothing but a move to another node.
+    is_move: bool,
     /// What the client is told if the wait ends badly.
     reason: Reply,
     pending_replay: Option<PendingReplay>,
@@ -102,6 +106,7 @@ impl Recovery {
             answer_due: None,
             only_keeps_publishes: false,
             is_reading_last: false,
+            is_move: false,
             reason,
             pending_replay: None,
             by_policy: false,
@@ -115,6 +120,16 @@ impl Recovery {
         self.stage = Stage::AwaitingBroker { needs_replay };
         self.pending_replay = (needs_replay && has_journal).then(|| PendingReplay::new(&self.shared));
         self.by_policy |= by_policy;
+        self.is_move = false;
+    }
+
+    pub fn note_move(&mut self) {
+        self.is_move = true;
+    }
+
+    /// Declaring those again could only bring back what an operator has since changed.
+    pub fn trusts_durable(&self, now: Time) -> bool {
+        self.is_move && now < self.since + MOVED_WITHIN
     }
 
     /// For a client that has left.

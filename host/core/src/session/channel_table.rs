@@ -61,6 +61,11 @@ impl ChannelTable {
         Some(self.open.remove(at).1)
     }
 
+    #[inline]
+    pub fn has_kept(&self) -> bool {
+        !self.kept.is_empty()
+    }
+
     /// The channel goes on without its number.
     pub fn keep(&mut self, number: u16) {
         let id = self.free_number(number);

@@ -60,6 +60,7 @@ pub struct Session {
     delivery_review: Option<(Time, Time)>,
     /// With the `Context::policy_version` that gave them.
     terms: (Terms, u32),
+    has_skipped_durable: bool,
     understands_cancel: bool,
     understands_blocked: bool,
     /// When its socket last took data, or first had some to take.
@@ -85,6 +86,7 @@ impl Session {
             awaited_replies: AwaitedReplies::default(),
             delivery_review: None,
             terms: (Terms::default(), 0),
+            has_skipped_durable: false,
             understands_cancel: false,
             understands_blocked: false,
             wrote_at: now,
@@ -108,6 +110,14 @@ impl Session {
         self.understands_blocked = rabbitmq::understands_blocked(properties);
         let info = Arc::make_mut(&mut self.info);
         (info.user, info.properties) = (String::from_utf8_lossy(user).into(), properties.0.into());
+    }
+
+    pub fn set_user(&mut self, user: &[u8]) {
+        Arc::make_mut(&mut self.info).user = String::from_utf8_lossy(user).into();
+    }
+
+    pub fn set_number(&mut self, number: u64) {
+        Arc::make_mut(&mut self.info).id = number;
     }
 
     pub fn set_vhost(&mut self, vhost: &[u8]) {
@@ -266,25 +276,55 @@ impl Session {
     /// For each publish that goes to the broker.
     #[inline]
     pub fn note_reply_address(&mut self, properties: &[u8], now: Time) {
-        if let Some(address) = Properties::reply_to(properties).filter(|address| self.is_fleeting(address)) {
-            self.awaited_replies.note_request(address, now);
+        if let Some(Properties { reply_to: Some(address), correlation_id, .. }) = Properties::of_request(properties)
+            && self.is_fleeting(address)
+        {
+            self.awaited_replies.note_request(address, correlation_id.unwrap_or_default(), now);
         }
-    }
-
-    pub fn awaited_replies(&self) -> &AwaitedReplies {
-        &self.awaited_replies
     }
 
     #[inline]
-    pub fn note_delivery_from(&mut self, queue: &[u8]) {
-        if !self.awaited_replies.is_empty() {
-            self.awaited_replies.note_reply(queue);
+    pub fn note_delivery_from(&mut self, queue: &[u8], properties: &[u8]) {
+        if !self.awaited_replies.is_empty() && self.is_fleeting(queue) {
+            let id = Properties::parse(properties).ok().and_then(|it| it.correlation_id);
+            self.awaited_replies.note_reply(queue, id.unwrap_or_default());
         }
     }
 
-    /// Its reply addresses are gone. Returns when it sent the latest request that had no reply.
+    /// When it sent the latest request that has had no reply.
+    pub fn unanswered_request(&self) -> Option<Time> {
+        self.awaited_replies.latest(|address| self.is_fleeting(address))
+    }
+
+    /// Its reply addresses are gone.
     pub fn take_unanswered_request(&mut self) -> Option<Time> {
-        std::mem::take(&mut self.awaited_replies).latest(|address| self.is_fleeting(address))
+        self.unanswered_request().inspect(|_| self.awaited_replies = AwaitedReplies::default())
+    }
+
+    /// A declare, a get, or a change in the number of its consumers, all of which put off `x-expires`.
+    pub fn note_use(&mut self, queue: &[u8], consumers: i32, cx: &Context) {
+        self.journal_mut().into_iter().for_each(|journal| journal.renew(queue, consumers, cx.now));
+        let expires = cx.shared.known_queues.get(&self.info.vhost, queue).expires;
+        if expires || consumers != 0 {
+            cx.shared.queue_use.update(&self.info.vhost, queue, |before| {
+                Some(before.renewed(consumers, cx.now)).filter(|it| expires || it.has_consumers()).unwrap_or_default()
+            });
+        }
+    }
+
+    pub fn forget_expired_queues(&mut self, at: Time, cx: &Context) {
+        if let Some(journal) = &mut self.journal {
+            journal.forget_expired(at, |queue| cx.shared.queue_use.get(&self.info.vhost, queue));
+        }
+    }
+
+    /// It has declared something durable of which there is no record.
+    pub fn has_unrecorded_topology(&self) -> bool {
+        self.has_skipped_durable || self.journal().is_some_and(Journal::lacks_durable)
+    }
+
+    pub fn note_skipped_durable(&mut self) {
+        self.has_skipped_durable = true;
     }
 
     pub fn delivery_review(&self) -> Option<(Time, Time)> {

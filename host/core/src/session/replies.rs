@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 
 use crate::id::{Name, Time};
 
-const MOST_ADDRESSES: usize = 256;
+const MOST_REQUESTS: usize = 1024;
 
 #[derive(Default)]
 pub struct AwaitedReplies {
-    /// How many, and when the latest was sent.
-    by_address: BTreeMap<Name, (u64, Time)>,
+    /// When each was sent, by its address, its correlation id and a serial number.
+    requests: BTreeMap<(Name, Name, u64), Time>,
+    last_serial: u64,
     /// The latest of those that there was no room for. They count as unanswered.
     forgotten: Option<Time>,
 }
@@ -17,31 +18,29 @@ pub struct AwaitedReplies {
 impl AwaitedReplies {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.by_address.is_empty()
+        self.requests.is_empty()
     }
 
-    pub fn note_request(&mut self, address: &[u8], now: Time) {
-        if let Some(awaited) = self.by_address.get_mut(address) {
-            *awaited = (awaited.0 + 1, now);
-            return;
-        }
-        if self.by_address.len() >= MOST_ADDRESSES {
+    pub fn note_request(&mut self, address: &[u8], id: &[u8], now: Time) {
+        if self.requests.len() >= MOST_REQUESTS {
             self.forgotten = self.latest(|_| true);
-            self.by_address.clear();
+            self.requests.clear();
         }
-        self.by_address.insert(address.into(), (1, now));
+        self.last_serial += 1;
+        self.requests.insert((address.into(), id.into(), self.last_serial), now);
     }
 
-    pub fn note_reply(&mut self, address: &[u8]) {
-        match self.by_address.get_mut(address) {
-            Some((count @ 2.., _)) => *count -= 1,
-            _ => _ = self.by_address.remove(address),
+    /// It answers the latest request with that id, since an earlier one may have been given up long ago.
+    pub fn note_reply(&mut self, address: &[u8], id: &[u8]) {
+        let key = |serial| (Name::from(address), Name::from(id), serial);
+        if let Some((&(.., serial), _)) = self.requests.range(key(0)..=key(u64::MAX)).next_back() {
+            self.requests.remove(&key(serial));
         }
     }
 
     /// When the latest was sent, of those whose address passes `is_meant`.
     pub fn latest(&self, is_meant: impl Fn(&[u8]) -> bool) -> Option<Time> {
-        let times = self.by_address.iter().filter(|(address, _)| is_meant(address)).map(|(_, &(_, at))| at);
+        let times = self.requests.iter().filter(|((address, ..), _)| is_meant(address)).map(|(_, &at)| at);
         times.chain(self.forgotten).max()
     }
 }
@@ -52,19 +51,28 @@ mod tests {
     use crate::testing::ms;
 
     #[test]
-    fn a_reply_answers_one_request_at_its_own_address() {
+    fn a_reply_answers_its_own_request_once() {
         let mut replies = AwaitedReplies::default();
-        [(b"a", 1), (b"a", 2), (b"b", 3)].into_iter().for_each(|(address, at)| replies.note_request(address, ms(at)));
-        [b"b", b"b", b"a"].into_iter().for_each(|address| replies.note_reply(address));
-        assert_eq!((replies.latest(|_| true), replies.latest(|address| address == b"b")), (Some(ms(2)), None));
-        replies.note_reply(b"a");
-        assert_eq!(replies.latest(|_| true), None);
+        [(b"a", b"1"), (b"a", b"2"), (b"b", b"1")]
+            .iter()
+            .zip(1..)
+            .for_each(|(it, at)| replies.note_request(it.0, it.1, ms(at)));
+        [(b"b", b"1"), (b"a", b"2"), (b"a", b"2")].iter().for_each(|it| replies.note_reply(it.0, it.1));
+        assert_eq!((replies.latest(|_| true), replies.latest(|address| address == b"b")), (Some(ms(1)), None));
+    }
+
+    #[test]
+    fn without_ids_later_requests_do_not_keep_a_lost_one_young() {
+        let mut replies = AwaitedReplies::default();
+        [1, 900].into_iter().for_each(|at| replies.note_request(b"a", b"", ms(at)));
+        replies.note_reply(b"a", b"");
+        assert_eq!(replies.latest(|_| true), Some(ms(1)));
     }
 
     #[test]
     fn past_the_bound_requests_count_as_unanswered() {
         let mut replies = AwaitedReplies::default();
-        (0..=MOST_ADDRESSES as u64).for_each(|n| replies.note_request(&n.to_be_bytes(), ms(n)));
-        assert_eq!((replies.by_address.len(), replies.latest(|_| false)), (1, Some(ms(255))));
+        (0..=MOST_REQUESTS as u64).for_each(|n| replies.note_request(b"a", b"", ms(n)));
+        assert_eq!((replies.requests.len(), replies.latest(|_| false)), (1, Some(ms(1023))));
     }
 }

@@ -115,6 +115,7 @@ impl World {
                 }
             }
             (Fault::Drain, _) => {
+                oracle.drained_at.get_or_insert(oracle.now);
                 self.set_draining(node, true);
                 self.repairs.push((until, Repair::Rotation(node)));
             }

@@ -150,6 +150,10 @@ pub struct Oracle {
     /// By tag.
     pub consumers: BTreeMap<Vec<u8>, Subscription>,
     pub incidents: Rc<Incidents>,
+    /// The first time that a node was taken out of rotation.
+    pub drained_at: Option<Time>,
+    /// By client.
+    pub has_left: Vec<bool>,
     pub topology: Topology,
     pub coverage: Coverage,
 }
@@ -171,6 +175,8 @@ impl Oracle {
             rng,
             now: Time::ZERO,
             incidents: Rc::new(Incidents::new(scenario.apps)),
+            drained_at: None,
+            has_left: vec![false; scenario.apps],
             scenario,
             limits,
             channel_max: 0,

@@ -43,6 +43,8 @@ pub struct Scenario {
     pub faults: Vec<Fault>,
     /// Clients mostly declare and bind, and faults come when there is something to lose.
     pub topology_heavy: bool,
+    /// Clients mostly consume, settle and publish with confirms, and lose links while they hold something.
+    pub message_heavy: bool,
     /// The endings of the exchanges' names. They are few, so that clients meet on the shared ones.
     pub exchange_shapes: [&'static str; 2],
     /// Messages large enough to congest a link.
@@ -107,11 +109,22 @@ impl Scenario {
         let faults = faults.chain([Fault::Outage; 3].into_iter().filter(|_| restarts)).collect();
         let holdings =
             if topology_heavy { &[Holding::Everyone, Holding::Everyone, Holding::Safe][..] } else { &holdings };
-        let has_terms = has_policy && !one_in(rng, 4);
-        let [resend_confirmed, reattach, redeclare_durable] = [(); 3].map(|()| has_terms && !one_in(rng, 5));
+        let message_heavy = has_policy && has_faults && !topology_heavy && one_in(rng, 3);
+        let losses = [Fault::Reset, Fault::ForcedClose, Fault::Drain, Fault::Silence];
+        let faults = if message_heavy {
+            [Fault::Reset, pick(rng, &losses), pick(rng, &losses)].into_iter().skip(rng.usize(..3)).collect()
+        } else {
+            faults
+        };
+        let holdings = if message_heavy { &[Holding::Everyone][..] } else { holdings };
+        let (tight_limits, is_meddling) =
+            (tight_limits && !message_heavy, has_policy && !(message_heavy && rng.bool()));
+        let has_terms = has_policy && (message_heavy || !one_in(rng, 4));
+        let [resend_confirmed, reattach, redeclare_durable] = [(); 3].map(|()| has_terms && !one_in(rng, 8));
         let terms =
             Terms { resend_confirmed, resend_unconfirmed: has_terms && one_in(rng, 3), reattach, redeclare_durable };
         Self {
+            message_heavy,
             terms,
             telling: if has_terms {
                 pick(rng, &[Telling::Never, Telling::Always, Telling::Random])
@@ -131,10 +144,10 @@ impl Scenario {
             shares_consumers: one_in(rng, 4),
             dedups: has_policy && !one_in(rng, 4),
             holding: if has_policy { pick(rng, holdings) } else { Holding::Nobody },
-            reaps: has_policy && one_in(rng, 4),
+            reaps: is_meddling && one_in(rng, 4),
             resubscribes: has_policy && one_in(rng, 3),
             delays: has_policy && one_in(rng, 4),
-            refuses: has_policy && one_in(rng, 5),
+            refuses: is_meddling && one_in(rng, 5),
         }
     }
 

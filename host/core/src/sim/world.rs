@@ -92,8 +92,17 @@ impl World {
 
     pub fn run(mut self) -> Coverage {
         let (mut faults, mut gap) = (pick(&mut self.oracle.rng, &[1, 3, 8, 20]), 80);
-        let is_late = self.oracle.scenario.topology_heavy || one_in(&mut self.oracle.rng, 5);
-        let first_round = if is_late { pick(&mut self.oracle.rng, &[150, 400, 1000]) } else { 20 };
+        let is_late = self.oracle.scenario.topology_heavy
+            || self.oracle.scenario.message_heavy
+            || one_in(&mut self.oracle.rng, 5);
+        let first_round = if is_late {
+            pick(
+                &mut self.oracle.rng,
+                if self.oracle.scenario.message_heavy { &[80, 150, 250] } else { &[150, 400, 1000] },
+            )
+        } else {
+            20
+        };
         while self.oracle.now < LONGEST_FAULT_PHASE
             && (!self.arrivals.is_empty() || self.apps.iter().any(App::has_plans))
         {
@@ -102,7 +111,7 @@ impl World {
                 (faults, gap) = (faults - 1, pick(&mut self.oracle.rng, &[4, 15, 60, 150]));
                 self.inject_fault();
             }
-            if one_in(&mut self.oracle.rng, 30) {
+            if one_in(&mut self.oracle.rng, if self.oracle.scenario.message_heavy { 8 } else { 30 }) {
                 self.broker.feed_a_queue(&mut self.oracle);
             }
             if !self.round() {

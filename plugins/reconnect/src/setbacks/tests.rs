@@ -42,7 +42,7 @@ fn what_cannot_be_made_good_is_told_unless_a_setting_takes_the_risk() {
         (Stake { uncopied_unconfirmed: 1, ..nothing() }, "unconfirmed", r#"{"keep_unconfirmed": true}"#),
         (Stake { untracked_deliveries: 1, ..nothing() }, "deliveries", r#"{"reattach": false}"#),
         (Stake { request_age: Some(1000), ..nothing() }, "reply", r#"{"reply_timeout": "1s"}"#),
-        (Stake { unrecorded_topology: true, ..nothing() }, "topology", r#"{"rules": [{"action": "hold"}]}"#),
+        (Stake { unrecorded_topology: true, ..nothing() }, "topology", r#"{"redeclare": "transient"}"#),
     ] {
         let decisions = ["{}", setting].map(|json| decision(json, "", Setback::LinkLost(stake.clone())));
         assert_eq!(decisions, [Tell(reason), Keep], "{setting}");

@@ -23,6 +23,9 @@ pub fn make_change(channel: &mut Channel, change: Change, env: &mut Env) {
             channel.consumers.remove(id, env);
             env.wake();
         }
+        (Change::Attach(id), _) if is_full_of_parked(channel, id) => {
+            channel.consumers.change(id, ConsumerState::Full, env)
+        }
         (Change::Attach(id), _) => {
             if let Ok(lane) = channel.place(Placement::acquire_delivery_lane, env) {
                 channel.consumers.send_attach(id, lane, env);
@@ -35,6 +38,12 @@ pub fn make_change(channel: &mut Channel, change: Change, env: &mut Env) {
             env.wake();
         }
     }
+}
+
+fn is_full_of_parked(channel: &Channel, id: ConsumerId) -> bool {
+    channel.placement.has_parked()
+        && channel.deliveries.carryover().is_some_and(|carryover| !carryover.awaits_redeliveries())
+        && channel.consumers.get(id).is_some_and(Consumer::may_stay_away)
 }
 
 /// Its client has ended it meanwhile, and would drop what it took from the queue.
@@ -86,9 +95,11 @@ fn send_cancel(channel: &mut Channel, consumer: &Consumer, env: &mut Env) {
 
 /// The broker's basic.cancel.
 pub fn cancelled_by_broker(channel: &mut Channel, lane: LaneId, tag: &[u8], env: &mut Env) {
-    let Some(consumer) = channel.consumers.cancelled_by_broker(tag, env) else { return };
+    let holds_any =
+        channel.consumers.find(tag).and_then(|id| channel.consumers.get(id)).is_some_and(|it| it.unacked() > 0);
+    let may_be_timeout = holds_any && env.links.link_of(lane).version().cancels_at_timeout();
+    let Some(consumer) = channel.consumers.cancelled_by_broker(tag, may_be_timeout, env) else { return };
     // The broker cancels because the proxy understands that. It would have closed this client's channel.
-    let may_be_timeout = consumer.unacked() > 0 && env.links.link_of(lane).version().cancels_at_timeout();
     if may_be_timeout && !env.session.understands_cancel() {
         let detail = "the broker cancelled a consumer that held deliveries, as it does at a consumer timeout";
         return channel.close(CloseReason::general(code::PRECONDITION_FAILED, detail), CloseOrigin::Broker, env);
@@ -117,7 +128,7 @@ pub fn reap(channel: &mut Channel, id: ConsumerId, reason: Reply, env: &mut Env)
         _ if channel.is_transactional() || !env.session.understands_cancel() => {
             channel.close(CloseReason::of(reason), CloseOrigin::Plugin, env);
         }
-        Some(ConsumerState::Live) => channel.consumers.change(id, ConsumerState::Reaping, env),
+        Some(ConsumerState::Live | ConsumerState::Full) => channel.consumers.change(id, ConsumerState::Reaping, env),
         Some(ConsumerState::Detached | ConsumerState::Held(_)) => lose(channel, id, &reason, env),
     }
 }

@@ -47,7 +47,7 @@ pub fn accept<'a>(
         if channel.deliveries.carryover().is_some() && redeliver::reattach(channel, lane, arrival, method, env) {
             return None;
         }
-        if let Some(consumer) = redeliver::must_wait_for(channel, arrival) {
+        if let Some(consumer) = redeliver::must_wait_for(channel, lane, arrival, env) {
             redeliver::set_aside(channel, lane, consumer, content, env);
             return None;
         }
@@ -183,12 +183,12 @@ fn reject(
 #[inline]
 pub fn forward(channel: &mut Channel, lane: LaneId, mut arrival: Arrival, content: Content, env: &mut Env) {
     if arrival.is_get {
-        arrival.consumer = end_get(channel, arrival, env);
+        arrival.consumer = end_get(channel, arrival, content.properties, env);
     }
     if let Some(consumer) = channel.consumers.holder_mut(arrival.consumer) {
         debug_assert!(consumer.state() != ConsumerState::Detached);
         consumer.note_delivery(content.properties, env.cx.now);
-        env.session.note_delivery_from(consumer.queue());
+        env.session.note_delivery_from(consumer.queue(), content.properties);
         let is_tracked = consumer.stream() == Stream::No && channel.deliveries.has_room_for_fingerprint();
         arrival.fingerprint = arrival.fingerprint.filter(|_| is_tracked);
     }
@@ -207,12 +207,12 @@ pub fn forward(channel: &mut Channel, lane: LaneId, mut arrival: Arrival, conten
 }
 
 /// Returns the holder of a message that needs an ack.
-fn end_get(channel: &mut Channel, arrival: Arrival, env: &mut Env) -> Option<ConsumerId> {
+fn end_get(channel: &mut Channel, arrival: Arrival, properties: &[u8], env: &mut Env) -> Option<ConsumerId> {
     let request = channel.end_request(env)?;
     let queue = request.method()?.queue()?;
-    env.session.journal_mut().into_iter().for_each(|journal| journal.renew(queue, env.cx.now));
+    env.session.note_use(queue, 0, env.cx);
     if arrival.no_ack {
-        env.session.note_delivery_from(queue);
+        env.session.note_delivery_from(queue, properties);
         return None;
     }
     Some(channel.consumers.holder_of_gets(queue, env))
@@ -241,7 +241,7 @@ pub fn settle(channel: &mut Channel, settlement: Settlement, env: &mut Env) -> O
     let how = Settling { in_transaction, has_gaps: has_gaps(channel, env), now };
     let settled = channel.deliveries.settle(settlement, how, |id, count| {
         channel.consumers.holder_mut(id).into_iter().for_each(|it| it.note_settled(count, in_transaction, now));
-        channel.consumers.remove_idle_holder(id, env);
+        channel.consumers.review_holder(id, env);
     });
     match settled {
         Ok(settled) => send_settled(channel, settled, env),

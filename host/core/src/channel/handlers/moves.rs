@@ -4,6 +4,7 @@
 use super::lane_loss;
 use crate::channel::Channel;
 
+use crate::channel::consumer::Consumer;
 use crate::channel::env::Env;
 use crate::channel::pin::Pin;
 use crate::id::LaneId;
@@ -20,6 +21,10 @@ pub fn pin_with_consumers(channel: &mut Channel, pin: Pin, env: &mut Env) {
 #[inline]
 pub fn leave_consumer_lane(channel: &mut Channel, env: &mut Env) -> bool {
     let Some(lane) = channel.placement.consumer_lane_to_leave(env.links) else { return false };
+    if channel.consumers.has_sole() {
+        lane_loss::leave_consumer_lane_now(channel, lane, env);
+        return false;
+    }
     if channel.consumers.suspend(lane, |_| true, env) || !env.links[lane].pending().is_empty() {
         return true;
     }
@@ -33,17 +38,27 @@ pub fn leave_consumer_lane(channel: &mut Channel, env: &mut Env) -> bool {
     false
 }
 
+/// Gives up the lane that a move has waited on for too long. What is unconfirmed there is sent again, as at a loss.
+#[inline]
+pub fn leave_overdue_lane(channel: &mut Channel, env: &mut Env) {
+    if let Some(lane) = channel.placement.overdue_lane(channel.outstanding(), env) {
+        lane_loss::lose(channel, lane, false, env);
+        env.links.close_lane(lane, env.cx);
+    }
+}
+
 /// Before a planned close of the lane's link. True while deliveries may be on their way. A queue that ends with its
 /// link or its consumer loses least by being consumed to the last, so it is left alone unless the lane `stays_open`.
 pub fn suspend(channel: &mut Channel, lane: LaneId, stays_open: bool, env: &mut Env) -> bool {
+    // A standby would start ahead of what the channel holds.
+    let may_cancel = |it: &Consumer| it.no_ack() || !channel.consumers.has_sole();
     channel.placement.delivery_lane() == Some(lane)
-        && channel.consumers.suspend(lane, |it| stays_open || !it.ends_with_its_link(), env)
+        && channel.consumers.suspend(lane, |it| may_cancel(it) && (stays_open || !it.ends_with_its_link()), env)
 }
 
-/// The acks of a transaction cannot be made on another lane, so its channel works on for as long as it holds anything.
+/// Its lane cannot be parked, so it works on there for as long as it holds anything.
 pub fn is_finishing(channel: &Channel, links: &Links) -> bool {
-    channel.is_transactional()
-        && channel.placement.lane().is_some_and(|lane| links.link_of(lane).is_draining())
+    channel.placement.lane().is_some_and(|lane| links.link_of(lane).is_draining())
         && channel.outstanding().holds_up_drain()
 }
 
@@ -51,7 +66,7 @@ pub fn is_finishing(channel: &Channel, links: &Links) -> bool {
 pub fn is_worth_parking(channel: &Channel, lane: LaneId) -> bool {
     channel.placement.delivery_lane() == Some(lane)
         && !channel.closing.is_released()
-        && !channel.is_transactional()
+        && !channel.must_settle_in_place()
         && channel.deliveries.holds_any(lane)
         && channel.deliveries.can_park()
 }

@@ -105,6 +105,10 @@ pub fn forward(channel: &mut Channel, publish: Publish, content: Content, env: &
 
 #[inline(always)]
 fn acquire_lane(channel: &mut Channel, size: u64, env: &mut Env) -> Option<LaneId> {
+    // Its client had close-ok for those before it sent this.
+    if env.session.channels().has_kept() && !channel.is_kept() {
+        return None;
+    }
     if env.pool.alarm().is_on() && channel.placement.pin().is_none() {
         env.pool.alarm_mut().wait(env.session, env.cx);
         return None;

@@ -63,21 +63,31 @@ pub fn reattach(channel: &mut Channel, lane: LaneId, arrival: Arrival, method: M
     true
 }
 
-fn has_room(channel: &Channel, id: ConsumerId) -> bool {
+/// A sole consumer cannot be cancelled ahead of a move, so it is given nothing more instead.
+#[inline]
+fn is_winding_down(channel: &Channel, lane: LaneId, env: &Env) -> bool {
+    channel.consumers.has_sole() && env.links.link_of(lane).is_draining()
+}
+
+fn has_room(channel: &Channel, lane: LaneId, id: ConsumerId, env: &Env) -> bool {
     // Some brokers apply a global prefetch to each consumer, so the others' deliveries do not count.
     let is_full = |it: &Consumer| {
         [it.qos().per_consumer, channel.consumers.qos().global]
             .into_iter()
             .any(|most| most > 0 && it.unacked() >= most.into())
     };
-    !channel.deliveries.has_carried() || !channel.consumers.get(id).is_some_and(is_full)
+    !is_winding_down(channel, lane, env)
+        && !(channel.deliveries.has_carried() && channel.consumers.get(id).is_some_and(is_full))
 }
 
 /// The consumer for which the delivery has to wait.
 #[inline]
-pub fn must_wait_for(channel: &Channel, arrival: Arrival) -> Option<ConsumerId> {
-    let may_wait = !arrival.no_ack && (channel.deliveries.has_carried() || !channel.surplus.is_empty());
-    arrival.consumer.filter(|&id| may_wait && (channel.surplus.has_any_for(id) || !has_room(channel, id)))
+pub fn must_wait_for(channel: &Channel, lane: LaneId, arrival: Arrival, env: &Env) -> Option<ConsumerId> {
+    let may_wait =
+        channel.deliveries.has_carried() || !channel.surplus.is_empty() || is_winding_down(channel, lane, env);
+    arrival.consumer.filter(|&id| {
+        may_wait && !arrival.no_ack && (channel.surplus.has_any_for(id) || !has_room(channel, lane, id, env))
+    })
 }
 
 #[cold]
@@ -104,7 +114,7 @@ pub fn take_surplus(channel: &mut Channel, lane: LaneId, env: &mut Env) -> Optio
         || channel.surplus.bytes() > env.cx.limits().buffer_per_client
         || env.cx.budget.used() > env.cx.limits().buffer_total / 2;
     let mut surplus = std::mem::take(&mut channel.surplus);
-    let message = surplus.pop(|id| is_forced || (env.links[lane].is_open() && has_room(channel, id)));
+    let message = surplus.pop(|id| is_forced || (env.links[lane].is_open() && has_room(channel, lane, id, env)));
     channel.surplus = surplus;
     message
 }

@@ -111,7 +111,7 @@ fn answer_client(channel: &mut Channel, lane: LaneId, answer: Method, env: &mut 
                     .holder_mut(run.consumer)
                     .into_iter()
                     .for_each(|it| it.note_released(run.len, env.cx.now));
-                channel.consumers.remove_idle_holder(run.consumer, env);
+                channel.consumers.review_holder(run.consumer, env);
             }
         }
         (Method::TxRollback {}, _) => {

@@ -20,7 +20,8 @@ pub fn next(channel: &mut Channel, env: &mut Env) -> Next {
         return Next::Wait;
     }
     if !matches!(channel.backlog.front(), Some(Command::Release)) {
-        if moves::leave_consumer_lane(channel, env) {
+        moves::leave_overdue_lane(channel, env);
+        if channel.closing.is_released() || moves::leave_consumer_lane(channel, env) {
             return Next::Wait;
         }
         if channel.consumers.has_changes()

@@ -3,7 +3,7 @@
 use super::request;
 use crate::channel::env::Env;
 use crate::channel::request::Request;
-use crate::channel::{Channel, Command};
+use crate::channel::{Channel, Command, topology};
 use crate::frame::{Method, flag};
 use crate::link::Mode;
 
@@ -63,6 +63,10 @@ pub fn answer(channel: &mut Channel, mut request: Request, env: &mut Env) -> Opt
         }
         _ => return Some(request),
     };
+    if was_granted {
+        // The replay makes it before any channel publishes.
+        topology::record(method, answer, env);
+    }
     if request.wants_answer() {
         channel.send(&answer, env);
     }

@@ -7,7 +7,7 @@ use crate::frame::{Method, MethodId, Properties, Table, TableBuilder, Value, cod
 use crate::sim::broker::{STREAM, STREAM_OFFSET, WORK_QUEUES};
 use crate::sim::incidents::Cause;
 use crate::sim::oracle::{LARGEST_BODY, Oracle, Outcome, Subscription};
-use crate::sim::scenario::{millis, one_in, pick};
+use crate::sim::scenario::{Scenario, millis, one_in, pick};
 use crate::sim::topology::{Effect, Item};
 use crate::sim::wire::content;
 
@@ -43,7 +43,7 @@ pub enum Operation {
 
 impl Operation {
     /// What one client does, each operation as often as it is likely.
-    pub fn mix(rng: &mut Rng, topology_heavy: bool) -> Vec<Self> {
+    pub fn mix(rng: &mut Rng, &Scenario { topology_heavy, message_heavy, .. }: &Scenario) -> Vec<Self> {
         use Operation::*;
         let groups: [(u32, &[Self]); 21] = [
             (100, &[Open, Close]),
@@ -69,9 +69,17 @@ impl Operation {
             (25, &[Leave]),
         ];
         let topology = [Declare, Declare, DeclareExchange, Bind, Bind, Bind, Bind, Bind, Unbind, Publish, Close];
-        let scale = if topology_heavy { 400 } else { 100 };
+        let working = [
+            Qos, Qos, Qos, Consume, Consume, Settle, Settle, Settle, Settle, Settle, Confirm, Confirm, Burst, Burst,
+            Declare,
+        ];
+        let scale = if topology_heavy || message_heavy { 400 } else { 100 };
         let chosen = groups.into_iter().filter(|(percent, _)| rng.u32(..scale) < *percent).flat_map(|(_, it)| it);
-        chosen.chain(topology.iter().filter(|_| topology_heavy)).copied().collect()
+        chosen
+            .chain(topology.iter().filter(|_| topology_heavy))
+            .chain(working.iter().filter(|_| message_heavy))
+            .copied()
+            .collect()
     }
 }
 
@@ -105,7 +113,9 @@ impl App {
             Operation::Confirm => {}
             Operation::Transact => self.transact(number, oracle),
             Operation::Qos => {
-                let (prefetch, global) = (pick(&mut oracle.rng, &[0, 1, 3, 100]), one_in(&mut oracle.rng, 6));
+                let (limits, chances) =
+                    if oracle.scenario.message_heavy { ([1, 2, 3, 5], 30) } else { ([0, 1, 3, 100], 6) };
+                let (prefetch, global) = (pick(&mut oracle.rng, &limits), one_in(&mut oracle.rng, chances));
                 self.ask(
                     number,
                     Method::BasicQos { prefetch_size: 0, prefetch, flags: global.into() },

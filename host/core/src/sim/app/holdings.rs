@@ -2,6 +2,7 @@
 
 use super::{App, Channel, Mode};
 use crate::Time;
+use crate::sim::faults::Fault;
 use crate::sim::incidents::Cause::*;
 use crate::sim::oracle::{Delivery, Oracle};
 use crate::sim::scenario::Telling;
@@ -26,6 +27,12 @@ impl Channel {
             self.had_global_prefetch || oracle.channel_had(self.ticket, &[PrefetchSet], Time::ZERO..=Time::MAX);
         let prefetch = oracle.consumers.get(&delivery.consumer).map_or(0, |it| it.prefetch);
         held > 0 && (has_other_limit || (1..=held).contains(&prefetch.into()))
+    }
+    /// Its consumer need not be attached until it settles something.
+    pub(super) fn is_full_of_parked(&self, tag: &[u8], oracle: &Oracle) -> bool {
+        (oracle.scenario.faults.contains(&Fault::Drain)
+            || oracle.channel_had(self.ticket, &[ConsumersMoved], Time::ZERO..=Time::MAX))
+            && self.held(oracle).any(|it| it.consumer == tag && it.outcome.is_none() && self.is_full_for(it, oracle))
     }
 }
 

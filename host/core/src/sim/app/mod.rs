@@ -165,8 +165,8 @@ impl App {
             wire,
             input: BytesMut::new(),
             state: State::Expecting(MethodId::CONNECTION_START),
-            operations: Operation::mix(rng, oracle.scenario.topology_heavy),
-            actions_left: pick(rng, &[6, 20, 40]),
+            operations: Operation::mix(rng, &oracle.scenario),
+            actions_left: if oracle.scenario.message_heavy { 50 } else { pick(rng, &[6, 20, 40]) },
             next_action: Time::ZERO,
             pipelines: rng.bool(),
             has_capabilities: !one_in(rng, 5),
@@ -317,6 +317,7 @@ impl App {
     }
 
     pub fn leave(&mut self, oracle: &mut Oracle) {
+        oracle.has_left[self.index] = true;
         if self.state == State::Open && !one_in(&mut oracle.rng, 4) {
             self.stop_acting();
             if !self.is_ending() {

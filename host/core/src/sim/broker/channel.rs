@@ -356,6 +356,19 @@ impl Channel {
         assert!(settled, "a close drops a burst of acks");
     }
 
+    /// Its link is being closed for a drain. Only a client that cannot fall quiet, or is on its way out, loses deliveries by that.
+    pub fn check_drained(&self, oracle: &Oracle) {
+        let Some(owner) = self.owner.filter(|_| !self.unacked.is_empty() && self.transaction.is_none()) else { return };
+        let ends =
+            [Cause::OwnError, Cause::Refused, Cause::Reaped, Cause::GivenUp, Cause::NotHeld, Cause::ChannelFailed];
+        let may_end = oracle.incidents.find(oracle.app_of(owner), &ends, Time::ZERO..=oracle.now, |_| true);
+        let is_prompt = oracle.drained_at.is_some_and(|at| oracle.now < at + Duration::from_secs(5));
+        assert!(
+            may_end || !is_prompt || !oracle.scenario.message_heavy || oracle.has_left[oracle.app_of(owner)],
+            "a drain requeues what a client holds"
+        );
+    }
+
     pub fn release(&mut self, queues: &mut Queues, oracle: &mut Oracle) {
         self.roll_back();
         self.requeue_all(queues, oracle);

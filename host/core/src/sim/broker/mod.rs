@@ -359,6 +359,11 @@ impl Broker {
         connection.check_sharing(oracle);
         if connection.state == State::Leaving && connection.channels.values().all(|channel| channel.inbox.is_empty()) {
             connection.channels.values().for_each(|channel| channel.check_buffers(connection.drained, oracle));
+            connection
+                .channels
+                .values()
+                .filter(|_| connection.drained)
+                .for_each(|channel| channel.check_drained(oracle));
             connection.wire.send(0, Method::ConnectionCloseOk {});
             (connection.state, connection.wire.peer_closed) = (State::Gone, true);
             self.release(at, oracle);

@@ -312,8 +312,12 @@ impl Session {
         }
     }
 
-    pub fn forget_expired_queues(&mut self, at: Time, cx: &Context) {
-        if let Some(journal) = &mut self.journal {
+    /// Terms that leave durable topology alone keep the first release's ways, which knew nothing of expiry.
+    pub fn forget_expired_queues(&mut self, at: Time, cx: &mut Context) {
+        if self.journal.is_some()
+            && self.terms(cx).redeclare_durable
+            && let Some(journal) = &mut self.journal
+        {
             journal.forget_expired(at, |queue| cx.shared.queue_use.get(&self.info.vhost, queue));
         }
     }

@@ -242,6 +242,19 @@ def test_an_exclusive_queue_moves_too_though_jobs_are_held_beside_it(start_pair,
     pair.wait_until_drained()
 
 
+def test_an_exclusive_queue_that_goes_with_its_consumer_is_not_deleted_as_well(start_pair, node, queue):
+    """A delete could cross the broker's own, and its 405 would close the channel that holds the jobs."""
+    pair = start_pair()
+    worker, held = holding(pair.proxy, node, queue, JOBS)
+    control = worker.client.channel()
+    control.consume(events := control.declare(unique("events"), exclusive=True, auto_delete=True), no_ack=True)
+    pair.drain(consumers=1)
+    receives(control, node, events)
+    assert not pair.old.sent("queue.delete")
+    worker.ack(held[1], multiple=True)
+    assert not redeliveries(pair) and left_by(worker, node, queue) == [b"c"]
+
+
 def test_a_reply_that_is_on_its_way_is_waited_for(start_pair, node, queue):
     pair = start_pair()
     channel = pair.proxy.connect().channel(confirm=True)

@@ -47,10 +47,10 @@ class Application:
     def stop(self) -> None:
         with self._spawning:
             self._stopped = True
-        for process in self._processes.values():
-            if process.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+        # They have no process group of their own, so that a signal which ends the test run reaches them too.
+        for pid in [member for head in self._pids() for member in _family(head)]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
 
     def settle(self, others: Iterable[int]) -> None:
         """Waits until its processes, and those others, have dealt with what they were sent.
@@ -58,11 +58,15 @@ class Application:
         Not every library says when it has noticed a loss, and on a busy machine no fixed time is enough. But a thread
         with work to do is never seen asleep, and each round lets that work be handed on once.
         """
-        pids = [*others, *(process.pid for process in list(self._processes.values()))]
         for _ in range(8):
             time.sleep(0.15)
-            for thread in [thread for pid in pids for thread in _threads(pid)]:
+            for thread in [
+                thread for pid in (*others, *self._pids()) for one in _family(pid) for thread in _threads(one)
+            ]:
                 _wait_until_asleep(thread)
+
+    def _pids(self) -> list[int]:
+        return [process.pid for process in list(self._processes.values()) if process.returncode is None]
 
     def _start(self, name: str, command: Command, restarts: bool) -> None:
         threading.Thread(target=self._supervise, args=(name, command, restarts), daemon=True).start()
@@ -87,18 +91,24 @@ class Application:
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
-                    process_group=0,
                 )
             return self._processes[name]
 
 
-def _threads(pid: int) -> Iterator[Path]:
-    """Those of the process and its descendants."""
-    with contextlib.suppress(OSError):
-        for thread in Path(f"/proc/{pid}/task").iterdir():
-            yield thread
+def _threads(pid: int) -> list[Path]:
+    try:
+        return list(Path(f"/proc/{pid}/task").iterdir())
+    except OSError:
+        return []
+
+
+def _family(pid: int) -> Iterator[int]:
+    """The process and its descendants."""
+    yield pid
+    for thread in _threads(pid):
+        with contextlib.suppress(OSError):
             for child in (thread / "children").read_text().split():
-                yield from _threads(int(child))
+                yield from _family(int(child))
 
 
 def _wait_until_asleep(thread: Path) -> None:

@@ -82,8 +82,12 @@ class Matrix:
     def _play_batch(self, batch: list[Trial], delay: int) -> dict[Trial, Counts | Exception]:
         self._broker.repair()
         venue = Venue(self._broker, self._classes, threading.Semaphore(STARTING_AT_ONCE), threading.Barrier(len(batch)))
-        with ThreadPoolExecutor(AT_ONCE) as pool:
+        pool = ThreadPoolExecutor(AT_ONCE)
+        try:
             return dict(zip(batch, pool.map(lambda trial: self._play_one(trial, venue, delay), batch), strict=True))
+        finally:
+            # After an interrupt, the trials under way end as soon as their broker does.
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def _play_one(self, trial: Trial, venue: Venue, delay: int) -> Counts | Exception:
         cell, folder = trial.cell, self._folder / str(trial)

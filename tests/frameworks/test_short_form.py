@@ -42,6 +42,6 @@ def test_every_row_and_column_is_played():
 def test_the_proxy_is_no_worse_than_direct(results, folder, cell):
     for proxied in (False, True):
         trial = folder / str(Trial(cell, proxied))
-        for path in [*trial.glob("journal"), *trial.glob("traceback"), *trial.glob("proxy/log")]:
+        for path in (path for name in ("journal", "traceback", "*.log", "proxy/log") for path in trial.glob(name)):
             print(f"{path.relative_to(folder)}:\n{path.read_text(errors='replace')[-8000:]}")
     assert results[cell].complaint is None

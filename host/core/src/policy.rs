@@ -349,6 +349,8 @@ pub struct Stake {
     pub uncopied_unconfirmed: u64,
     pub untracked_deliveries: u64,
     pub has_unrecorded_topology: bool,
+    /// Open transactions, and requests that cannot be made twice. Each costs its channel if the client is kept.
+    pub unrepeatable: u64,
     /// Of its latest request whose reply can no longer reach it.
     pub request_age: Option<Duration>,
 }

@@ -9,6 +9,8 @@ use crate::settings::{Action, InDoubt, Redeclare, Settings, product};
 const REDELIVERED_WITHIN: Millis = 250;
 /// Libraries reconnect every 5 s or so, and another client may be about to declare a binding's exchange again.
 const BINDING_TIMEOUT: Millis = 12_000;
+/// By then a broker has missed the heartbeats of a link that ended on our side alone, and let go of its locks.
+const LOCK_TIMEOUT: Millis = 44_000;
 const NOT_FOUND: u16 = 404;
 
 /// Libraries that drop what they hold at a loss, each with the most deliveries that are all in hand. Held, they would
@@ -38,6 +40,9 @@ pub fn decide(settings: &Settings, client: &Client, setback: &Setback) -> Decisi
     match (settings.rule_for(client, queues).map(|rule| rule.action), setback) {
         (Some(Action::Tell), _) if !is_spared => Decision::Tell("rule"),
         (Some(Action::Hold), Setback::LinkLost(stake)) => of_publishes(settings, stake),
+        (Some(Action::Hold), Setback::Refused(refusal)) if is_lock(refusal) && refusal.waited < LOCK_TIMEOUT => {
+            Decision::Wait(LOCK_TIMEOUT - refusal.waited)
+        }
         (Some(Action::Hold), _) => Decision::Keep,
         (_, Setback::LinkLost(stake)) => at_loss(settings, client, stake),
         (_, Setback::DeliveriesGone(gone)) => of_gone(settings, client, gone),
@@ -54,6 +59,11 @@ fn of_publishes(settings: &Settings, stake: &Stake) -> Decision {
 fn at_loss(settings: &Settings, client: &Client, stake: &Stake) -> Decision {
     if stake.request_age.is_some_and(|age| age < settings.reply_timeout.millis()) {
         Decision::Tell("reply")
+    } else if stake.unrepeatable > 0 {
+        // Libraries recover from a lost connection, and take a closed channel for the application's mistake.
+        Decision::Tell("outcome")
+    } else if stake.planned && stake.holdings.iter().any(|it| (it.exclusive || it.auto_delete) && it.deliveries > 0) {
+        Decision::Tell("backlog")
     } else if stake.unrecorded_topology && settings.redeclare == Redeclare::All {
         Decision::Tell("topology")
     } else if drops_its_work(client, &stake.holdings) {
@@ -92,6 +102,10 @@ fn of_gone(settings: &Settings, client: &Client, gone: &Gone) -> Decision {
     }
 }
 
+fn is_lock(refusal: &Refusal) -> bool {
+    matches!((refusal.item, refusal.reply.code), (Item::Queue, 405) | (Item::Consumer, 403))
+}
+
 fn of_refusal(refusal: &Refusal) -> Decision {
     match BINDING_TIMEOUT.saturating_sub(refusal.waited) {
         left @ 1.. if refusal.item == Item::Binding && refusal.reply.code == NOT_FOUND => Decision::Wait(left),
@@ -104,6 +118,8 @@ pub fn explain(reason: &str) -> &'static str {
     match reason {
         "rule" => "a rule says so",
         "reply" => "a reply that it awaits cannot reach it",
+        "outcome" => "a transaction or a request of its own has an unknown outcome",
+        "backlog" => "a queue that it has not read to the end cannot be moved",
         "topology" => "it has declared more than can be restored",
         "library" => "its library has to drop the deliveries that it holds",
         "deliveries" => "deliveries that it holds may go to another consumer",

@@ -12,7 +12,7 @@ pub enum ConsumerState {
     Live,
     /// The broker does not have it, and should.
     Detached,
-    /// Its prefetch is full of what it holds on a parked lane. Attached now, it would keep more from other consumers.
+    /// It is still on a parked lane, with its prefetch full. Attached now, it would keep more from other consumers.
     Full,
     /// The broker cancelled it; the client is told at this time unless it is attached again.
     Held(Time),
@@ -158,12 +158,19 @@ impl Consumer {
 
     /// No other consumer may start on its queue while it holds anything.
     pub fn is_sole(&self) -> bool {
-        !self.no_ack() && (self.traits.single_active_consumer || self.flags & flag::CONSUME_EXCLUSIVE != 0)
+        let is_alone = self.traits.single_active_consumer || self.flags & flag::CONSUME_EXCLUSIVE != 0;
+        is_alone && !self.no_ack() && !self.traits.exclusive
     }
 
-    /// It has no room, and its queue does not need it.
-    pub fn may_stay_away(&self) -> bool {
-        (1..=self.unacked).contains(&self.qos.per_consumer.into()) && !self.ends_with_its_link() && !self.traits.expires
+    /// It has no room, so it can stay on a lane that its channel leaves and keep its queue from expiring.
+    pub fn may_stay_behind(&self) -> bool {
+        (1..=self.unacked).contains(&self.qos.per_consumer.into()) && !self.ends_with_its_link()
+    }
+
+    /// Its queue ends with its link, and may have more than its prefetch lets through.
+    pub fn may_have_backlog(&self, global_prefetch: u16) -> bool {
+        let is_busy = |most: u16| most > 0 && 2 * self.unacked > most.into();
+        self.ends_with_its_link() && (is_busy(self.qos.per_consumer) || is_busy(global_prefetch))
     }
 
     /// As far as is known of its queue.

@@ -236,6 +236,20 @@ impl Consumers {
         exposed().next().is_some()
     }
 
+    /// Their lane is parked. Returns the tags of those that are still attached there.
+    pub fn leave_behind(&mut self, env: &mut Env) -> Vec<Name> {
+        let live: Vec<_> = self.iter().filter(|(_, it)| it.state() == ConsumerState::Live).map(|(id, _)| id).collect();
+        live.iter().for_each(|&id| self.change(id, ConsumerState::Full, env));
+        live.iter().map(|id| self.by_id[id].tag().into()).collect()
+    }
+
+    /// The consumer is no longer on the lane where it was left.
+    pub fn fetch(&mut self, tag: &[u8], env: &mut Env) {
+        if let Some(id) = self.find(tag).filter(|&id| self.state(id) == Some(ConsumerState::Full)) {
+            self.change(id, ConsumerState::Detached, env);
+        }
+    }
+
     /// Keeps further messages from a client that will not take them.
     pub fn stop(&mut self, env: &mut Env) {
         for id in self.ids() {
@@ -315,10 +329,8 @@ impl Consumers {
     #[inline]
     pub fn review_holder(&mut self, id: Option<ConsumerId>, env: &mut Env) {
         let Some(id) = id else { return };
-        match self.state(id) {
-            Some(ConsumerState::Full) => self.change(id, ConsumerState::Detached, env),
-            Some(_) => {}
-            None => self.holders.remove_if_idle(id, env),
+        if self.state(id).is_none() {
+            self.holders.remove_if_idle(id, env);
         }
     }
 

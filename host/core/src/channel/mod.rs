@@ -166,6 +166,12 @@ impl Channel {
         self.placement.has_publishes_in_flight(lane, self.outstanding(), links)
     }
 
+    /// It cannot outlive its lane.
+    pub fn has_unrepeatable_work(&self) -> bool {
+        !self.closing.is_released()
+            && (self.outstanding().transaction || self.backlog.in_flight().is_some_and(|it| !it.may_be_repeated()))
+    }
+
     #[inline]
     pub fn has_surplus_on(&self, lane: LaneId) -> bool {
         !self.surplus.is_empty() && self.placement.delivery_lane() == Some(lane)

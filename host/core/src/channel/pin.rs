@@ -110,7 +110,9 @@ impl Pin {
             | Method::AccessRequest { .. } => None,
             Method::BasicCancel { .. } if channel.has_consumer_lane => None,
             Method::BasicConsume { queue, flags, arguments, .. }
-                if flags & flag::CONSUME_NO_ACK == 0 && arguments.0.is_empty() && may_share(queue, channel, env) =>
+                if flags & (flag::CONSUME_NO_ACK | flag::CONSUME_EXCLUSIVE) == 0
+                    && arguments.0.is_empty()
+                    && may_share(queue, channel, env) =>
             {
                 None
             }

@@ -88,7 +88,6 @@ impl Placement {
         !self.parked.is_empty()
     }
 
-    #[cfg(test)]
     pub fn parked(&self) -> &[LaneId] {
         &self.parked
     }

@@ -105,9 +105,13 @@ impl Request {
         }
     }
 
+    pub fn may_be_repeated(&self) -> bool {
+        !self.is_destructive() && self.losses < MOST_LOSSES
+    }
+
     /// Its lane has ended before the answer. False if it must not be sent again.
     pub fn note_unanswered(&mut self, link_was_lost: bool) -> bool {
-        let may_retry = !self.is_destructive() && self.losses < MOST_LOSSES;
+        let may_retry = self.may_be_repeated();
         self.losses += u8::from(link_was_lost);
         may_retry
     }

@@ -12,6 +12,9 @@ use crate::link::Requester;
 /// For a client to read on, while deliveries are still on their way.
 const READER_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// For a client to work off the queues that end with its link.
+const BACKLOG_TIMEOUT: Duration = Duration::from_secs(60);
+
 /// A request that is older is not waited for.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -30,6 +33,16 @@ pub fn advance(client: &mut Client, id: LinkId, env: &mut Env) -> Drain {
     // The broker needs its time after an alarm, when it reads what has piled up.
     if env.pools.links()[id].is_blocked() {
         env.pools.links_mut()[id].restart_drain_timeout(now);
+    }
+    let has_backlog = env.channels.of(&client.session).any(moves::may_have_backlog);
+    let link = &mut env.pools.links_mut()[id];
+    match link.watch_backlog(has_backlog, now) {
+        Some(since) if now < since + BACKLOG_TIMEOUT => {
+            link.restart_drain_timeout(now);
+            return Drain::Wait;
+        }
+        Some(_) if has_backlog => return Drain::CloseLink,
+        _ => {}
     }
     let (link, links) = (&env.pools.links()[id], env.pools.links());
     let is_quiet = !link.is_blocked() && lanes.iter().all(|&lane| is_quiet(lane, env));
@@ -51,7 +64,8 @@ pub fn advance(client: &mut Client, id: LinkId, env: &mut Env) -> Drain {
     let holding: Vec<_> = channels.iter().copied().filter(is_holding).collect();
     if holding.is_empty() || !client.session.is_open() || !client.session.is_recoverable() {
         let has_fresh_acks = lanes.iter().any(|&lane| env.pools.links()[lane].may_buffer_settlements(now));
-        return if has_fresh_acks && !is_overdue { Drain::Wait } else { Drain::CloseLink };
+        let is_urgent = is_overdue || env.channels.of(&client.session).any(moves::has_unread_queue);
+        return if has_fresh_acks && !is_urgent { Drain::Wait } else { Drain::CloseLink };
     }
     if suspend(client, &holding, true, env) {
         return if is_read { Drain::Wait } else { Drain::CloseLink };

@@ -41,7 +41,7 @@ pub fn hold(client: &mut Client, impact: &Impact, timeout: Duration, env: &mut E
             recovery.note_move();
         }
     }
-    if is_ending(&client.session, env.channels) {
+    if is_owed_answer(&client.session, env) {
         owe_answer(&mut client.session, false, env.cx);
     }
 }
@@ -83,6 +83,15 @@ fn owe_answer(session: &mut Session, is_first: bool, cx: &mut Context) {
     cx.schedule(Task::Client(session.id()));
 }
 
+/// A web request that the proxy cannot answer for the broker is better failed than held.
+fn is_owed_answer(session: &Session, env: &Env) -> bool {
+    let channels = || env.channels.of(session);
+    is_ending(session, env.channels)
+        || (session.is_answered_locally(env.cx)
+            && channels().all(|it| it.consumers().is_empty())
+            && channels().any(|it| !it.backlog().is_answered()))
+}
+
 fn is_ending(session: &Session, channels: &Channels) -> bool {
     session.phase() == Phase::ClosedByClient || (session.is_open() && channels.of(session).any(Channel::is_ending))
 }
@@ -110,7 +119,7 @@ fn deadline_for(refusal: &Reply, session: &Session) -> Time {
 /// Takes the steps of the client's replay and recovery that can be taken now.
 pub fn advance(client: &mut Client, env: &mut Env) {
     if client.session.recovery_mut().is_some_and(|recovery| recovery.take_overdue_answer(env.cx.now))
-        && is_ending(&client.session, env.channels)
+        && is_owed_answer(&client.session, env)
         && let Some(reason) = client.session.recovery().map(|recovery| recovery.reason().clone())
     {
         return tell(client, &reason, env);

@@ -66,6 +66,7 @@ pub fn may_hold(session: &mut Session, is_planned: bool, env: &mut Env) -> bool 
             let is_plain = channel.publishes().mode() == Mode::Plain;
             *if is_plain { &mut stake.uncopied_unconfirmed } else { &mut stake.uncopied_confirmed } +=
                 channel.publishes().uncopied(links[lane].pending());
+            stake.unrepeatable += u64::from(channel.has_unrepeatable_work());
         }
         let lane = channel.placement().delivery_lane();
         if !channel.closing().is_released() && lane.is_none_or(|lane| is_lost(lane, links)) {

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Core, Policy};
 use crate::buffer;
+use crate::channel::Consumer;
 use crate::channel::{Channel, ConsumerState};
 use crate::client::Client;
 use crate::id::{ChannelId, ClientId, LinkId, Task, Time};
@@ -110,8 +111,9 @@ impl<P: Policy> Core<P> {
         let held: u64 = consumers().map(|consumer| consumer.unacked()).sum();
         assert!(held <= unacked || channel.is_transactional(), "consumers hold more than their channel");
         let is_due = |state| !matches!(state, ConsumerState::Live | ConsumerState::Full | ConsumerState::Held(_));
+        let is_left = |it: &Consumer| it.may_stay_behind() && channel.placement().has_parked();
         assert!(
-            consumers().all(|it| it.state() != ConsumerState::Full || it.may_stay_away()),
+            channel.closing().is_released() || consumers().all(|it| it.state() != ConsumerState::Full || is_left(it)),
             "a consumer with room stays away"
         );
         assert!(

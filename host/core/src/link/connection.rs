@@ -24,6 +24,8 @@ const CAUGHT_UP_AFTER: Duration = Duration::from_secs(1);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 /// For answers in flight on a link that is being drained.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+/// A consumer that has had room for this long has read its queue to the end.
+const BACKLOG_GAP: Duration = Duration::from_millis(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LinkState {
@@ -95,6 +97,8 @@ pub struct Link {
     name: Option<Name>,
     is_dedicated: bool,
     is_draining: bool,
+    /// While it is drained: since when its client has had a backlog, and when that was last seen.
+    backlog: Option<(Time, Time)>,
     /// The broker ended it or answered its close, and so has let go of what it had exclusively.
     is_released: bool,
     /// Its role when the broker blocked it.
@@ -130,6 +134,7 @@ impl Link {
             name: None,
             is_dedicated: false,
             is_draining: false,
+            backlog: None,
             is_released: false,
             blocked_as: None,
             saturation: (Time::ZERO, None),
@@ -443,6 +448,14 @@ impl Link {
     /// False if it is not open, or is being drained already.
     pub fn start_drain(&mut self) -> bool {
         self.is_open() && !std::mem::replace(&mut self.is_draining, true)
+    }
+
+    /// Returns since when a drain has met a backlog, unless none has shown for a while.
+    pub fn watch_backlog(&mut self, shows: bool, now: Time) -> Option<Time> {
+        // The first look may fall between an ack and the next delivery.
+        let (since, seen_at) = self.backlog.get_or_insert((now, now));
+        *seen_at = if shows { now } else { *seen_at };
+        (now < *seen_at + BACKLOG_GAP).then_some(*since)
     }
 
     pub fn restart_drain_timeout(&mut self, now: Time) {

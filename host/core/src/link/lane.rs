@@ -94,6 +94,7 @@ pub struct Lane {
     ever_acked: bool,
     /// Closing it will requeue something.
     holds_deliveries: bool,
+    /// Before its close or, while it is parked, before its next settlement.
     consumers_to_cancel: Vec<Name>,
 }
 
@@ -272,6 +273,14 @@ impl Lane {
     #[inline]
     pub fn is_move_overdue(&self, now: Time) -> bool {
         self.move_deadline.is_some_and(|deadline| now >= deadline)
+    }
+
+    pub fn leave_consumers(&mut self, tags: Vec<Name>) {
+        self.consumers_to_cancel = tags;
+    }
+
+    pub fn take_left_consumers(&mut self) -> Vec<Name> {
+        if self.parked_for().is_some() { std::mem::take(&mut self.consumers_to_cancel) } else { Vec::new() }
     }
 
     pub fn cancel_move(&mut self) {

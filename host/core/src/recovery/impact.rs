@@ -55,8 +55,8 @@ impl<'a> Impact<'a> {
 
     /// For how long the broker may go on keeping what the lost link had exclusively.
     pub fn lock_time(&self) -> Duration {
-        let is_released = matches!(self.cause, Cause::Closed(_) | Cause::Drained) && !self.is_abandoned;
-        if is_released { UNLOCKED_WITHIN } else { FAILOVER_TIME }
+        let is_unheard = *self.cause == Cause::Silent || (*self.cause == Cause::Drained && self.is_abandoned);
+        if is_unheard { FAILOVER_TIME } else { UNLOCKED_WITHIN }
     }
 
     /// Returns the client's exposure, to be added to.

@@ -31,10 +31,14 @@ impl AwaitedReplies {
     }
 
     /// It answers the latest request with that id, since an earlier one may have been given up long ago.
+    /// One that matches none answers a request without an id, as where servers reply with the request's message_id.
     pub fn note_reply(&mut self, address: &[u8], id: &[u8]) {
-        let key = |serial| (Name::from(address), Name::from(id), serial);
-        if let Some((&(.., serial), _)) = self.requests.range(key(0)..=key(u64::MAX)).next_back() {
-            self.requests.remove(&key(serial));
+        let latest = |id: &[u8]| {
+            let key = |serial| (Name::from(address), Name::from(id), serial);
+            self.requests.range(key(0)..=key(u64::MAX)).next_back().map(|(key, _)| key.clone())
+        };
+        if let Some(key) = latest(id).or_else(|| latest(b"")) {
+            self.requests.remove(&key);
         }
     }
 
@@ -67,6 +71,8 @@ mod tests {
         [1, 900].into_iter().for_each(|at| replies.note_request(b"a", b"", ms(at)));
         replies.note_reply(b"a", b"");
         assert_eq!(replies.latest(|_| true), Some(ms(1)));
+        replies.note_reply(b"a", b"its message_id");
+        assert!(replies.is_empty());
     }
 
     #[test]

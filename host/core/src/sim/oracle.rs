@@ -58,7 +58,9 @@ pub const MUST_BE_SEEN: &[&str] = &[
     "settled on a drained link",
     "durable topology back after a restart",
     "told of deliveries that are gone",
+    "sole consumer moved",
     "told of a lost reply",
+    "told of an unknown outcome",
     "told of a refusal",
     "told of a lock that another has",
     "refused step tried again",
@@ -152,6 +154,8 @@ pub struct Oracle {
     pub incidents: Rc<Incidents>,
     /// The first time that a node was taken out of rotation.
     pub drained_at: Option<Time>,
+    /// The channels that have had an exclusive consumer.
+    pub soles: Vec<Ticket>,
     /// By client.
     pub has_left: Vec<bool>,
     pub topology: Topology,
@@ -176,6 +180,7 @@ impl Oracle {
             now: Time::ZERO,
             incidents: Rc::new(Incidents::new(scenario.apps)),
             drained_at: None,
+            soles: Vec::new(),
             has_left: vec![false; scenario.apps],
             scenario,
             limits,

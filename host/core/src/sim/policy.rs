@@ -329,6 +329,7 @@ impl Hooks for TestPolicy {
         trace!("    the policy hears, of client {}: {setback:?}", client.id);
         let (is_worthwhile, what) = match setback {
             Setback::LinkLost(stake) if stake.request_age.is_some() => (self.rng.bool(), "told of a lost reply"),
+            Setback::LinkLost(stake) if stake.unrepeatable > 0 => (self.rng.bool(), "told of an unknown outcome"),
             Setback::LinkLost(stake) => {
                 (stake.uncopied_unconfirmed > 0 && self.scenario.terms.resend_unconfirmed, "told of a loss")
             }

@@ -1,6 +1,8 @@
 //! What a client may be shown again after a loss, and which of its settlements a redelivery may stand in for.
 
+use super::incidents::Cause;
 use super::oracle::{Delivery, Oracle, Outcome, Ticket};
+use crate::Time;
 
 impl Delivery {
     /// A client cannot tell them apart.
@@ -18,6 +20,20 @@ impl Oracle {
             |it: &&mut Delivery| it.is_twin_of(delivery) && it.asked.contains(&outcome) && !it.is_settled_as_asked;
         let original = earlier.iter_mut().find(is_owed).filter(|_| delivery.is_redelivery && !delivery.received);
         original.map(|original| original.is_settled_as_asked = true).is_some()
+    }
+
+    /// An exclusive consumer is attached. In a planned move, another could have started while it held something.
+    pub fn check_sole(&mut self, channel: Ticket, tag: &[u8]) {
+        let had = |cause| self.channel_had(channel, &[cause], Time::ZERO..=Time::MAX);
+        let holds_any = self.unsettled(channel).any(|it| it.consumer == tag);
+        assert!(
+            !holds_any || !had(Cause::HandedOver) || had(Cause::LinkLost),
+            "a sole consumer left deliveries behind"
+        );
+        self.soles.push(channel);
+        if self.drained_at.is_some() && self.deliveries.iter().any(|it| it.consumer == tag) {
+            self.saw("sole consumer moved");
+        }
     }
 
     /// The deliveries to a channel that the broker awaits a settlement for.

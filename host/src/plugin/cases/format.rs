@@ -187,8 +187,8 @@ tables! {
     Restored { pause: Option<Span>, consumers: u32, consumers_lost: u32 }
     Setback {
         kind: SetbackKind, planned: bool, holdings: Vec<Holding>, uncopied_confirmed: u64, uncopied_unconfirmed: u64,
-        untracked_deliveries: u64, unrecorded_topology: bool, request_age: Option<Span>, waited: Option<Span>,
-        idle_for: Option<Span>, item: Item, name: String, code: Option<u16>, text: String,
+        untracked_deliveries: u64, unrepeatable: u64, unrecorded_topology: bool, request_age: Option<Span>,
+        waited: Option<Span>, idle_for: Option<Span>, item: Item, name: String, code: Option<u16>, text: String,
     }
     Holding { queue: String, deliveries: u64, exclusive: bool, auto_delete: bool, single_active_consumer: bool }
     Tick { clients: Vec<Client>, consumers: Vec<Consumer> }

@@ -212,6 +212,7 @@ fn setback(given: &format::Setback) -> Setback {
             uncopied_confirmed: given.uncopied_confirmed,
             uncopied_unconfirmed: given.uncopied_unconfirmed,
             untracked_deliveries: given.untracked_deliveries,
+            unrepeatable: given.unrepeatable,
             has_unrecorded_topology: given.unrecorded_topology,
             request_age: given.request_age.map(|span| span.0),
         }),

@@ -29,6 +29,7 @@ pub fn setback(setback: &Setback) -> outages::Setback {
             uncopied_confirmed: stake.uncopied_confirmed,
             uncopied_unconfirmed: stake.uncopied_unconfirmed,
             untracked_deliveries: stake.untracked_deliveries,
+            unrepeatable: stake.unrepeatable,
             unrecorded_topology: stake.has_unrecorded_topology,
             request_age: stake.request_age.map(millis),
         }),

@@ -15,6 +15,7 @@ fn stake(holdings: &[Holding]) -> Stake {
         uncopied_confirmed: 0,
         uncopied_unconfirmed: 0,
         untracked_deliveries: 0,
+        unrepeatable: 0,
         unrecorded_topology: false,
         request_age: None,
     }
@@ -35,12 +36,16 @@ fn decision(json: &str, product: &str, setback: Setback) -> Decision {
 
 #[test]
 fn what_cannot_be_made_good_is_told_unless_a_setting_takes_the_risk() {
+    const HOLD: &str = r#"{"rules": [{"action": "hold"}]}"#;
     let nothing = || stake(&[holding("jobs", 10)]);
+    let unread = stake(&[Holding { exclusive: true, ..holding("news", 10) }]);
     assert_eq!(decision("{}", "", Setback::LinkLost(nothing())), Keep);
     for (stake, reason, setting) in [
         (Stake { uncopied_confirmed: 1, ..nothing() }, "unconfirmed", r#"{"in_doubt": "nack"}"#),
         (Stake { uncopied_unconfirmed: 1, ..nothing() }, "unconfirmed", r#"{"keep_unconfirmed": true}"#),
         (Stake { untracked_deliveries: 1, ..nothing() }, "deliveries", r#"{"reattach": false}"#),
+        (Stake { unrepeatable: 1, ..nothing() }, "outcome", HOLD),
+        (Stake { planned: true, ..unread }, "backlog", HOLD),
         (Stake { request_age: Some(1000), ..nothing() }, "reply", r#"{"reply_timeout": "1s"}"#),
         (Stake { unrecorded_topology: true, ..nothing() }, "topology", r#"{"redeclare": "transient"}"#),
     ] {

@@ -23,9 +23,7 @@ pub fn make_change(channel: &mut Channel, change: Change, env: &mut Env) {
             channel.consumers.remove(id, env);
             env.wake();
         }
-        (Change::Attach(id), _) if is_full_of_parked(channel, id) => {
-            channel.consumers.change(id, ConsumerState::Full, env)
-        }
+
         (Change::Attach(id), _) => {
             if let Ok(lane) = channel.place(Placement::acquire_delivery_lane, env) {
                 channel.consumers.send_attach(id, lane, env);
@@ -38,12 +36,6 @@ pub fn make_change(channel: &mut Channel, change: Change, env: &mut Env) {
             env.wake();
         }
     }
-}
-
-fn is_full_of_parked(channel: &Channel, id: ConsumerId) -> bool {
-    channel.placement.has_parked()
-        && channel.deliveries.carryover().is_some_and(|carryover| !carryover.awaits_redeliveries())
-        && channel.consumers.get(id).is_some_and(Consumer::may_stay_away)
 }
 
 /// Its client has ended it meanwhile, and would drop what it took from the queue.
@@ -78,6 +70,7 @@ pub fn cancelled(channel: &mut Channel, id: ConsumerId, by_us: bool, env: &mut E
         return channel.close(CloseReason::general(code::PRECONDITION_FAILED, detail), CloseOrigin::Plugin, env);
     }
     for (lane, tag) in channel.deliveries.take_back(id) {
+        lane.into_iter().for_each(|parked| super::moves::fetch_consumers(channel, parked, env));
         if let Some(lane) = lane.or(channel.placement.delivery_lane()) {
             env.links.send_settlement(lane, &streams::requeue(tag, consumer.stream() == Stream::Yes), env.cx);
         }

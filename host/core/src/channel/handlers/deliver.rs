@@ -263,6 +263,7 @@ fn has_gaps(channel: &Channel, env: &Env) -> bool {
 fn send_settled(channel: &mut Channel, Settled { method, singles }: Settled, env: &mut Env) {
     let own_lane = channel.placement.delivery_lane();
     for (lane, method) in singles.into_iter().chain(method.map(|method| (None, method))) {
+        lane.into_iter().for_each(|parked| moves::fetch_consumers(channel, parked, env));
         lane.or(own_lane).into_iter().for_each(|lane| env.links.send_settlement(lane, &method, env.cx));
     }
     moves::close_spent_lanes(channel, env);

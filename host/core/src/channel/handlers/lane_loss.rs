@@ -78,7 +78,7 @@ fn retry(channel: &mut Channel, mut request: Request, link_was_lost: bool, env: 
     }
 }
 
-fn fail_in_doubt(channel: &mut Channel, about: MethodId, detail: &str, env: &mut Env) {
+pub fn fail_in_doubt(channel: &mut Channel, about: MethodId, detail: &str, env: &mut Env) {
     let reason = CloseReason::error(code::PRECONDITION_FAILED, about, detail);
     if env.session.phase() == Phase::ClosedByClient {
         // It hears of no channel error, and close-ok would vouch for what is dropped.

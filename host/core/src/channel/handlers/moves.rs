@@ -4,11 +4,13 @@
 use super::lane_loss;
 use crate::channel::Channel;
 
-use crate::channel::consumer::Consumer;
+use crate::channel::consumer::{Consumer, ConsumerState};
 use crate::channel::env::Env;
 use crate::channel::pin::Pin;
+use crate::frame::MethodId;
 use crate::id::LaneId;
-use crate::link::Links;
+use crate::link::{Links, Requester};
+use crate::session::Phase;
 
 /// For a channel that needs all of its work on one lane.
 pub fn pin_with_consumers(channel: &mut Channel, pin: Pin, env: &mut Env) {
@@ -25,7 +27,7 @@ pub fn leave_consumer_lane(channel: &mut Channel, env: &mut Env) -> bool {
         lane_loss::leave_consumer_lane_now(channel, lane, env);
         return false;
     }
-    if channel.consumers.suspend(lane, |_| true, env) || !env.links[lane].pending().is_empty() {
+    if channel.consumers.suspend(lane, |it| !stays_behind(channel, it), env) || !env.links[lane].pending().is_empty() {
         return true;
     }
     if !env.links[lane].delayed().is_empty() {
@@ -42,6 +44,10 @@ pub fn leave_consumer_lane(channel: &mut Channel, env: &mut Env) -> bool {
 #[inline]
 pub fn leave_overdue_lane(channel: &mut Channel, env: &mut Env) {
     if let Some(lane) = channel.placement.overdue_lane(channel.outstanding(), env) {
+        if env.session.phase() == Phase::ClosedByClient {
+            let detail = "the broker has not confirmed publishes that came before the close";
+            return lane_loss::fail_in_doubt(channel, MethodId::BASIC_PUBLISH, detail, env);
+        }
         lane_loss::lose(channel, lane, false, env);
         env.links.close_lane(lane, env.cx);
     }
@@ -51,9 +57,29 @@ pub fn leave_overdue_lane(channel: &mut Channel, env: &mut Env) {
 /// link or its consumer loses least by being consumed to the last, so it is left alone unless the lane `stays_open`.
 pub fn suspend(channel: &mut Channel, lane: LaneId, stays_open: bool, env: &mut Env) -> bool {
     // A standby would start ahead of what the channel holds.
-    let may_cancel = |it: &Consumer| it.no_ack() || !channel.consumers.has_sole();
+    let may_cancel = |it: &Consumer| (it.no_ack() || !channel.consumers.has_sole()) && !stays_behind(channel, it);
+    if !channel.backlog.is_empty() && is_finishing(channel, env.links) {
+        // Its commands queue behind consumers that are not attached until it has finished.
+        env.wake();
+    }
     channel.placement.delivery_lane() == Some(lane)
         && channel.consumers.suspend(lane, |it| may_cancel(it) && (stays_open || !it.ends_with_its_link()), env)
+}
+
+/// The broker counts what the proxy does, so it sends this consumer nothing until the client settles something.
+fn stays_behind(channel: &Channel, consumer: &Consumer) -> bool {
+    consumer.may_stay_behind() && !channel.deliveries.has_carried() && !channel.must_settle_in_place()
+}
+
+/// Some of what its queues have would be lost with them.
+pub fn may_have_backlog(channel: &Channel) -> bool {
+    let global = channel.consumers.qos().global;
+    channel.consumers.iter().any(|(_, it)| it.state() == ConsumerState::Live && it.may_have_backlog(global))
+}
+
+/// A queue that ends with its link is filling, and nobody will read it.
+pub fn has_unread_queue(channel: &Channel) -> bool {
+    channel.consumers.iter().any(|(_, it)| it.ends_with_its_link() && it.state() != ConsumerState::Live)
 }
 
 /// Its lane cannot be parked, so it works on there for as long as it holds anything.
@@ -71,10 +97,12 @@ pub fn is_worth_parking(channel: &Channel, lane: LaneId) -> bool {
         && channel.deliveries.can_park()
 }
 
-/// For a lane with no consumer left and nothing in flight. False if there is no point in keeping it.
+/// For a lane with nothing in flight, and no consumer left that has room. False if there is no point in keeping it.
 pub fn park(channel: &mut Channel, lane: LaneId, env: &mut Env) -> bool {
     let is_kept = is_worth_parking(channel, lane);
     if is_kept {
+        let staying = channel.consumers.leave_behind(env);
+        env.links[lane].leave_consumers(staying);
         channel.deliveries.park(lane);
         channel.surplus = Default::default();
         channel.placement.park(lane, env);
@@ -82,10 +110,28 @@ pub fn park(channel: &mut Channel, lane: LaneId, env: &mut Env) -> bool {
     is_kept
 }
 
+/// Before a settlement on a parked lane, which would have the broker deliver there again.
+#[cold]
+pub fn fetch_consumers(channel: &mut Channel, lane: LaneId, env: &mut Env) {
+    for tag in env.links[lane].take_left_consumers() {
+        env.links.send_cancel(lane, &tag, Requester::Lane, env.cx);
+        channel.consumers.fetch(&tag, env);
+    }
+}
+
+pub fn fetch_all_consumers(channel: &mut Channel, env: &mut Env) {
+    channel.placement.parked().to_vec().into_iter().for_each(|lane| fetch_consumers(channel, lane, env));
+}
+
 /// Closes the lanes that the channel has left and no longer needs.
 #[inline]
 pub fn close_spent_lanes(channel: &mut Channel, env: &mut Env) {
     if channel.placement.has_parked() {
+        for lane in channel.placement.parked().to_vec() {
+            if !channel.deliveries.has_carried_on(lane) {
+                fetch_consumers(channel, lane, env);
+            }
+        }
         channel.placement.close_parked(|lane| channel.deliveries.has_carried_on(lane), env);
     }
 }
@@ -93,6 +139,7 @@ pub fn close_spent_lanes(channel: &mut Channel, env: &mut Env) {
 /// A lane that the channel had left has ended, with its link or at the broker's word. True if the client held anything on it.
 pub fn lose_parked(channel: &mut Channel, lane: LaneId, env: &mut Env) -> bool {
     let held_any = channel.deliveries.has_carried_on(lane) && !channel.closing.is_released();
+    env.links[lane].take_left_consumers().iter().for_each(|tag| channel.consumers.fetch(tag, env));
     channel.placement.detach(lane, env);
     if held_any {
         channel.deliveries.lose_parked(lane);

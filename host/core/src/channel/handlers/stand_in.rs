@@ -61,7 +61,12 @@ pub fn answer(channel: &mut Channel, mut request: Request, env: &mut Env) -> Opt
             channel.consumers.qos_mut().apply(prefetch, flags & flag::QOS_GLOBAL != 0);
             Method::BasicQosOk {}
         }
-        _ => return Some(request),
+        _ => {
+            let due = env.cx.after(env.cx.limits().close_wait);
+            env.session.recovery_mut().into_iter().for_each(|recovery| recovery.owe_answer_by(due, false));
+            env.session.review_at(due, env.cx);
+            return Some(request);
+        }
     };
     if was_granted {
         // The replay makes it before any channel publishes.

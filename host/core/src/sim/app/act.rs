@@ -360,12 +360,15 @@ impl App {
         let tag = if one_in(&mut oracle.rng, 4) { Vec::new() } else { self.new_name("c") };
         let no_wait = !tag.is_empty() && one_in(&mut oracle.rng, 5);
         let flags = if one_in(&mut oracle.rng, 4) { flag::CONSUME_NO_ACK } else { 0 } | if no_wait { 8 } else { 0 };
+        // The broker gives it no rival. It is there for what the proxy owes such a consumer in a move.
+        let is_sole = oracle.scenario.message_heavy && WORK_QUEUES.contains(&&name[..]) && one_in(&mut oracle.rng, 8);
+        let flags = flags | if is_sole { flag::CONSUME_EXCLUSIVE } else { 0 };
         if !tag.is_empty() {
             let prefetch = self.channel(number).prefetch;
             oracle.consumers.insert(tag.clone(), Subscription { channel: ticket, prefetch, since: oracle.now });
         }
         let is_bounded = self.channel(number).prefetch > 0 && !self.channel(number).had_global_prefetch;
-        if flags & flag::CONSUME_NO_ACK != 0 || !is_bounded || !WORK_QUEUES.contains(&&name[..]) {
+        if flags & flag::CONSUME_NO_ACK != 0 || is_sole || !is_bounded || !WORK_QUEUES.contains(&&name[..]) {
             self.move_consumers(number, oracle);
         }
         let queue = &self.name_or_empty(number, &name);

@@ -32,10 +32,7 @@ impl App {
             }
             for consumer in channel.consumers.iter().filter(|consumer| !consumer.ending) {
                 let count = broker.consumer_tags().filter(|&tag| tag == consumer.tag).count();
-                if count != 1
-                    && !(count == 0 && channel.is_full_of_parked(&consumer.tag, oracle))
-                    && !self.excuses_silent_cancel(consumer, oracle)
-                {
+                if count != 1 && !self.excuses_silent_cancel(consumer, oracle) {
                     return lacks(format!("has consumer {}, which the broker has {count} times", text(&consumer.tag)));
                 }
             }

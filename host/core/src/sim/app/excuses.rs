@@ -86,11 +86,12 @@ impl App {
         }
     }
 
-    /// It was held for all of `limits.close_wait` after it had sent a close or a cancel.
+    /// It was held for all of `limits.close_wait` after it had sent a close, a cancel, or a request that
+    /// `auth.admit_in_outage` does not answer.
     fn has_waited_to_end(&self, at: Time, oracle: &Oracle) -> bool {
         let Some(since) = at.checked_sub(oracle.limits.close_wait) else { return false };
-        self.is_ending()
-            && self.ending_since <= since
+        let is_unanswered = oracle.scenario.admits_in_outage && self.channels.values().any(|it| !it.awaited.is_empty());
+        (is_unanswered || (self.is_ending() && self.ending_since <= since))
             && self.had(&[Held], since..=since, oracle)
             && self.had(&[Held], at..=at, oracle)
     }
@@ -310,7 +311,8 @@ impl App {
         let no_link = [Abandoned, MistakeAtBroker, InternalError, BrokerLimit, LinkLimit];
         // A client that is closed without its confirm knows to send again.
         let was_told = self.had(&[NotHeld, GivenUp], read_at..=Time::MAX, oracle)
-            || (self.ending_since < Time::MAX && self.had(&[Held], read_at..=Time::MAX, oracle));
+            || ((self.ending_since < Time::MAX || oracle.scenario.admits_in_outage)
+                && self.had(&[Held], read_at..=Time::MAX, oracle));
         self.ended_before(message, oracle)
             || (was_told && mode != Mode::Plain)
             || oracle.channel_had(author, &[LinkLost], read_at..=Time::MAX)

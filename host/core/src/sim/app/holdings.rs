@@ -2,7 +2,7 @@
 
 use super::{App, Channel, Mode};
 use crate::Time;
-use crate::sim::faults::Fault;
+
 use crate::sim::incidents::Cause::*;
 use crate::sim::oracle::{Delivery, Oracle};
 use crate::sim::scenario::Telling;
@@ -28,12 +28,6 @@ impl Channel {
         let prefetch = oracle.consumers.get(&delivery.consumer).map_or(0, |it| it.prefetch);
         held > 0 && (has_other_limit || (1..=held).contains(&prefetch.into()))
     }
-    /// Its consumer need not be attached until it settles something.
-    pub(super) fn is_full_of_parked(&self, tag: &[u8], oracle: &Oracle) -> bool {
-        (oracle.scenario.faults.contains(&Fault::Drain)
-            || oracle.channel_had(self.ticket, &[ConsumersMoved], Time::ZERO..=Time::MAX))
-            && self.held(oracle).any(|it| it.consumer == tag && it.outcome.is_none() && self.is_full_for(it, oracle))
-    }
 }
 
 impl App {
@@ -58,6 +52,7 @@ impl App {
         // What waits goes ahead of any cancel-ok, and does not wait at all past limits.buffer_per_client.
         let may_overrun = has_moved
             || channel.has_cancelled
+            || self.had(&[Shutdown], Time::ZERO..=oracle.now, oracle)
             || oracle.scenario.faults.iter().any(|it| it.cancels_consumers())
             || oracle.scenario.tight_limits
             || oracle.scenario.large_messages;

@@ -359,6 +359,10 @@ impl Channel {
     /// Its link is being closed for a drain. Only a client that cannot fall quiet, or is on its way out, loses deliveries by that.
     pub fn check_drained(&self, oracle: &Oracle) {
         let Some(owner) = self.owner.filter(|_| !self.unacked.is_empty() && self.transaction.is_none()) else { return };
+        // What comes for a sole consumer in a drain is kept from it.
+        if oracle.soles.contains(&owner) && oracle.unsettled(owner).all(|it| !it.received) {
+            return;
+        }
         let ends =
             [Cause::OwnError, Cause::Refused, Cause::Reaped, Cause::GivenUp, Cause::NotHeld, Cause::ChannelFailed];
         let may_end = oracle.incidents.find(oracle.app_of(owner), &ends, Time::ZERO..=oracle.now, |_| true);

@@ -78,6 +78,9 @@ impl Channel {
             }
             Method::BasicConsume { ticket, queue, tag, flags, arguments } => {
                 let queue = self.look_up(ticket, queue, about, context)?;
+                if flags & flag::CONSUME_EXCLUSIVE != 0 {
+                    context.oracle.check_sole(ticket, tag);
+                }
                 let offset = match arguments.get(STREAM_OFFSET) {
                     None => None,
                     Some(Value::Int(offset)) => Some(offset as usize),

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from harness import PATIENCE, Broker, Proxy, Relay
 
@@ -16,6 +17,8 @@ from .vhost import Vhost
 
 # The libraries wait several seconds between attempts to reconnect, and Celery longer each time.
 RECOVERY_PATIENCE = 1.5 * PATIENCE
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,16 @@ def comes_true(check: Callable[[], object], timeout: float) -> bool:
             return False
         time.sleep(0.4)
     return True
+
+
+def _on_a_free_port(listen: Callable[[], T]) -> T:
+    """A process that another trial is just starting can still hold the socket with which a port was found free."""
+    try:
+        return listen()
+    except (OSError, RuntimeError) as error:
+        if "Address already in use" not in str(error):
+            raise
+        return listen()
 
 
 class Stage(contextlib.ExitStack):
@@ -66,12 +79,12 @@ class Stage(contextlib.ExitStack):
         self.callback(lambda: (self.folder / "journal").write_text("\n".join(self.desk.journal) + "\n"))
 
     def add_relay(self) -> Relay:
-        relay = Relay(self.venue.broker.port)
+        relay = _on_a_free_port(lambda: Relay(self.venue.broker.port))
         self.callback(relay.close)
         return relay
 
     def start_proxy(self, upstream: str | None, config: str = "") -> Proxy:
-        self.proxy = Proxy(self.folder / "proxy", upstream, config, workers=None)
+        self.proxy = _on_a_free_port(lambda: Proxy(self.folder / "proxy", upstream, config, workers=None))
         self.callback(self.proxy.finish)
         return self.proxy
 

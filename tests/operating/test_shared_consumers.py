@@ -34,6 +34,14 @@ def test_other_consumers_keep_a_link_each(start_proxy, relay, make_queue, config
     assert len({consume(proxy, relay, make_queue(), prefetch, no_ack=no_ack)[1] for _ in range(3)}) == 3
 
 
+def test_an_exclusive_consumer_gets_a_link_of_its_own(start_proxy, relay, make_queue):
+    proxy = start_proxy(SHARING)
+    _, shared = consume(proxy, relay, make_queue(), 1)
+    _, link = consume(proxy, relay, make_queue(), 1, exclusive=True)
+    assert link is not shared
+    assert sorted(link["role"] for link in proxy.json("links") if link["channels"]) == ["consumers", "private"]
+
+
 @pytest.mark.parametrize("how", ["crash", "bad ack"])
 def test_a_neighbours_trouble_requeues_only_its_own(start_proxy, relay, node, make_queue, how):
     proxy = start_proxy(SHARING)
@@ -76,7 +84,8 @@ def test_a_move_to_a_link_of_its_own_redelivers_nothing(start_proxy, relay, node
     channel, held = holding(proxy, node, queue, [b"a", b"b", b"c"], properties={"product": "py-amqp"})
     assert relay.link_of("basic.consume", queue=queue) is shared
     channel.get(other) if need == "basic.get" else channel.consume(channel.declare(exclusive=True))
-    eventually(lambda: shared.received("basic.cancel-ok"), "the move to begin")
+    # Its prefetch is full, so it stays where it is until it settles something.
+    assert channel.poll(timeout=0.5) is None and not shared.sent("basic.cancel")
     channel.ack(held[1])
     eventually(lambda: relay.link_of("basic.consume", queue=queue) is not shared, "the move")
     fresh = receives(channel, node, queue)

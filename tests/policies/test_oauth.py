@@ -60,6 +60,17 @@ def test_nor_by_spelling_a_token_differently(start_policy, node):
     respelled = f"{header}.{claims[:-1]}{chr(ord(claims[-1]) + 1)}.{signature}"
     node.connect(user="admin", password=respelled).close()
     assert refused_with(start_policy("access", ONLY_ADMIN), user="admin", password=respelled) == 403
+    proxy = start_policy("access", 'default = "allow"\nrules = [{ action = "deny", user = "mallory" }]')
+    assert refused_with(proxy, user="admin", password=respelled) == 403
+    assert refused_with(proxy, user="mallory", password=token(sub="ann")) is None
+
+
+def test_a_long_password_with_two_dots_is_no_token(start_policy, relay, node):
+    login = {"user": unique("user"), "password": "correct.horse." + "battery-staple" * 5}
+    node.add_user(login["user"], login["password"])
+    proxy = start_policy("access", ONLY_ADMIN.replace("admin", login["user"]))
+    round_trip(proxy.connect(**login).channel())
+    assert not relay.received("connection.close", reply_code=403)
 
 
 def test_an_ordinary_user_whose_password_looks_like_a_token_keeps_their_name(start_proxy, start_policy, node, queue):

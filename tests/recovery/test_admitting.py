@@ -3,7 +3,7 @@
 import pytest
 
 from harness import ConnectionClosed, Disconnected, eventually, unique
-from harness.outage import is_undisturbed
+from harness.outage import PATIENT, is_undisturbed
 
 DROPPED = "amqplug_dropped_publishes_total"
 
@@ -124,6 +124,20 @@ def test_a_declare_that_only_the_broker_can_answer_waits(start_in_outage, relay,
     assert channel.poll() is None
     relay.resume()
     channel.expect("channel.close" if novelty == "arguments" else "queue.declare-ok")
+
+
+def test_after_close_wait_its_client_is_told_unless_it_consumes(start_proxy, relay, queue):
+    proxy = start_proxy(admitting() + '[limits]\nclose_wait = "500ms"\n' + PATIENT)
+    worker = proxy.connect().channel()
+    worker.consume(queue)
+    take_down(proxy, relay)
+    web = proxy.connect().channel()
+    for channel in worker, web:
+        channel.send("queue.declare", queue=queue, passive=True)
+    assert web.client.expect_closed().code == 320
+    assert worker.poll(timeout=1) is None
+    relay.resume()
+    worker.expect("queue.declare-ok")
 
 
 def test_what_was_granted_to_one_user_is_not_answered_for_another(start_proxy, relay, queue, user):

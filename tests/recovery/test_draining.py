@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import PATIENCE, TO_BROKER, eventually, stays, unique
+from harness import PATIENCE, TO_BROKER, Link, eventually, stays, unique
 from harness.outage import (
     CLOSED,
     REATTACHED,
@@ -31,10 +31,10 @@ class Pair:
         self.proxy.control("drain", self.old.url)
         eventually(lambda: len(self.new.received("basic.consume-ok")) >= consumers, "the consumers to move")
 
-    def drain_busy(self, consumers=1):
-        """Returns once that many consumers have been cancelled on the old node."""
+    def drain_busy(self):
+        """For consumers whose prefetch is full. Nothing shows on the wire, since they stay on the old node for now."""
         self.drain()
-        eventually(lambda: len(self.old.received("basic.cancel-ok")) >= consumers, "the consumers to be cancelled")
+        eventually(lambda: all(it["role"] != "private" for it in self.proxy.json("links")), "their links to retire")
 
     def state(self):
         upstreams = self.proxy.json("status")["upstreams"]
@@ -63,7 +63,7 @@ def test_several_workers_settle_on_the_old_link_and_get_new_work_on_the_new(star
     pair, queue = start_pair(config, workers=2), make_queue(kind)
     products = ["py-amqp", "Bunny", "Pika"]
     workers = [holding(pair.proxy, node, queue, JOBS, properties={"product": name}) for name in products]
-    pair.drain_busy(consumers=3)
+    pair.drain_busy()
     assert pair.state() == "draining" and node.count(queue) == 0
     for channel, held in workers:
         channel.ack(held[0])
@@ -113,6 +113,25 @@ def test_a_busy_worker_hides_no_job_from_an_idle_one(start_pair, node, queue):
     assert channel.delivery().body == b"next"
 
 
+@pytest.mark.parametrize("step", ["ack", "cancel"])
+def test_a_busy_worker_keeps_its_queue_from_expiring(start_pair, node, make_queue, step):
+    pair, queue = start_pair(), make_queue(arguments={"x-expires": 4000})
+    channel, [job] = holding(pair.proxy, node, queue, [b"long"])
+    node.fill(queue, [b"next"])
+    pair.drain_busy()
+    # To ask the broker about the queue would renew its lease.
+    assert channel.poll(timeout=5) is None and not pair.old.sent("basic.cancel")
+    if step == "cancel":
+        channel.call("basic.cancel", consumer_tag=job.consumer_tag)
+        eventually(lambda: node.consumers(queue) == 0)
+        channel.consume(queue)
+    channel.ack(job)
+    fresh = channel.delivery()
+    assert (fresh.body, fresh.redelivered) == (b"next", False)
+    pair.wait_until_drained()
+    assert len(pair.old.received("basic.deliver")) == 1
+
+
 @pytest.mark.parametrize("kind", ["classic", "quorum"])
 @pytest.mark.parametrize("settles", [True, False], ids=["it settles", "it does not"])
 def test_a_single_active_consumer_hands_over_in_order(start_pair, node, make_queue, kind, settles):
@@ -151,6 +170,18 @@ def test_an_exclusive_consumer_keeps_others_out_while_it_holds_a_job(start_pair,
     assert receives(channel, node, queue).delivery_tag == 2
 
 
+def test_an_exclusive_consumer_of_an_exclusive_queue_holds_up_no_move(start_pair, node, queue):
+    pair = start_pair()
+    channel, [job] = holding(pair.proxy, node, queue, [b"job"])
+    channel.consume(inbox := channel.declare(unique("inbox"), exclusive=True), exclusive=True)
+    pair.drain(consumers=1)
+    channel.ack(receives(channel, node, inbox))
+    assert pair.state() == "draining" and not redeliveries(pair)
+    channel.ack(job)
+    pair.wait_until_drained()
+    assert left_by(channel, node, queue) == []
+
+
 def test_durable_topology_is_not_declared_again(start_pair, node, make_queue):
     pair, queue, deleted, changed = start_pair(), make_queue(), make_queue(), make_queue()
     channel, held = holding(pair.proxy, node, queue, JOBS)
@@ -175,7 +206,7 @@ def test_the_owner_of_a_lock_that_another_took_in_the_move_is_told_soon(start_pa
     eventually(lambda: not node.exists(lock))
     node.connect().channel().declare(lock, exclusive=True)
     pair.new.resume()
-    # After a reset it would be 45 s.
+    # Had the broker gone silent, it would be 45 s.
     assert "RESOURCE_LOCKED" in owner.client.expect_closed(timeout=30).text
 
 
@@ -224,6 +255,40 @@ def test_publishes_whose_confirms_do_not_come_are_sent_again_on_the_new_link(sta
         eventually(lambda: pair.new.sent("basic.publish"), "the publish to be sent again", 30 + PATIENCE)
     assert channel.confirms() == {1: True, 2: True}
     pair.wait_until_drained()
+
+
+def test_a_close_behind_a_publish_whose_confirm_does_not_come_gets_no_close_ok(start_pair, queue):
+    # With the usual heartbeat the link would be found dead before the move gives up.
+    pair = start_pair('[pool]\nheartbeat = "120s"\n')
+    channel = pair.proxy.connect().channel(confirm=True)
+    channel.publish_confirmed(queue)
+    pair.old.before(TO_BROKER, "basic.publish", Link.hold)
+    channel.publish(queue, b"stuck")
+    eventually(lambda: pair.old.triggered)
+    pair.drain()
+    assert channel.poll() is None
+    channel.publish(queue, b"behind it")
+    channel.client.send("connection.close", reply_code=200)
+    assert channel.client.expect_closed(timeout=30 + PATIENCE).code == 320
+    assert not channel.client.inbox[0]
+
+
+@pytest.mark.parametrize("kind", ["exclusive", "auto_delete"])
+def test_the_backlog_of_a_queue_that_cannot_move_is_read_to_the_end(start_pair, node, kind):
+    pair, bodies = start_pair(), [b"%d" % number for number in range(14)]
+    channel = pair.proxy.connect().channel()
+    inbox = channel.declare(unique("inbox"), **{kind: True})
+    node.fill(inbox, bodies)
+    channel.consume(inbox, prefetch=2)
+    pair.drain()
+    # In all, this outlasts the 5 s that other work gets.
+    for body in bodies:
+        delivery = channel.delivery()
+        assert delivery.body == body and channel.poll("basic.cancel", timeout=0.45) is None
+        channel.ack(delivery)
+    pair.wait_until_drained()
+    eventually(lambda: pair.new.received("basic.consume-ok"))
+    receives(channel, node, inbox)
 
 
 @pytest.mark.parametrize("name", ["", "inbox"], ids=["server-named", "named"])

@@ -3,7 +3,7 @@
 import pytest
 
 from harness import TO_BROKER, TO_PROXY, ChannelClosed, ConnectionClosed, Link, eventually
-from harness.outage import HOLD_ALL, is_undisturbed, lose_links, outage, plugin, round_trip
+from harness.outage import HOLD_ALL, is_undisturbed, lose_links, outage, plugin, round_trip, told
 
 
 @pytest.fixture
@@ -127,10 +127,25 @@ def test_a_message_that_the_client_is_still_sending_survives(proxy, relay, node,
     assert node.take(queue, 1)[0].body == body
 
 
+@pytest.mark.parametrize(
+    ("way", "method", "stored"),
+    [(TO_BROKER, "basic.publish", 0), (TO_BROKER, "tx.commit", 0), (TO_PROXY, "tx.commit-ok", 1)],
+)
+def test_a_client_with_an_open_transaction_is_told(proxy, relay, node, queue, way, method, stored):
+    channel = proxy.connect().channel()
+    channel.call("tx.select")
+    relay.before(way, method, Link.cut)
+    channel.publish(queue)
+    if method != "basic.publish":
+        channel.send("tx.commit")
+    told(proxy, channel.client, "outcome")
+    assert not channel.client.inbox[channel.number] and node.count(queue) == stored
+
+
 @pytest.mark.parametrize("work", ["publish", "ack"])
-def test_a_transaction_with_work_in_it_closes_its_channel(proxy, relay, node, queue, work):
+def test_under_a_hold_rule_a_transaction_with_work_in_it_closes_its_channel(start_proxy, relay, node, queue, work):
     node.fill(queue, [b"job"])
-    client = proxy.connect()
+    client = start_proxy(HOLD_ALL).connect()
     channel, other = client.channel(), client.channel()
     channel.call("tx.select")
     if work == "ack":
@@ -142,14 +157,14 @@ def test_a_transaction_with_work_in_it_closes_its_channel(proxy, relay, node, qu
     channel.publish(queue, b"second half")
     with pytest.raises(ChannelClosed) as closed:
         channel.call("tx.commit")
-    assert closed.value.code >= 400
+    assert closed.value.code == 406
     eventually(lambda: other.count(queue) == 1, "the queue to be as before the transaction")
     assert other.get(queue).body == b"job"
 
 
 @pytest.mark.parametrize(("way", "method"), [(TO_BROKER, "tx.commit"), (TO_PROXY, "tx.commit-ok")])
-def test_a_commit_of_unknown_outcome_closes_its_channel(proxy, relay, queue, way, method):
-    channel = proxy.connect().channel()
+def test_under_a_hold_rule_a_commit_of_unknown_outcome_closes_its_channel(start_proxy, relay, queue, way, method):
+    channel = start_proxy(HOLD_ALL).connect().channel()
     channel.call("tx.select")
     channel.publish(queue)
     relay.before(way, method, Link.cut)

@@ -3,7 +3,7 @@
 import pytest
 
 from harness import TO_BROKER, TO_PROXY, ChannelClosed, ConnectionClosed, Link, eventually
-from harness.outage import is_undisturbed, plugin, receives, round_trip
+from harness.outage import HOLD_ALL, is_undisturbed, plugin, receives, round_trip, told
 
 HARMLESS = {
     "queue.declare": lambda queue: {"queue": queue, "durable": True},
@@ -14,6 +14,7 @@ HARMLESS = {
     "confirm.select": lambda _: {},
     "tx.select": lambda _: {},
 }
+DESTRUCTIVE = {"queue.purge": {}, "queue.delete": {}, "basic.get": {"no_ack": True}}
 
 
 @pytest.fixture(params=["request lost", "reply lost"])
@@ -71,14 +72,25 @@ def test_a_server_named_declare_gives_a_queue_that_works(proxy, node, cut_at):
     receives(channel, node, queue)
 
 
-@pytest.mark.parametrize(("method", "fields"), [("queue.purge", {}), ("basic.get", {"no_ack": True})])
-def test_a_request_that_destroys_messages_is_not_repeated(proxy, relay, node, queue, cut_at, method, fields):
+@pytest.mark.parametrize("method", DESTRUCTIVE)
+def test_the_author_of_a_request_that_destroys_messages_is_told(proxy, relay, node, queue, cut_at, method):
     node.fill(queue, [b"a", b"b"])
     channel = proxy.connect().channel()
     cut_at(method)
+    channel.send(method, queue=queue, **DESTRUCTIVE[method])
+    told(proxy, channel.client, "outcome")
+    assert not channel.client.inbox[channel.number]
+    assert not any(link.sent(method) for link in relay.links if link is not relay.triggered)
+
+
+@pytest.mark.parametrize("method", DESTRUCTIVE)
+def test_under_a_hold_rule_it_closes_its_channel_and_is_not_repeated(start_proxy, relay, node, queue, cut_at, method):
+    node.fill(queue, [b"a", b"b"])
+    channel = start_proxy(HOLD_ALL).connect().channel()
+    cut_at(method)
     with pytest.raises(ChannelClosed) as closed:
-        channel.call(method, queue=queue, **fields)
-    assert closed.value.code >= 400
+        channel.call(method, queue=queue, **DESTRUCTIVE[method])
+    assert closed.value.code == 406
     assert is_undisturbed(channel.client.channel())
     assert not channel.client.inbox[channel.number]
     assert not any(link.sent(method) for link in relay.links if link is not relay.triggered)

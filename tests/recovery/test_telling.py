@@ -7,6 +7,7 @@ import pytest
 from harness import PATIENCE, TO_BROKER, ConnectionClosed, Disconnected, Link, eventually, stays, unique
 from harness.outage import (
     CLOSED,
+    HOLD_ALL,
     REATTACHED,
     announce,
     begin_outage,
@@ -168,6 +169,21 @@ def test_several_replies_to_one_call_do_not_answer_another(proxy, relay, node, q
     told(proxy, channel.client, "reply")
 
 
+@pytest.mark.parametrize("has_id", [False, True], ids=["it has none", "it has another"])
+def test_a_reply_that_matches_no_call_answers_one_with_no_correlation_id(proxy, relay, node, queue, has_id):
+    channel = proxy.connect().channel(confirm=True)
+    channel.consume(inbox := channel.declare(exclusive=True), no_ack=True)
+    channel.publish_confirmed(queue, reply_to=inbox, message_id="m1", **({"correlation_id": "c1"} if has_id else {}))
+    node.fill(inbox, [b"reply"], correlation_id="m1")
+    channel.delivery()
+    if has_id:
+        lose_for_good(relay)
+        told(proxy, channel.client, "reply")
+    else:
+        lose_links(proxy, relay)
+        assert is_undisturbed(channel)
+
+
 def single_active(proxy, node, make_queue, kind):
     arguments = {"x-single-active-consumer": True, "x-queue-type": kind}
     queue = make_queue(kind, arguments)
@@ -243,24 +259,36 @@ def test_a_consumer_whose_queue_is_gone_is_told_with_the_brokers_error(proxy, re
     assert "NOT_FOUND" in text and queue in text
 
 
-@pytest.mark.parametrize(
-    ("lock", "error", "loss", "give_up_after"),
-    [("queue", "RESOURCE_LOCKED", Link.force_close, "10m"), ("consumer", "ACCESS_REFUSED", Link.cut, "3s")],
-    ids=["a queue, after a close", "a consumer, after a reset"],
-)
-def test_the_first_owner_of_a_lock_that_another_has_taken_is_told(
-    start_proxy, relay, node, queue, lock, error, loss, give_up_after
-):
-    proxy = start_proxy(plugin("reconnect", give_up_after=give_up_after), workers=1)
+def lose_lock(proxy, relay, node, queue, lock, loss):
+    """Gives a client that had an exclusive queue or consumer, and the rival that took it when the link was lost."""
     method, name = ("queue.declare", unique("lock")) if lock == "queue" else ("basic.consume", queue)
-    channel = proxy.connect().channel()
+    channel, rival = proxy.connect().channel(), node.connect().channel()
     channel.call(method, queue=name, exclusive=True)
     relay.hold(TO_BROKER)
     loss(relay.link_of(method))
     eventually(lambda: not node.exists(name) if lock == "queue" else node.consumers(name) == 0)
-    node.connect().channel().call(method, queue=name, exclusive=True)
+    rival.call(method, queue=name, exclusive=True)
     relay.resume()
+    return channel, rival
+
+
+@pytest.mark.parametrize("loss", [Link.force_close, Link.cut], ids=["after a close", "after a reset"])
+@pytest.mark.parametrize(("lock", "error"), [("queue", "RESOURCE_LOCKED"), ("consumer", "ACCESS_REFUSED")])
+def test_the_first_owner_of_a_lock_that_another_has_taken_is_told(start_proxy, relay, node, queue, lock, error, loss):
+    proxy = start_proxy(plugin("reconnect", give_up_after="10m"), workers=1)
+    channel, _ = lose_lock(proxy, relay, node, queue, lock, loss)
+    # Had the broker gone silent, it would be 45 s.
+    channel.client.expect_closed(timeout=30)
     assert error in told(proxy, channel.client, "not_restored").text
+
+
+@pytest.mark.parametrize(("lock", "granted"), [("queue", "queue.declare-ok"), ("consumer", "basic.consume-ok")])
+def test_under_a_hold_rule_a_lock_is_tried_for_longer(start_proxy, relay, node, queue, lock, granted):
+    channel, rival = lose_lock(start_proxy(HOLD_ALL, workers=1), relay, node, queue, lock, Link.cut)
+    assert channel.poll(timeout=7) is None
+    rival.client.close()
+    eventually(lambda: len(relay.received(granted)) >= 2, "the lock to be had again")
+    assert is_undisturbed(channel)
 
 
 def subscriber_without_its_exchange(proxy, relay, node):

@@ -112,7 +112,7 @@ class Link:
                         self._flowing[way].wait()
                     if self.open and (way == TO_BROKER or not self.silent):
                         self._observe(way, *parsed)
-                    batch.append(codec.frame(*parsed))
+                    batch.append(codec.frame(*self._relay.amended(parsed)))
                 self._forward(way, batch)
         self._flowing[way].wait()
         self._hang_up(way)
@@ -184,6 +184,8 @@ class Relay:
         self.latency = 0.0
         # The version that new links are told the broker has, in place of its own.
         self.version: str | None = None
+        # Method name to the fields that are replaced on the way, to play another broker. The original is recorded.
+        self.amendments: dict[str, dict[str, Any]] = {}
         self.silent = False
         self.held: set[str] = set()
         self.triggered: Link | None = None
@@ -221,6 +223,14 @@ class Relay:
         """Calls `action` once, just before the next such method would pass: `Link.cut` or `Link.hold`, say."""
         self.triggered = None
         self._trigger = way, name, action
+
+    def amended(self, parsed: tuple[int, int, bytes]) -> tuple[int, int, bytes]:
+        kind, channel, payload = parsed
+        if self.amendments and kind == codec.METHOD:
+            method = codec.decode_method(channel, payload)
+            if changes := self.amendments.get(method.name):
+                return kind, channel, codec.method_payload(method.name, **method.fields | changes)
+        return parsed
 
     def trigger_for(self, link: Link, way: str, parsed: tuple[int, int, bytes]) -> bool:
         trigger = self._trigger

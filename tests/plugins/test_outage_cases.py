@@ -54,6 +54,7 @@ def test_every_field_of_a_setback_reaches_the_plugin(tmp_path):
         setback("link-lost", "tell", uncopied_confirmed=1),
         setback("link-lost", "tell", uncopied_unconfirmed=1),
         setback("link-lost", "tell", untracked_deliveries=1),
+        setback("link-lost", {"verdict": "tell", "log": "unknown outcome"}, unrepeatable=1),
         setback("link-lost", "tell", unrecorded_topology=True),
         setback("link-lost", "tell", request_age="14m"),
         setback("link-lost", "keep", request_age="16m"),
@@ -73,6 +74,17 @@ def test_every_field_of_a_setback_reaches_the_plugin(tmp_path):
     ]
     rules = [{"queue": "locks.*", "action": "tell"}, {"queue": "optional", "action": "hold"}]
     assert_pass(tmp_path, cases, {"rules": rules})
+
+
+def test_a_backlog_that_a_drain_has_waited_for_in_vain_is_told(tmp_path):
+    tell = {"verdict": "tell", "log": "has not read to the end"}
+    cases = [
+        setback("link-lost", tell, holdings=held(2, exclusive=True), planned=True),
+        setback("link-lost", tell, holdings=held(2, auto_delete=True), planned=True),
+        setback("link-lost", "keep", holdings=held(0, exclusive=True), planned=True),
+        setback("link-lost", "keep", holdings=held(2), planned=True),
+    ]
+    assert_pass(tmp_path, cases)
 
 
 def test_with_no_opinion_nothing_is_copied_and_the_client_is_kept(tmp_path):

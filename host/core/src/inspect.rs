@@ -33,7 +33,7 @@ pub fn clients(after: u64, limit: usize, clients: &Clients, pools: &Pools, now: 
             state: state.into(),
             tls: info.peer.tls,
             age_seconds: (now - client.accepted_at()).as_secs(),
-            channels: session.channels().len(),
+            channels: session.channels().numbered(),
             consumers: clients.channels().count_consumers(session),
             private_link: session.membership().private_link().map(|link| pools.links()[link].serial()),
             published: session.message_count(Direction::ToBroker),

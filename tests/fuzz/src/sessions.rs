@@ -55,7 +55,7 @@ impl Session {
                     self.say(from, 0, Method::ConnectionStart { major: 0, minor: 9, properties, mechanisms, locales });
                 }
                 Action::Write(to) => self.take_output(to),
-                Action::Close(endpoint) => self.links.retain(|&link| link != endpoint),
+                Action::Close(endpoint) | Action::Reset(endpoint) => self.links.retain(|&link| link != endpoint),
                 Action::Read(_) => {}
             }
         }

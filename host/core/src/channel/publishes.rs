@@ -1,5 +1,6 @@
 //! A channel's publishes: the one that is arriving, and those that await a confirm or a commit.
 
+use super::backlog::Command;
 use std::collections::VecDeque;
 
 use super::copies::Copies;
@@ -8,7 +9,7 @@ use crate::context::Context;
 use crate::frame::{Frame, Kind, Method, MethodId, Properties, code, flag};
 use crate::ledger::{Ledger, Side};
 use crate::link::{Lane, Mode, Pending};
-use crate::message::{Assembly, Content, Message};
+use crate::message::{Assembly, Content};
 use crate::policy::Terms;
 use crate::rabbitmq::errors;
 use crate::session::Usage;
@@ -99,13 +100,13 @@ impl Publishes {
     }
 
     /// The lane is lost. Returns what is to go ahead of the backlog, and leaves the rest for `nack_all`.
-    pub fn take_copies(&mut self, pending: &Pending) -> Vec<Box<Message>> {
+    pub fn take_copies(&mut self, pending: &Pending) -> Vec<Command> {
         self.note_fenced(pending);
         let copies = self.copies.take_all();
         copies.iter().rev().for_each(|&(number, _)| self.resending.push_front(number));
         let messages = copies.into_iter().map(|(number, message)| {
             self.unconfirmed.settle(Side::Client, number, false, drop);
-            message
+            Command::Publish { message, is_filtered: true }
         });
         messages.collect()
     }

@@ -397,7 +397,7 @@ impl Client {
     pub fn advance_close(&mut self, env: &mut Env) -> bool {
         let has_link = self.session.membership().private_link().is_some();
         let (is_freed, has_numbers) =
-            (self.session.channels().is_empty() && !has_link, self.session.channels().len() > 0);
+            (self.session.channels().is_empty() && !has_link, self.session.channels().numbered() > 0);
         match self.session.phase() {
             Phase::Draining
                 if env.cx.now >= self.session.deadline() || env.channels.of(&self.session).all(Channel::is_quiet) =>

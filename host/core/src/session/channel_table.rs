@@ -35,8 +35,8 @@ impl ChannelTable {
         self.open.iter().map(|&(_, id)| id).chain(self.kept.iter().copied())
     }
 
-    /// Those that have a number.
-    pub fn len(&self) -> usize {
+    /// How many have a number, as kept ones do not.
+    pub fn numbered(&self) -> usize {
         self.open.len()
     }
 
@@ -45,7 +45,7 @@ impl ChannelTable {
     }
 
     pub fn is_full(&self) -> bool {
-        self.len() >= self.max.into()
+        self.numbered() >= self.max.into()
     }
 
     pub fn insert(&mut self, number: u16, id: ChannelId) {

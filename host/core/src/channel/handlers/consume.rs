@@ -9,6 +9,7 @@ use crate::channel::request::Request;
 use crate::close_reason::CloseReason;
 use crate::frame::{Method, code, flag};
 use crate::id::{ConsumerId, LaneId};
+use crate::link::Requester;
 use crate::loss_log::Lost;
 use crate::policy::{CloseOrigin, Reply};
 use crate::rabbitmq::hazards::REPLY_TO;
@@ -58,6 +59,19 @@ pub fn lost_consumer_cancelled_by<'a>(channel: &Channel, request: &'a Request, s
     consumer.is_none_or(|consumer| !is_needed(consumer, session)).then_some(tag)
 }
 
+/// Before a settlement on a parked lane, which would have the broker deliver there again.
+#[cold]
+pub fn fetch_consumers(channel: &mut Channel, lane: LaneId, env: &mut Env) {
+    for tag in env.links[lane].take_left_consumers() {
+        env.links.send_cancel(lane, &tag, Requester::Lane, env.cx);
+        channel.consumers.fetch(&tag, env);
+    }
+}
+
+pub fn fetch_all_consumers(channel: &mut Channel, env: &mut Env) {
+    channel.placement.parked().to_vec().into_iter().for_each(|lane| fetch_consumers(channel, lane, env));
+}
+
 /// The broker no longer has the consumer. `by_us` is false if the client asked for that.
 pub fn cancelled(channel: &mut Channel, id: ConsumerId, by_us: bool, env: &mut Env) {
     let Some(consumer) = channel.consumers.remove(id, env) else { return };
@@ -70,7 +84,7 @@ pub fn cancelled(channel: &mut Channel, id: ConsumerId, by_us: bool, env: &mut E
         return channel.close(CloseReason::general(code::PRECONDITION_FAILED, detail), CloseOrigin::Plugin, env);
     }
     for (lane, tag) in channel.deliveries.take_back(id) {
-        lane.into_iter().for_each(|parked| super::moves::fetch_consumers(channel, parked, env));
+        lane.into_iter().for_each(|parked| fetch_consumers(channel, parked, env));
         if let Some(lane) = lane.or(channel.placement.delivery_lane()) {
             env.links.send_settlement(lane, &streams::requeue(tag, consumer.stream() == Stream::Yes), env.cx);
         }

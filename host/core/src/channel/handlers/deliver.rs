@@ -1,6 +1,6 @@
 //! Messages on their way to a consumer or in answer to basic.get, and their settlements on the way back.
 
-use super::{lane_loss, moves, redeliver};
+use super::{consume, lane_loss, moves, redeliver};
 use crate::channel::Channel;
 use crate::channel::consumer::{Consumer, ConsumerState, Stream};
 use crate::channel::deliveries::{self, Arrival, Settled, Settlement, Settling};
@@ -254,8 +254,7 @@ pub fn settle(channel: &mut Channel, settlement: Settlement, env: &mut Env) -> O
 #[inline]
 fn has_gaps(channel: &Channel, env: &Env) -> bool {
     channel.surplus.was_used()
-        && (!channel.surplus.is_empty()
-            || !(channel.closing.is_open() && env.session.is_open())
+        && (!(channel.surplus.is_empty() && channel.closing.is_open() && env.session.is_open())
             || channel.placement.delivery_lane().is_some_and(|lane| !env.links[lane].delayed().is_empty()))
 }
 
@@ -263,7 +262,7 @@ fn has_gaps(channel: &Channel, env: &Env) -> bool {
 fn send_settled(channel: &mut Channel, Settled { method, singles }: Settled, env: &mut Env) {
     let own_lane = channel.placement.delivery_lane();
     for (lane, method) in singles.into_iter().chain(method.map(|method| (None, method))) {
-        lane.into_iter().for_each(|parked| moves::fetch_consumers(channel, parked, env));
+        lane.into_iter().for_each(|parked| consume::fetch_consumers(channel, parked, env));
         lane.or(own_lane).into_iter().for_each(|lane| env.links.send_settlement(lane, &method, env.cx));
     }
     moves::close_spent_lanes(channel, env);

@@ -60,8 +60,8 @@ pub fn lose(channel: &mut Channel, lane: LaneId, link_was_lost: bool, env: &mut 
     } else if let Some(request) = request {
         retry(channel, *request, link_was_lost, env);
     }
-    for message in copies.into_iter().rev() {
-        channel.put_back(Command::Publish { message, is_filtered: true }, env.session.usage_mut());
+    for publish in copies.into_iter().rev() {
+        channel.put_back(publish, env.session.usage_mut());
     }
 }
 

@@ -1,15 +1,14 @@
 //! Planned moves of a channel's consumers. They are cancelled on the old lane and attached on a new one, and the
 //! old lane stays open until what the client holds has been settled there.
 
-use super::lane_loss;
+use super::{consume, lane_loss};
 use crate::channel::Channel;
-
 use crate::channel::consumer::{Consumer, ConsumerState};
 use crate::channel::env::Env;
 use crate::channel::pin::Pin;
 use crate::frame::MethodId;
 use crate::id::LaneId;
-use crate::link::{Links, Requester};
+use crate::link::Links;
 use crate::session::Phase;
 
 /// For a channel that needs all of its work on one lane.
@@ -110,26 +109,13 @@ pub fn park(channel: &mut Channel, lane: LaneId, env: &mut Env) -> bool {
     is_kept
 }
 
-/// Before a settlement on a parked lane, which would have the broker deliver there again.
-#[cold]
-pub fn fetch_consumers(channel: &mut Channel, lane: LaneId, env: &mut Env) {
-    for tag in env.links[lane].take_left_consumers() {
-        env.links.send_cancel(lane, &tag, Requester::Lane, env.cx);
-        channel.consumers.fetch(&tag, env);
-    }
-}
-
-pub fn fetch_all_consumers(channel: &mut Channel, env: &mut Env) {
-    channel.placement.parked().to_vec().into_iter().for_each(|lane| fetch_consumers(channel, lane, env));
-}
-
 /// Closes the lanes that the channel has left and no longer needs.
 #[inline]
 pub fn close_spent_lanes(channel: &mut Channel, env: &mut Env) {
     if channel.placement.has_parked() {
         for lane in channel.placement.parked().to_vec() {
             if !channel.deliveries.has_carried_on(lane) {
-                fetch_consumers(channel, lane, env);
+                consume::fetch_consumers(channel, lane, env);
             }
         }
         channel.placement.close_parked(|lane| channel.deliveries.has_carried_on(lane), env);

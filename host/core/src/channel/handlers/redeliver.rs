@@ -76,8 +76,8 @@ fn has_room(channel: &Channel, lane: LaneId, id: ConsumerId, env: &Env) -> bool 
             .into_iter()
             .any(|most| most > 0 && it.unacked() >= most.into())
     };
-    !is_winding_down(channel, lane, env)
-        && !(channel.deliveries.has_carried() && channel.consumers.get(id).is_some_and(is_full))
+    let is_full = channel.deliveries.has_carried() && channel.consumers.get(id).is_some_and(is_full);
+    !is_full && !is_winding_down(channel, lane, env)
 }
 
 /// The consumer for which the delivery has to wait.

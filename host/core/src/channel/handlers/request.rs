@@ -22,7 +22,7 @@ pub fn filter(channel: &mut Channel, request: &mut Request, env: &mut Env) {
 pub fn forward(channel: &mut Channel, request: Request, env: &mut Env) -> Option<Request> {
     let method = request.method().filter(|_| !channel.closing.is_released())?;
     if matches!(method.id(), MethodId::BASIC_CANCEL | MethodId::BASIC_RECOVER | MethodId::TX_SELECT) {
-        moves::fetch_all_consumers(channel, env);
+        consume::fetch_all_consumers(channel, env);
     }
     if let Some(tag) = consume::lost_consumer_cancelled_by(channel, &request, env.session) {
         channel.consumers.find(tag).into_iter().for_each(|id| consume::cancelled(channel, id, false, env));

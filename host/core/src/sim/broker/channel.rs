@@ -360,7 +360,7 @@ impl Channel {
     pub fn check_drained(&self, oracle: &Oracle) {
         let Some(owner) = self.owner.filter(|_| !self.unacked.is_empty() && self.transaction.is_none()) else { return };
         // What comes for a sole consumer in a drain is kept from it.
-        if oracle.soles.contains(&owner) && oracle.unsettled(owner).all(|it| !it.received) {
+        if oracle.soles.contains(&owner) && self.unacked.values().all(|&(it, _)| !oracle.deliveries[it].received) {
             return;
         }
         let ends =

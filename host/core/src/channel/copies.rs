@@ -74,6 +74,10 @@ impl Copies {
             self.charge.remove(copy.weight());
             self.losses = 0;
         }
+        // An emptied map keeps a node, which every idle client would pay for.
+        if self.by_number.is_empty() {
+            self.by_number = BTreeMap::new();
+        }
     }
 
     /// Those that `take_all` would give and that follow `number`.

@@ -80,7 +80,7 @@ def test_a_backlog_that_a_drain_has_waited_for_in_vain_is_told(tmp_path):
     tell = {"verdict": "tell", "log": "has not read to the end"}
     cases = [
         setback("link-lost", tell, holdings=held(2, exclusive=True), planned=True),
-        setback("link-lost", tell, holdings=held(2, auto_delete=True), planned=True),
+        setback("link-lost", "tell", holdings=held(2, auto_delete=True), planned=True),
         setback("link-lost", "keep", holdings=held(0, exclusive=True), planned=True),
         setback("link-lost", "keep", holdings=held(2), planned=True),
     ]

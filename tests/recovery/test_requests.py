@@ -24,7 +24,7 @@ def cut_at(request, relay):
         relay.before(way, name, Link.cut)
 
     yield arm
-    assert relay.triggered, "the link was never cut"
+    eventually(lambda: relay.triggered, "the link to be cut")
 
 
 def test_harmless_requests_are_sent_again(proxy, relay, queue, cut_at):
@@ -80,7 +80,8 @@ def test_the_author_of_a_request_that_destroys_messages_is_told(proxy, relay, no
     channel.send(method, queue=queue, **DESTRUCTIVE[method])
     told(proxy, channel.client, "outcome")
     assert not channel.client.inbox[channel.number]
-    assert not any(link.sent(method) for link in relay.links if link is not relay.triggered)
+    cut = eventually(lambda: relay.triggered)
+    assert not any(link.sent(method) for link in relay.links if link is not cut)
 
 
 @pytest.mark.parametrize("method", DESTRUCTIVE)
@@ -93,7 +94,8 @@ def test_under_a_hold_rule_it_closes_its_channel_and_is_not_repeated(start_proxy
     assert closed.value.code == 406
     assert is_undisturbed(channel.client.channel())
     assert not channel.client.inbox[channel.number]
-    assert not any(link.sent(method) for link in relay.links if link is not relay.triggered)
+    cut = eventually(lambda: relay.triggered)
+    assert not any(link.sent(method) for link in relay.links if link is not cut)
 
 
 def test_after_a_close_for_a_mistake_its_author_meets_the_error_alone(proxy, relay, queue):

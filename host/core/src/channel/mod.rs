@@ -247,6 +247,13 @@ impl Channel {
         env.session.send(self.number, method, env.cx);
     }
 
+    /// A refusal fails the channel.
+    pub fn filter_request(&mut self, request: &mut Request, env: &mut Env) {
+        self.last_queue.iter().for_each(|last| request.fill_in_queue(last));
+        let filtered = self.subject(env.session).filter_request(request, env.cx);
+        filtered.unwrap_or_else(|reason| self.fail(reason, CloseOrigin::Plugin, env));
+    }
+
     /// None if a plugin refuses the method, which closes the channel.
     #[inline(always)]
     fn filter_or_close(&mut self, direction: Direction, payload: &[u8], env: &mut Env) -> Option<()> {

@@ -109,7 +109,7 @@ impl<P: Policy> Core<P> {
                 .map(|message| Command::Publish { message, is_filtered: true }),
             Command::Request(mut request) => {
                 if !request.is_filtered() {
-                    self.with_channel(id, |channel, env| request::filter(channel, &mut request, env));
+                    self.with_channel(id, |channel, env| channel.filter_request(&mut request, env));
                     self.apply_plugin_actions();
                 }
                 self.with_channel(id, |channel, env| request::forward(channel, request, env)).map(Command::Request)

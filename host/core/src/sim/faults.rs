@@ -98,8 +98,10 @@ impl World {
                 broker.alarm_since.get_or_insert(oracle.now);
                 self.repairs.push((until, Repair::Alarm));
             }
+            // Few runs have a lock to take, so several faults go for one.
+            (Fault::LockTaken | Fault::Reset | Fault::ForcedClose | Fault::ChannelClose, _)
+                if oracle.scenario.telling == Telling::Always && broker.take_a_lock(oracle) => {}
             (Fault::Reset, Some(victim)) => broker.connections[victim].reset(oracle),
-            (Fault::LockTaken, _) if oracle.scenario.telling == Telling::Always => broker.take_a_lock(oracle),
             (Fault::ForcedClose, Some(victim)) => broker.force_close(victim, code::CONNECTION_FORCED, oracle),
             (Fault::InternalError, Some(victim)) => broker.force_close(victim, code::INTERNAL_ERROR, oracle),
             (Fault::Silence, Some(victim)) => broker.connections[victim].fall_silent(oracle),

@@ -10,13 +10,6 @@ use crate::channel::{Channel, topology};
 use crate::frame::{Method, MethodId, flag};
 use crate::id::{LaneId, Name};
 use crate::link::{Mode, Requester};
-use crate::policy::CloseOrigin;
-
-pub fn filter(channel: &mut Channel, request: &mut Request, env: &mut Env) {
-    channel.last_queue.iter().for_each(|last| request.fill_in_queue(last));
-    let filtered = channel.subject(env.session).filter_request(request, env.cx);
-    filtered.unwrap_or_else(|reason| channel.fail(reason, CloseOrigin::Plugin, env));
-}
 
 /// Returns the request if it has to wait.
 pub fn forward(channel: &mut Channel, request: Request, env: &mut Env) -> Option<Request> {

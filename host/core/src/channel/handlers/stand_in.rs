@@ -1,6 +1,5 @@
 //! `auth.admit_in_outage`: answers in the broker's place while there is none, and has the work done later.
 
-use super::request;
 use crate::channel::env::Env;
 use crate::channel::request::Request;
 use crate::channel::{Channel, Command, topology};
@@ -40,7 +39,7 @@ pub fn answer(channel: &mut Channel, mut request: Request, env: &mut Env) -> Opt
     if !may_answer(channel, env) {
         return Some(request);
     }
-    request::filter(channel, &mut request, env);
+    channel.filter_request(&mut request, env);
     let method = request.method().filter(|_| !channel.closing.is_released())?;
     let was_granted = form(method, env).is_some_and(|form| env.cx.shared.granted.get(&env.session.info().vhost, form));
     // A new lane gets the channel's settings by itself, but for all that waits.

@@ -245,14 +245,14 @@ impl Broker {
         }
     }
 
-    /// For good, and under another label.
-    pub fn take_a_lock(&mut self, oracle: &mut Oracle) {
+    /// For good, and under another label. False if nobody has one.
+    pub fn take_a_lock(&mut self, oracle: &mut Oracle) -> bool {
         let is_lock = |queue: &&Queue| !queue.deleted && queue.name.starts_with(b"own") && queue.name == queue.label;
         let locks = self.queues.0.iter().filter(is_lock).filter_map(|queue| Some((queue.name.clone(), queue.owner?)));
         let Some((name, at)) =
             oracle.rng.choice(locks.collect::<Vec<_>>()).filter(|&(_, at)| self.connections[at].is_live())
         else {
-            return;
+            return false;
         };
         for app in self.connections[at].clients(oracle) {
             [Cause::LockTaken, Cause::Delayed].into_iter().for_each(|cause| oracle.incidents.begin(app, cause));
@@ -266,6 +266,7 @@ impl Broker {
             durable: true,
             ..Queue::default()
         });
+        true
     }
 
     pub fn stop_node(&mut self, node: usize, state: Node, oracle: &mut Oracle) {

@@ -87,7 +87,7 @@ def test_a_move_to_a_link_of_its_own_redelivers_nothing(start_proxy, relay, node
     # Its prefetch is full, so it stays where it is until it settles something.
     assert channel.poll(timeout=0.5) is None and not shared.sent("basic.cancel")
     channel.ack(held[1])
-    eventually(lambda: relay.link_of("basic.consume", queue=queue) is not shared, "the move")
+    eventually(lambda: any(it.sent("basic.consume", queue=queue) for it in relay.links if it is not shared), "the move")
     fresh = receives(channel, node, queue)
     assert fresh.delivery_tag == 4
     channel.ack(held[0])

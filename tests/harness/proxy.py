@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .client import Client
+from .client import Client, ConnectionClosed
 from .support import BINARY, PATIENCE, eventually, free_port, is_listening
 
 # Variables that the binary reads, which must not leak in from the developer's shell.
@@ -192,3 +192,12 @@ class Proxy:
     def _status(self, key: str) -> int:
         lines = Path(f"/proc/{self.pid}/status").read_text().splitlines()
         return next(int(line.split()[1]) for line in lines if line.startswith(f"{key}:"))
+
+
+def refused_with(proxy: Proxy, **login: Any) -> int | None:
+    """The code with which a login is refused, or None if it is admitted."""
+    try:
+        proxy.connect(**login).close()
+    except ConnectionClosed as closed:
+        return closed.code
+    return None

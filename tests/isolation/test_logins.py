@@ -5,16 +5,9 @@ import re
 import pytest
 
 from harness import TO_BROKER, ChannelClosed, ConnectionClosed, eventually, unique
+from harness.proxy import refused_with
 
 RECHECK = '[auth]\nrecheck_after = "1s"'
-
-
-def refused_with(proxy, **login):
-    try:
-        proxy.connect(**login).close()
-    except ConnectionClosed as closed:
-        return closed.code
-    return None
 
 
 def test_a_changed_password_stops_admitting(start_proxy, node, user, make_bystander, workers):

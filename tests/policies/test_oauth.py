@@ -7,8 +7,9 @@ import time
 
 import pytest
 
-from harness import ConnectionClosed, eventually, unique
+from harness import eventually, unique
 from harness.outage import plugin, round_trip
+from harness.proxy import refused_with
 
 pytestmark = pytest.mark.both_brokers
 
@@ -36,14 +37,6 @@ def node(make_broker):
     settings = f'[{{rabbitmq_auth_backend_oauth2, [{{resource_server_id, <<"rabbitmq">>}}, {keys}]}}].\n'
     (made.folder / "advanced.config").write_text(settings)
     return made.start()
-
-
-def refused_with(proxy, **login):
-    try:
-        proxy.connect(**login).close()
-    except ConnectionClosed as closed:
-        return closed.code
-    return None
 
 
 def test_access_cannot_be_had_by_claiming_a_name(start_policy):

@@ -88,13 +88,19 @@ def test_what_is_held_on_the_old_link_counts_against_the_prefetch(start_pair, no
     assert channel.delivery().body == b"d" and channel.poll() is None
 
 
-def test_each_settlement_goes_to_the_link_of_its_delivery(start_pair, node, queue):
+def moved_while_holding(start_pair, node, queue):
+    """A worker with room for more, whose jobs are on the old link and whose consumer is on the new."""
     pair = start_pair()
     node.fill(queue, JOBS)
     channel = pair.proxy.connect().channel()
     channel.consume(queue, prefetch=10)
     held = channel.deliveries(3)
     pair.drain(consumers=1)
+    return pair, channel, held
+
+
+def test_each_settlement_goes_to_the_link_of_its_delivery(start_pair, node, queue):
+    pair, channel, held = moved_while_holding(start_pair, node, queue)
     covered, beyond = (receives(channel, node, queue) for _ in range(2))
     channel.send("basic.reject", delivery_tag=held[1].delivery_tag, requeue=True)
     assert channel.delivery().body == b"b"
@@ -352,12 +358,7 @@ def test_a_library_that_drops_its_work_is_told_if_that_then_goes_elsewhere(start
 
 
 def test_losing_the_new_link_leaves_what_is_held_on_the_old(start_pair, node, queue):
-    pair = start_pair()
-    node.fill(queue, JOBS)
-    channel = pair.proxy.connect().channel()
-    channel.consume(queue, prefetch=10)
-    held = channel.deliveries(3)
-    pair.drain(consumers=1)
+    pair, channel, held = moved_while_holding(start_pair, node, queue)
     pair.new.cut()
     eventually(lambda: len(pair.new.received("basic.consume-ok")) == 2)
     channel.ack(held[1])

@@ -74,10 +74,6 @@ impl Carryover {
         self.settled_at
     }
 
-    pub fn awaits_redeliveries(&self) -> bool {
-        !self.lost.is_empty() || self.remembers_outcomes()
-    }
-
     pub fn remembers_outcomes(&self) -> bool {
         !self.settled.is_empty()
     }

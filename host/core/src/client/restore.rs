@@ -334,12 +334,9 @@ fn give_up_step(client: &mut Client, step: Step, reply: &Reply, since: Time, env
     match (refused, step) {
         (Refused::TryAgain, _) => {
             let steps = steps(&client.session, env.channels, env.cx.now);
-            client
-                .replay
-                .as_mut()
-                .into_iter()
-                .zip([steps])
-                .for_each(|(it, steps)| it.try_again(steps, since, env.cx.now));
+            if let Some(replay) = &mut client.replay {
+                replay.try_again(steps, since, env.cx.now);
+            }
         }
         (Refused::GoOnWithout, Step::Declare(entry)) => give_up_entry(client, &entry, reply, env),
         (Refused::GoOnWithout, Step::FindQueue(channel, id)) => lose_consumer(client, channel, id, reply, env),

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import resource
 import shutil
 import tempfile
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 from harness import ROOT, Broker, Bystander, Client, Proxy, Relay, unique
 from harness.broker import VERSIONS
 from harness.kept import kept_broker
+from harness.stand_in import StandIn
 
 # What these suites test depends on how the broker behaves, so tests/run runs them on every version.
 BROKER_SENSITIVE = {"pooling", "isolation", "recovery", "clients"}
@@ -21,6 +23,12 @@ def pytest_addoption(parser):
     parser.addoption("--rabbitmq", choices=list(VERSIONS), default="3.10", help="the broker's version")
     parser.addoption("--keep-broker", action="store_true", help="leave brokers running, and reuse those that are")
     parser.addoption("--workers", type=int, default=1, help="for each proxy whose test does not choose")
+
+
+def pytest_configure():
+    # Some tests open thousands of sockets.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -127,6 +135,12 @@ def make_relay():
 @pytest.fixture
 def relay(make_relay, node):
     return make_relay(node.port)
+
+
+@pytest.fixture
+def stand_in():
+    with contextlib.closing(StandIn()) as made:
+        yield made
 
 
 @pytest.fixture

@@ -6,11 +6,12 @@ from .client import Channel, ChannelClosed, Client, Closed, ConnectionClosed, Di
 from .codec import Method, body_frames, content_frames, frame, header_frame, method_frame
 from .proxy import Proxy, run_amqplug
 from .relay import TO_BROKER, TO_PROXY, Link, Relay
-from .support import BINARY, CACHE, PATIENCE, ROOT, eventually, free_port, stays, unique
+from .support import BINARY, CACHE, MIB, PATIENCE, ROOT, eventually, free_port, stays, unique, wait_until_stuck
 
 __all__ = [
     "BINARY",
     "CACHE",
+    "MIB",
     "PATIENCE",
     "ROOT",
     "TO_BROKER",
@@ -37,4 +38,5 @@ __all__ = [
     "run_amqplug",
     "stays",
     "unique",
+    "wait_until_stuck",
 ]

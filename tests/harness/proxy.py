@@ -7,10 +7,12 @@ import os
 import re
 import signal
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from .cap import Cap
 from .client import Client, ConnectionClosed
 from .support import BINARY, PATIENCE, eventually, free_port, is_listening
 
@@ -52,6 +54,7 @@ class Proxy:
         http_port: int | None = None,
         default_flags: bool = True,
         descriptors: int | None = None,
+        memory_cap: int | None = None,
         config_name: str = "amqplug.toml",
         wait: bool = True,
     ) -> None:
@@ -78,6 +81,9 @@ class Proxy:
             command.append(upstream)
         if descriptors:
             command = ["prlimit", f"--nofile={descriptors}:{descriptors}", *command]
+        self._cap = Cap(memory_cap) if memory_cap else None
+        if self._cap:
+            command = self._cap.around(command)
         with self.log_path.open("ab") as log:
             self.process = subprocess.Popen(
                 command, env=environment(env), cwd=folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log
@@ -163,6 +169,8 @@ class Proxy:
     def kill(self) -> None:
         self.signal(signal.SIGKILL)
         self.wait()
+        if self._cap:
+            self._cap.remove()
 
     def finish(self) -> None:
         """Ends the process, and fails if it had panicked or ended unasked."""
@@ -186,8 +194,8 @@ class Proxy:
         return len(os.listdir(f"/proc/{self.pid}/fd"))
 
     def cpu_seconds(self) -> float:
-        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        # The clock that clock_getcpuclockid(3) names. /proc counts only in steps of 10 ms.
+        return time.clock_gettime(~self.pid << 3 | 2)
 
     def _status(self, key: str) -> int:
         lines = Path(f"/proc/{self.pid}/status").read_text().splitlines()

@@ -18,6 +18,8 @@ BINARY = Path(os.environ.get("AMQPLUG_BINARY") or ROOT / "target/release/amqplug
 # Seconds to wait for something that must happen. Only a failing test waits this long.
 PATIENCE = float(os.environ.get("AMQPLUG_TEST_PATIENCE", "30"))
 
+MIB = 1 << 20
+
 T = TypeVar("T")
 
 _port_claims: collections.deque[socket.socket] = collections.deque()
@@ -87,3 +89,14 @@ def stays(check: Callable[[], object], what: str = "the condition", seconds: flo
         if time.monotonic() > deadline:
             return
         time.sleep(0.1)
+
+
+def wait_until_stuck(progress: Callable[[], object]) -> None:
+    """Waits until something has begun and then stood still for half a second."""
+
+    def stuck() -> object:
+        before = progress()
+        time.sleep(0.5)
+        return before and progress() == before
+
+    eventually(stuck, "the flow to stop")

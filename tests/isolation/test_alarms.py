@@ -2,9 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import eventually, stays, unique
-
-MIB = 1 << 20
+from harness import MIB, eventually, stays, unique
+from harness.memory import closed_for_memory
 
 
 def blocked_publisher(proxy, queue):
@@ -121,7 +120,24 @@ def test_a_blocked_client_that_stops_reading_does_not_prolong_the_alarm(own_brok
     channel.client.expect("connection.unblocked")
 
 
-def test_a_crowd_of_blocked_publishers_leaves_room_for_consumers(own_broker, start_proxy, make_queue):
+def test_a_crowd_of_blocked_publishers_is_paused_and_leaves_room_for_consumers(own_broker, start_proxy, make_queue):
+    proxy, queue, other = start_proxy('[limits]\nbuffer_total = "4MiB"'), make_queue(), make_queue()
+    own_broker.fill(queue, [bytes(MIB // 4)] * 4)
+    with own_broker.memory_alarm():
+        first, crowd = blocked_publisher(proxy, other), [proxy.connect().channel(confirm=True) for _ in range(60)]
+        for channel in crowd:
+            channel.publish_all(other, [bytes(100_000)] * 3)
+            channel.client.expect("connection.blocked")
+        assert proxy.metric("amqplug_buffered_bytes") < 4 * MIB
+        consumer = proxy.connect().channel()
+        consumer.consume(queue, prefetch=1)
+        for _ in range(4):
+            consumer.ack(consumer.delivery())
+    assert all(all(channel.confirms().values()) for channel in [first, *crowd])
+    assert own_broker.count(other) == 1 + 3 * len(crowd)
+
+
+def test_a_crowd_whose_small_first_publishes_do_not_fit_is_cut_short(own_broker, start_proxy, make_queue):
     proxy, queue, other = start_proxy('[limits]\nbuffer_total = "4MiB"'), make_queue(), make_queue()
     own_broker.fill(queue, [bytes(MIB // 4)] * 4)
     with own_broker.memory_alarm():
@@ -136,6 +152,6 @@ def test_a_crowd_of_blocked_publishers_leaves_room_for_consumers(own_broker, sta
         consumer.consume(queue, prefetch=1)
         for _ in range(4):
             consumer.ack(consumer.delivery())
-    kept = len(crowd) - int(proxy.metric("amqplug_clients_closed_total", code="506"))
+    kept = len(crowd) - closed_for_memory(proxy)
     assert all(channel.confirms() == {1: True} for channel in crowd[:kept])
     assert own_broker.count(other) == kept

@@ -3,14 +3,25 @@
 import contextlib
 import itertools
 import struct
+import threading
 import time
 
 import pytest
 
-from harness import Client, ConnectionClosed, Disconnected, body_frames, eventually, header_frame
+from harness import (
+    MIB,
+    PATIENCE,
+    Client,
+    ConnectionClosed,
+    Disconnected,
+    body_frames,
+    eventually,
+    header_frame,
+    method_frame,
+    stays,
+)
 from harness.codec import BODY, METHOD, PROTOCOL_HEADER, long_string
-
-MIB = 1 << 20
+from harness.memory import all_but_the_end, closed_for_memory, meanwhile, wait_until_full
 
 
 @pytest.fixture
@@ -215,14 +226,20 @@ def test_buffer_per_client(limited, queue):
 
 
 def test_buffer_total(limited, workers):
-    proxy = limited('buffer_total = "8MiB"', workers=workers)
-    clients = [proxy.connect() for _ in range(24)]
-    for client in clients:
-        start_messages(client, 1, 2 * MIB)
-    eventually(lambda: proxy.metric("amqplug_clients_closed_total", code="506") >= 18)
-    assert proxy.metric("amqplug_buffered_bytes") <= 12 * MIB
-    for client in clients:
-        client.drop()
+    proxy = limited('buffer_total = "8MiB"\nmemory_wait = "5m"', workers=workers)
+    channels, is_full = [proxy.connect().channel(confirm=True) for _ in range(24)], threading.Event()
+
+    def publish(channel):
+        end = all_but_the_end(channel, "nowhere", 2 * MIB)
+        is_full.wait(PATIENCE)
+        channel.client.write(end)
+        assert channel.confirms() == {1: True}
+
+    with meanwhile(publish, channels):
+        wait_until_full(proxy)
+        held = proxy.metric("amqplug_buffered_bytes")
+        is_full.set()
+    assert held <= 10 * MIB
     eventually(lambda: proxy.metric("amqplug_buffered_bytes") < MIB)
 
 
@@ -247,10 +264,17 @@ def test_running_out_of_descriptors_neither_crashes_nor_spins(start_proxy, make_
 
 
 def test_buffer_total_covers_unfinished_handshakes(limited):
-    proxy = limited('buffer_total = "1MiB"\nhandshake_timeout = "5m"')
-    for _ in range(30):
-        client = proxy.connect(handshake=False)
-        client.write(PROTOCOL_HEADER + struct.pack(">BHI", METHOD, 0, 120_000) + bytes(110_000))
-        client.expect("connection.start")
-    eventually(lambda: proxy.metric("amqplug_clients_closed_total", code="506") > 0)
-    eventually(lambda: proxy.metric("amqplug_buffered_bytes") <= MIB)
+    proxy = limited('buffer_total = "1MiB"\nhandshake_timeout = "5m"\nmemory_wait = "5m"')
+    login = {"mechanism": "PLAIN", "response": "\0guest\0guest", "client_properties": {"padding": bytes(110_000)}}
+    start_ok = method_frame(0, "connection.start-ok", **login)
+    clients = [proxy.connect(handshake=False, preamble=PROTOCOL_HEADER + start_ok[:-1]) for _ in range(30)]
+    stays(lambda: proxy.metric("amqplug_buffered_bytes") < 1.25 * MIB)
+
+    def go_on(client):
+        client.write(start_ok[-1:])
+        client.expect("connection.tune")
+        client.drop()
+
+    with meanwhile(go_on, clients):
+        pass
+    assert closed_for_memory(proxy) == 0

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import PATIENCE, TO_BROKER, eventually, unique
+from harness import PATIENCE, TO_BROKER, eventually, unique, wait_until_stuck
 from harness.outage import plugin
 
 MIB = 1 << 20
@@ -17,17 +17,6 @@ ALLOWED_GROWTH = 28 * MIB
 
 def bodies():
     return (b"%08d" % index * (SIZE // 8) for index in range(COUNT))
-
-
-def wait_until_stuck(progress):
-    """Waits until something has begun and then stood still for half a second."""
-
-    def stuck():
-        before = progress()
-        time.sleep(0.5)
-        return before and progress() == before
-
-    eventually(stuck, "the flow to stop")
 
 
 def neighbours_work(proxy, bystanders, make_queue):

@@ -4,7 +4,6 @@ import json
 import os
 import pty
 import re
-import resource
 import stat
 
 import pytest
@@ -73,8 +72,6 @@ def test_status_clients_links_and_consumers(start_proxy, relay, queue):
 
 
 def test_clients_lists_more_than_a_page_of_them(proxy):
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
     addresses = ["{}:{}".format(*proxy.connect().socket.getsockname()) for _ in range(1100)]
     assert [client["address"] for client in proxy.json("clients")] == addresses
 

@@ -1,5 +1,6 @@
 """Numbered, confirmed traffic while other clients vanish, links are cut and plugins are swapped.
 
+The proxy runs under a cap on memory. The last third adds large messages, and outages in which floods outgrow its limit.
 It lasts a minute, or AMQPLUG_SOAK_SECONDS. AMQPLUG_SOAK_SEED repeats the choices, though not the timing.
 """
 
@@ -15,15 +16,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import Client, Closed, Disconnected, content_frames, eventually, method_frame
+from harness import MIB, Client, Closed, ConnectionClosed, Disconnected, content_frames, eventually, method_frame
 from harness.codec import PROTOCOL_HEADER
+from harness.memory import check_peak, closed_for_memory
 
 SECONDS = float(os.environ.get("AMQPLUG_SOAK_SECONDS", "60"))
 SEED = int(os.environ.get("AMQPLUG_SOAK_SEED") or random.randrange(2**32))
-PUBLISHERS, CONSUMERS, VANISHERS = 3, 2, 2
+PUBLISHERS, CONSUMERS, VANISHERS, FLOODERS = 3, 2, 2, 24
 BATCH = 20
 PLUGINS = ["stamp", "reconnect", "close-dedup", "consumer-reaper"]
-MIB = 1 << 20
+CAP, LIMIT, LARGEST = 192 * MIB, 64 * MIB, 8 * MIB
 # What the allocator may keep from one busy moment. A leak of 1 KiB a message is many times this.
 MEMORY_SLACK = 6 * MIB
 DESCRIPTOR_SLACK = 12
@@ -64,6 +66,7 @@ class Soak:
     def __init__(self, proxy, relay, work, junk):
         self.proxy, self.relay, self.work, self.junk = proxy, relay, work, junk
         self.over = threading.Event()
+        self.heavy = threading.Event()
         self.drained = threading.Event()
         self.confirmed, self.received = set(), set()
         self.counts = collections.Counter()
@@ -78,6 +81,43 @@ class Soak:
                 channel.publish(self.work, labels[number] + b" " + bytes(size))
             settled = channel.confirms()
             self.confirmed.update(label for number, label in labels.items() if settled[number])
+
+    def publish_large(self, channel, rng):
+        self.heavy.wait()
+        while not self.over.wait(0.5):
+            label = f"large:{channel.published}".encode()
+            channel.publish_confirmed(self.work, label + b" " + bytes(rng.randrange(MIB, LARGEST // 2)))
+            self.confirmed.add(label)
+            self.counts["large"] += 1
+
+    def flood(self, channel):
+        try:
+            channel.publish("nowhere", bytes(LARGEST))
+            channel.client.close()
+        except ConnectionClosed as closed:
+            # It has no confirms, so a cut link may rightly close it. A lack of memory may not.
+            assert closed.code == 320, closed
+        except (Disconnected, ConnectionError):
+            pass
+        channel.client.drop()
+
+    def cause_outages(self, rng):
+        self.heavy.wait()
+        while not self.over.is_set():
+            channels = []
+            for _ in range(FLOODERS):
+                # A cut link may refuse a login.
+                with contextlib.suppress(Closed, Disconnected, ConnectionError):
+                    channels.append(self.proxy.connect().channel())
+            self.relay.refuse()
+            self.relay.cut()
+            with ThreadPoolExecutor(FLOODERS) as pool:
+                floods = pool.map(self.flood, channels)
+                self.over.wait(rng.uniform(1, 3))
+                self.relay.resume()
+                list(floods)
+            self.counts["outages"] += 1
+            self.over.wait(rng.uniform(2, 4))
 
     def consume(self, channel):
         while not self.drained.is_set():
@@ -124,11 +164,12 @@ class Soak:
             self.counts["swapped"] += 1
 
     def watch(self):
-        while not self.over.wait(0.5):
+        """Until the large messages begin, since they would hide a leak."""
+        while not self.heavy.wait(0.5):
             self.samples.append((self.proxy.memory(), self.proxy.descriptors()))
 
     def growth(self, column):
-        """The median of the second quarter of the run, when it has warmed up, and that of the last."""
+        """The median of the second quarter of the samples, when it has warmed up, and that of the last."""
         figures = [sample[column] for sample in self.samples]
         quarter = len(figures) // 4
         return statistics.median(figures[quarter : 2 * quarter]), statistics.median(figures[-quarter:])
@@ -148,10 +189,11 @@ def test_soak(start_proxy, relay, node, make_queue):
     def rng():
         return random.Random(seeds.random())
 
-    proxy = start_proxy('[pool]\nidle_timeout = "2s"\n[[plugin]]\nname = "stamp"\n', workers=2)
+    config = f'[pool]\nidle_timeout = "2s"\n[limits]\nbuffer_total = {LIMIT}\n[[plugin]]\nname = "stamp"\n'
+    proxy = start_proxy(config, workers=2, memory_cap=CAP)
     unused_descriptors = proxy.descriptors()
     soak = Soak(proxy, relay, make_queue(), make_queue(arguments={"x-max-length": 10}))
-    publishers = [proxy.connect().channel(confirm=True) for _ in range(PUBLISHERS)]
+    large, *publishers = [proxy.connect().channel(confirm=True) for _ in range(1 + PUBLISHERS)]
     consumers = [proxy.connect().channel() for _ in range(CONSUMERS)]
     for channel in consumers:
         channel.consume(soak.work, prefetch=100)
@@ -161,10 +203,13 @@ def test_soak(start_proxy, relay, node, make_queue):
         jobs = [pool.submit(soak.publish, channel, name, rng()) for name, channel in enumerate(publishers)]
         jobs += [pool.submit(soak.vanish, rng()) for _ in range(VANISHERS)]
         jobs += [pool.submit(soak.cut_links, rng()), pool.submit(soak.swap_plugins), pool.submit(soak.watch)]
+        jobs += [pool.submit(soak.publish_large, large, rng()), pool.submit(soak.cause_outages, rng())]
         try:
             end = time.monotonic() + SECONDS
             while time.monotonic() < end:
                 raise_failures(readers + jobs)
+                if end - time.monotonic() < SECONDS / 3:
+                    soak.heavy.set()
                 time.sleep(0.2)
             soak.over.set()
             for job in jobs:
@@ -179,10 +224,11 @@ def test_soak(start_proxy, relay, node, make_queue):
             eventually(all_arrived, "every confirmed message")
         finally:
             soak.over.set()
+            soak.heavy.set()
             soak.drained.set()
     raise_failures(readers)
 
-    for channel in publishers + consumers:
+    for channel in [large, *publishers, *consumers]:
         assert channel.count(soak.junk) <= 10
         channel.client.close()
     for gauge in ["clients", "channels", "consumers", "held_clients", "links", "buffered_bytes"]:
@@ -197,6 +243,8 @@ def test_soak(start_proxy, relay, node, make_queue):
     print(
         f"memory {memory[0] / MIB:.1f} to {memory[1] / MIB:.1f} MiB, descriptors {descriptors[0]} to {descriptors[1]}"
     )
-    assert soak.confirmed and restored and len(soak.counts) == 3, "part of the soak did nothing"
+    assert soak.confirmed and restored and len(soak.counts) == 5, "part of the soak did nothing"
+    assert closed_for_memory(proxy) == 0
+    check_peak(proxy, LIMIT, LARGEST)
     assert memory[1] <= memory[0] + MEMORY_SLACK
     assert descriptors[1] <= descriptors[0] + DESCRIPTOR_SLACK

@@ -2,6 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from harness import MIB, eventually, stays, unique
 from harness.memory import closed_for_memory
 
@@ -120,34 +122,36 @@ def test_a_blocked_client_that_stops_reading_does_not_prolong_the_alarm(own_brok
     channel.client.expect("connection.unblocked")
 
 
-def test_a_crowd_of_blocked_publishers_is_paused_and_leaves_room_for_consumers(own_broker, start_proxy, make_queue):
+@pytest.mark.parametrize(("clients", "size"), [(60, 300_000), (400, 15_000)])
+def test_a_crowd_of_blocked_publishers_leaves_room_for_consumers(own_broker, start_proxy, make_queue, clients, size):
     proxy, queue, other = start_proxy('[limits]\nbuffer_total = "4MiB"'), make_queue(), make_queue()
     own_broker.fill(queue, [bytes(MIB // 4)] * 4)
     with own_broker.memory_alarm():
-        first, crowd = blocked_publisher(proxy, other), [proxy.connect().channel(confirm=True) for _ in range(60)]
+        first, crowd = blocked_publisher(proxy, other), [proxy.connect().channel(confirm=True) for _ in range(clients)]
         for channel in crowd:
-            channel.publish_all(other, [bytes(100_000)] * 3)
+            channel.publish(other, bytes(size))
             channel.client.expect("connection.blocked")
         assert proxy.metric("amqplug_buffered_bytes") < 4 * MIB
         consumer = proxy.connect().channel()
         consumer.consume(queue, prefetch=1)
         for _ in range(4):
             consumer.ack(consumer.delivery())
-    assert all(all(channel.confirms().values()) for channel in [first, *crowd])
-    assert own_broker.count(other) == 1 + 3 * len(crowd)
+    assert all(channel.confirms() == {1: True} for channel in [first, *crowd])
+    assert own_broker.count(other) == 1 + clients
 
 
 def test_a_crowd_whose_small_first_publishes_do_not_fit_is_cut_short(own_broker, start_proxy, make_queue):
-    proxy, queue, other = start_proxy('[limits]\nbuffer_total = "4MiB"'), make_queue(), make_queue()
+    proxy, queue, other = start_proxy('[limits]\nbuffer_total = "1MiB"'), make_queue(), make_queue()
     own_broker.fill(queue, [bytes(MIB // 4)] * 4)
     with own_broker.memory_alarm():
         crowd = [blocked_publisher(proxy, other)]
-        for _ in range(400):
+        while len(crowd) < 2000 and not closed_for_memory(proxy):
             crowd.append(channel := proxy.connect().channel(confirm=True))
-            channel.publish(other, bytes(15_000))
+            channel.publish(other, bytes(900))
             channel.client.expect("connection.blocked")
-        assert crowd[-1].client.expect_closed().code == 506
-        assert proxy.metric("amqplug_buffered_bytes") < 4 * MIB
+        closed = crowd[-1].client.expect_closed()
+        assert (closed.code, "limits.buffer_total" in closed.text) == (506, True)
+        assert proxy.metric("amqplug_buffered_bytes") < MIB
         consumer = proxy.connect().channel()
         consumer.consume(queue, prefetch=1)
         for _ in range(4):

@@ -265,9 +265,9 @@ def test_running_out_of_descriptors_neither_crashes_nor_spins(start_proxy, make_
 
 def test_buffer_total_covers_unfinished_handshakes(limited):
     proxy = limited('buffer_total = "1MiB"\nhandshake_timeout = "5m"\nmemory_wait = "5m"')
-    login = {"mechanism": "PLAIN", "response": "\0guest\0guest", "client_properties": {"padding": bytes(110_000)}}
+    login = {"mechanism": "PLAIN", "response": "\0guest\0guest", "client_properties": {"padding": bytes(30_000)}}
     start_ok = method_frame(0, "connection.start-ok", **login)
-    clients = [proxy.connect(handshake=False, preamble=PROTOCOL_HEADER + start_ok[:-1]) for _ in range(30)]
+    clients = [proxy.connect(handshake=False, preamble=PROTOCOL_HEADER + start_ok[:-1]) for _ in range(110)]
     stays(lambda: proxy.metric("amqplug_buffered_bytes") < 1.25 * MIB)
 
     def go_on(client):

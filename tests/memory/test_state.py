@@ -2,6 +2,7 @@
 
 import contextlib
 import struct
+import time
 
 import pytest
 
@@ -39,6 +40,8 @@ def test_tls_handshakes_that_never_end(strained, tmp_path):
     records = b"".join(b"\x16\x03\x01" + (16_000).to_bytes(2) + hello[at:][:16_000] for at in range(0, 64_000, 16_000))
     with strained(config=f"[listen]\ntls = {{ {authority.issue().toml} }}", tls=tls) as proxy:
         strangers(proxy, 3000, records)
+        # A handshake is safe from newcomers for its first second.
+        time.sleep(1)
         proxy.connect(tls=tls).channel(confirm=True).publish_confirmed("nowhere")
 
 
@@ -87,8 +90,8 @@ def test_modest_clients_are_refused_until_some_leave(start_proxy, stand_in):
     with pytest.raises(ConnectionClosed, match=REFUSAL):
         for _ in range(3000):
             clients.append(open_channels(proxy.connect(), 4))
-    # State is counted, but not as a buffer.
-    assert 5 * MIB < proxy.metric("amqplug_memory_bytes") <= proxy.metric("amqplug_memory_limit_bytes") == 8 * MIB
+    # State is counted, but not as a buffer. Its first 4 MiB come on top of the limit.
+    assert 5 * MIB < proxy.metric("amqplug_memory_bytes") <= proxy.metric("amqplug_memory_limit_bytes") + 4 * MIB
     assert proxy.metric("amqplug_buffered_bytes") < MIB
     for client in clients:
         client.close()

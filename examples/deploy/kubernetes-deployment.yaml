@@ -21,6 +21,7 @@ spec:
         - name: amqplug
           image: amqplug # built from the Dockerfile beside this file
           args:
+            - --config=/etc/amqplug/amqplug.toml
             - --listen=0.0.0.0
             - --workers=2
             - --log-format=json
@@ -42,17 +43,28 @@ spec:
             preStop:
               exec: { command: [sleep, "5"] }
           resources:
-            requests: { cpu: 250m, memory: 128Mi }
-            # Above limits.buffer_total, which is 1GiB by default.
-            limits: { memory: 1536Mi }
+            requests: { cpu: 250m, memory: 1Gi }
+            # limits.buffer_total, the largest message, 45 MiB, and the kernel's socket buffers.
+            limits: { memory: 1Gi }
           securityContext:
             runAsNonRoot: true
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
           volumeMounts:
+            - { name: config, mountPath: /etc/amqplug }
             - { name: tmp, mountPath: /tmp }
       volumes:
+        - { name: config, configMap: { name: amqplug } }
         - { name: tmp, emptyDir: {} }
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: amqplug
+data:
+  amqplug.toml: |
+    [limits]
+    buffer_total = "512MiB"
 ---
 apiVersion: v1
 kind: Service

@@ -32,6 +32,10 @@ spec:
             failureThreshold: 60
           livenessProbe:
             httpGet: { path: /healthz, port: 15673 }
+          resources:
+            requests: { cpu: 50m, memory: 64Mi }
+            # limits.buffer_total, the largest message, 45 MiB, and the kernel's socket buffers.
+            limits: { memory: 384Mi }
           securityContext:
             runAsNonRoot: true
             readOnlyRootFilesystem: true
@@ -58,3 +62,6 @@ data:
     # AMQP stays inside the pod, but probes and scrapes come from outside it.
     [http]
     address = "0.0.0.0"
+
+    [limits]
+    buffer_total = "128MiB"

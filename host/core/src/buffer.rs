@@ -1,4 +1,4 @@
-//! Reusable byte buffers, and a count of what this worker holds in them.
+//! Reusable byte buffers.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -6,101 +6,73 @@ use std::io::IoSlice;
 
 use bytes::BytesMut;
 
-/// Enough for a few replies, so that a burst of heartbeats to many clients costs little.
-const SMALL: usize = 2048;
-/// One frame of RabbitMQ's default frame_max, with the slack that the broker allows.
-pub const LARGE: usize = 128 * 1024 + 8;
-/// Of each size. Fresh memory costs a page fault every 4 KiB, several times the cost of copying
-/// into it, so the spares cover a few messages of 10 MB.
-const MOST_SPARES: usize = 256;
-/// What `trim` leaves.
-const FEW_SPARES: usize = 4;
+use crate::charge::{self, Charge};
+
+/// One frame of RabbitMQ's default frame_max.
+pub const LARGE: usize = 128 * 1024;
+/// The first is enough for a few replies, so that a burst of heartbeats to many clients costs little.
+const SIZES: [usize; 4] = [LARGE / 64, LARGE / 16, LARGE / 4, LARGE];
+/// Fresh memory costs a page fault every 4 KiB, several times the cost of copying into it, so the spares
+/// cover a few messages of 10 MB.
+const MOST_SPARE_BYTES: usize = 256 * LARGE;
+/// Of each size, what `trim` leaves.
+const FEW_SPARES: usize = 2;
+
+#[derive(Default)]
+struct Spares {
+    shelves: [Vec<BytesMut>; SIZES.len()],
+    bytes: usize,
+}
 
 thread_local! {
-    static SPARES: RefCell<[Vec<BytesMut>; 2]> = const { RefCell::new([Vec::new(), Vec::new()]) };
-    static HELD: Cell<usize> = const { Cell::new(0) };
+    static SPARES: RefCell<Spares> = RefCell::default();
+    static SPARE_LIMIT: Cell<usize> = const { Cell::new(MOST_SPARE_BYTES) };
 }
 
 /// An empty buffer with room for `need` bytes.
-pub fn take(need: usize) -> BytesMut {
-    let (shelf, size) = match need {
-        0..=SMALL => (0, SMALL),
-        _ if need <= LARGE => (1, LARGE),
-        _ => return BytesMut::with_capacity(need),
-    };
-    SPARES.with_borrow_mut(|spares| spares[shelf].pop()).unwrap_or_else(|| BytesMut::with_capacity(size))
+fn take(need: usize) -> BytesMut {
+    let Some(shelf) = SIZES.iter().position(|&size| need <= size) else { return BytesMut::with_capacity(need) };
+    let spare = SPARES.with_borrow_mut(|it| it.shelves[shelf].pop().inspect(|spare| it.bytes -= spare.capacity()));
+    spare.unwrap_or_else(|| BytesMut::with_capacity(SIZES[shelf]))
 }
 
-/// Like `take`, for a buffer that may be kept for long and so should not be much too large.
-pub fn take_snug(need: usize) -> BytesMut {
-    if need < LARGE / 8 { BytesMut::with_capacity(need) } else { take(need) }
+/// Makes room for `more` bytes in a buffer that may be kept for long, and will come to have `most`. It grows with
+/// what has arrived, so that a few bytes from a peer never cost much.
+pub fn grow(buffer: &mut BytesMut, more: usize, most: usize) {
+    if buffer.capacity() - buffer.len() < more {
+        let need = most.min(2 * (buffer.len() + more)).max(buffer.len() + more);
+        let mut larger = if need > LARGE / 2 { take(need) } else { BytesMut::with_capacity(charge::allocation(need)) };
+        larger.extend_from_slice(buffer);
+        recycle(std::mem::replace(buffer, larger));
+    }
 }
 
 pub fn recycle(mut buffer: BytesMut) {
-    let shelf = match buffer.capacity() {
-        SMALL => 0,
-        LARGE => 1,
-        _ => return,
-    };
+    let Some(shelf) = SIZES.iter().position(|&size| size == buffer.capacity()) else { return };
     buffer.clear();
     SPARES.with_borrow_mut(|spares| {
-        if spares[shelf].len() < MOST_SPARES {
-            spares[shelf].push(buffer);
+        if spares.bytes + buffer.capacity() <= SPARE_LIMIT.get() {
+            spares.bytes += buffer.capacity();
+            spares.shelves[shelf].push(buffer);
         }
     });
 }
 
+/// This worker's part of what the budget sets aside for spares.
+pub fn limit_spares(bytes: usize) {
+    SPARE_LIMIT.set(bytes.min(MOST_SPARE_BYTES));
+}
+
 pub fn has_surplus() -> bool {
-    SPARES.with_borrow(|spares| spares[1].len() > FEW_SPARES)
+    SPARES.with_borrow(|spares| spares.shelves.iter().any(|shelf| shelf.len() > FEW_SPARES))
 }
 
-/// Frees half of the large spares.
+/// Frees half of the spares.
 pub fn trim() {
-    SPARES.with_borrow_mut(|[_, large]| large.truncate(FEW_SPARES.max(large.len() / 2)));
-}
-
-/// The sum of this thread's charges.
-pub fn held() -> usize {
-    HELD.get()
-}
-
-/// Lets the simulator run several workers on one thread.
-#[cfg(test)]
-pub fn swap_held(bytes: usize) -> usize {
-    HELD.replace(bytes)
-}
-
-/// Bytes that count toward `limits.buffer_total` until this is dropped.
-#[derive(Debug, Default)]
-pub struct Charge(usize);
-
-impl Charge {
-    #[inline]
-    pub fn bytes(&self) -> usize {
-        self.0
-    }
-
-    #[inline]
-    pub fn set(&mut self, bytes: usize) {
-        HELD.set((HELD.get() + bytes).saturating_sub(self.0));
-        self.0 = bytes;
-    }
-
-    #[inline]
-    pub fn add(&mut self, bytes: usize) {
-        self.set(self.0 + bytes);
-    }
-
-    #[inline]
-    pub fn remove(&mut self, bytes: usize) {
-        self.set(self.0.saturating_sub(bytes));
-    }
-}
-
-impl Drop for Charge {
-    fn drop(&mut self) {
-        self.set(0);
-    }
+    SPARES.with_borrow_mut(|spares| {
+        spares.shelves.iter_mut().for_each(|shelf| shelf.truncate(FEW_SPARES.max(shelf.len() / 2)));
+        spares.bytes = spares.shelves.iter().zip(SIZES).map(|(shelf, size)| shelf.len() * size).sum();
+    });
 }
 
 /// Bytes waiting for a socket. It holds no buffer while it is empty.
@@ -109,36 +81,46 @@ pub struct Outbox {
     chunks: VecDeque<BytesMut>,
     /// How much of the first chunk has been sent.
     offset: usize,
-    len: Charge,
+    len: usize,
+    charge: Charge,
 }
 
 impl Outbox {
     #[inline]
     pub fn len(&self) -> usize {
-        self.len.bytes()
+        self.len
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.len() == 0
+        self.len == 0
+    }
+
+    /// The memory that it takes.
+    pub fn weight(&self) -> usize {
+        self.charge.bytes()
     }
 
     /// Lets `fill` append to a buffer that has room for `need` bytes.
     #[inline(always)]
     pub fn write(&mut self, need: usize, fill: impl FnOnce(&mut BytesMut)) {
         if self.chunks.back().is_none_or(|last| last.capacity() - last.len() < need) {
-            self.chunks.push_back(take(if self.chunks.is_empty() { need } else { need.max(LARGE) }));
+            self.adopt(take(need.max(LARGE.min(2 * self.len))));
         }
         if let Some(last) = self.chunks.back_mut() {
-            let before = last.len();
+            let (len, capacity) = (last.len(), last.capacity());
             fill(last);
-            self.len.add(last.len() - before);
+            self.len += last.len() - len;
+            if last.capacity() != capacity {
+                self.charge.add(last.capacity() - capacity);
+            }
         }
     }
 
     /// Appends a buffer without copying it.
     pub fn adopt(&mut self, chunk: BytesMut) {
-        self.len.add(chunk.len());
+        self.len += chunk.len();
+        self.charge.add(chunk.capacity());
         self.chunks.push_back(chunk);
     }
 
@@ -151,16 +133,57 @@ impl Outbox {
     }
 
     pub fn consume(&mut self, count: usize) {
-        let count = count.min(self.len());
-        self.len.remove(count);
+        let count = count.min(self.len);
+        self.len -= count;
         self.offset += count;
         while let Some(sent) = self.chunks.pop_front_if(|first| first.len() <= self.offset) {
             self.offset -= sent.len();
+            self.charge.remove(sent.capacity());
             recycle(sent);
         }
+        charge::shrink(&mut self.chunks);
     }
 
     pub fn clear(&mut self) {
-        self.consume(self.len());
+        self.consume(self.len);
+    }
+
+    #[cfg(test)]
+    pub fn recount(&self) -> usize {
+        self.chunks.iter().map(BytesMut::capacity).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_outbox_takes_little_more_than_its_bytes_and_nothing_once_they_are_sent() {
+        let mut outbox = Outbox::default();
+        for _ in 0..5000 {
+            outbox.write(100, |out| out.extend_from_slice(&[0; 100]));
+            assert!(outbox.weight() <= 2048 + 5 * outbox.len(), "{} for {}", outbox.weight(), outbox.len());
+        }
+        outbox.clear();
+        assert_eq!(charge::held().buffers, 0);
+    }
+
+    #[test]
+    fn a_buffer_grows_with_what_arrives_and_not_past_what_is_to_come() {
+        let mut buffer = BytesMut::new();
+        for count in 1..=1000 {
+            grow(&mut buffer, 20, 20_000);
+            buffer.extend_from_slice(&[count as u8; 20]);
+            assert!(buffer.capacity() <= (3 * buffer.len()).min(20_480));
+        }
+        assert_eq!((buffer[0], buffer[19_999]), (1, 1000u32 as u8));
+    }
+
+    #[test]
+    fn spares_stay_within_their_limit() {
+        limit_spares(3 * LARGE);
+        [(); 9].map(|()| take(LARGE)).into_iter().for_each(recycle);
+        assert_eq!(SPARES.with_borrow(|spares| spares.bytes), 3 * LARGE);
     }
 }

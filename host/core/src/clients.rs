@@ -19,7 +19,8 @@ use crate::session::{Session, Sessions};
 /// Kept apart from the rest of the core so that it can be lent to a plugin by moving it.
 #[derive(Default)]
 pub struct Clients {
-    all: SlotMap<ClientId, Client>,
+    /// Boxed, because a slot map never shrinks.
+    all: SlotMap<ClientId, Box<Client>>,
     /// By the numbers that plugins and operators see.
     by_number: BTreeMap<u64, ClientId>,
     channels: Channels,
@@ -31,7 +32,8 @@ impl Sessions for Clients {
     }
 
     fn find_session(&mut self, id: ClientId) -> Option<&mut Session> {
-        self.all.get_mut(id).map(Client::session_mut)
+        crate::steps::count(1);
+        self.all.get_mut(id).map(|client| client.session_mut())
     }
 }
 
@@ -40,6 +42,7 @@ impl Index<ClientId> for Clients {
 
     #[inline(always)]
     fn index(&self, id: ClientId) -> &Client {
+        crate::steps::count(1);
         &self.all[id]
     }
 }
@@ -53,12 +56,12 @@ impl IndexMut<ClientId> for Clients {
 
 impl Clients {
     pub(crate) fn accept(&mut self, peer: Peer, cx: &mut Context) -> ClientId {
-        let id = self.all.insert_with_key(|id| Client::accept(id, peer, cx));
+        let id = self.all.insert_with_key(|id| Box::new(Client::accept(id, peer, cx)));
         self.by_number.insert(self.all[id].session().info().id, id);
         id
     }
 
-    pub(crate) fn remove(&mut self, id: ClientId) -> Option<Client> {
+    pub(crate) fn remove(&mut self, id: ClientId) -> Option<Box<Client>> {
         self.all.remove(id).inspect(|client| _ = self.by_number.remove(&client.session().info().id))
     }
 
@@ -76,7 +79,7 @@ impl Clients {
 
     #[inline]
     pub(crate) fn find(&self, id: ClientId) -> Option<&Client> {
-        self.all.get(id)
+        self.all.get(id).map(|client| &**client)
     }
 
     pub(crate) fn find_by_number(&self, number: u64) -> Option<ClientId> {
@@ -84,7 +87,7 @@ impl Clients {
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (ClientId, &Client)> {
-        self.all.iter()
+        self.all.iter().map(|(id, client)| (id, &**client)).inspect(|_| crate::steps::count(1))
     }
 
     pub(crate) fn ids(&self) -> Vec<ClientId> {
@@ -93,7 +96,7 @@ impl Clients {
 
     /// In order of number.
     pub(crate) fn after(&self, number: u64) -> impl Iterator<Item = &Client> {
-        self.by_number.range((Excluded(number), Unbounded)).map(|(_, &id)| &self.all[id])
+        self.by_number.range((Excluded(number), Unbounded)).map(|(_, &id)| &self[id])
     }
 
     #[inline]

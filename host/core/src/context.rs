@@ -5,9 +5,9 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::budget::Budget;
 use crate::id::{Task, Time};
 use crate::loss_log::LossLog;
+use crate::memory::{Budget, Growth};
 use crate::metrics::{MessageCounts, Metrics};
 use crate::policy::{Hooks, Interests};
 use crate::settings::{Limits, Settings};
@@ -38,6 +38,8 @@ pub struct Context<P: ?Sized = dyn Hooks> {
     /// For rewriting a method without allocating.
     pub scratch: Vec<u8>,
     ready: VecDeque<Task>,
+    /// The rest of long work.
+    deferred: VecDeque<Task>,
     pub policy: P,
 }
 
@@ -46,8 +48,8 @@ impl<P: Hooks> Context<P> {
         Self {
             now: Time::ZERO,
             stopping: false,
+            budget: Budget::new(shared.memory.clone(), &shared.metrics, &settings.limits),
             settings,
-            budget: Budget::new(shared.clone()),
             shared,
             actions: Actions::new(),
             timers: Timers::default(),
@@ -60,15 +62,17 @@ impl<P: Hooks> Context<P> {
             epoch: Duration::ZERO,
             scratch: Vec::new(),
             ready: VecDeque::new(),
+            deferred: VecDeque::new(),
             policy,
         }
     }
 }
 
 impl<P: ?Sized> Context<P> {
-    /// Has the task run before the present call into the core returns.
+    /// Has the task run before the present call into the core returns or, if there is much to do, in a turn soon after.
     #[inline]
     pub fn schedule(&mut self, task: Task) {
+        crate::steps::count(1);
         self.ready.push_back(task);
     }
 
@@ -77,9 +81,32 @@ impl<P: ?Sized> Context<P> {
         self.ready.pop_front()
     }
 
+    pub fn defer_tasks(&mut self) {
+        self.deferred.append(&mut self.ready);
+    }
+
+    #[inline]
+    pub fn has_deferred_tasks(&self) -> bool {
+        !self.deferred.is_empty()
+    }
+
+    /// Takes up a part, with room for what that leads to.
+    pub fn resume_deferred_tasks(&mut self) {
+        let count = self.deferred.len().min(self.limits().tasks_at_once.div_ceil(4));
+        self.ready.extend(self.deferred.drain(..count));
+    }
+
     #[cfg(test)]
     pub fn has_tasks(&self) -> bool {
         !self.ready.is_empty()
+    }
+
+    /// Gives back the room that a burst has left in its queues.
+    pub fn shrink(&mut self) {
+        crate::charge::shrink(&mut self.ready);
+        crate::charge::shrink(&mut self.deferred);
+        crate::charge::shrink(&mut self.actions);
+        self.timers.shrink();
     }
 
     pub fn after(&self, wait: Duration) -> Time {
@@ -94,6 +121,11 @@ impl<P: ?Sized> Context<P> {
     #[inline]
     pub fn limits(&self) -> &Limits {
         &self.settings.limits
+    }
+
+    #[inline]
+    pub fn has_memory_for(&self, growth: Growth) -> bool {
+        self.budget.levels().admits(growth)
     }
 
     pub fn metrics(&self) -> &Metrics {

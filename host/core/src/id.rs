@@ -32,7 +32,7 @@ impl ConsumerId {
 }
 
 /// One socket. Calls that name one which has been closed do nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Endpoint {
     Client(ClientId),
     Link(LinkId),
@@ -47,4 +47,7 @@ pub enum Task {
     Link(LinkId),
     Pool(PoolId),
     Housekeeping,
+    /// Serves the sockets that wait for memory.
+    Rationing,
+    Shedding,
 }

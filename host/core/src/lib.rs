@@ -4,9 +4,9 @@
 //!
 //! `docs/architecture.md` in the repository shows how the modules fit together.
 
-mod budget;
 mod buffer;
 mod channel;
+mod charge;
 mod client;
 mod clients;
 mod close_reason;
@@ -20,6 +20,7 @@ mod journal;
 mod ledger;
 mod link;
 mod loss_log;
+mod memory;
 mod message;
 mod metrics;
 pub mod policy;
@@ -33,6 +34,7 @@ mod shared;
 #[cfg(test)]
 mod sim;
 mod socket;
+mod steps;
 mod tap;
 #[cfg(test)]
 mod testing;
@@ -40,6 +42,7 @@ mod timers;
 mod turns;
 mod upstream;
 
+pub use charge::{Charge, StateCharge};
 pub use clients::Clients;
 pub use id::{ClientId, Endpoint, LinkId, Time};
 pub use metrics::Metrics;

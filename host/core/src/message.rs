@@ -2,16 +2,36 @@
 
 use bytes::BytesMut;
 
-use crate::buffer::{self, Charge, Outbox};
+use crate::buffer::{self, Outbox};
+use crate::charge::{self, Charge};
 use crate::frame::{
     self, Body, ContentHeader, FRAME_END, Frame, Kind, Method, OVERHEAD, PREFIX_LEN, Parsed, Properties,
 };
 use crate::rabbitmq::errors::{BODY_TOO_LONG, EXPECTED_BODY, EXPECTED_HEADER};
 
 /// A chunk becomes one body frame of RabbitMQ's default frame_max.
-const CHUNK_PAYLOAD: usize = buffer::LARGE - 2 * OVERHEAD;
+const CHUNK_PAYLOAD: usize = buffer::LARGE - OVERHEAD;
 /// What a queued message costs beyond its bytes.
 pub const BOOKKEEPING: usize = 256;
+
+/// Frames and messages that have begun to arrive.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Unfinished {
+    /// The memory that they take.
+    pub held: usize,
+    /// The bytes that they are known to lack.
+    pub missing: usize,
+}
+
+impl Unfinished {
+    pub fn add(&mut self, other: Self) {
+        (self.held, self.missing) = (self.held + other.held, self.missing + other.missing);
+    }
+
+    pub fn remove(&mut self, other: Self) {
+        (self.held, self.missing) = (self.held - other.held, self.missing - other.missing);
+    }
+}
 
 /// A message where it lies: in the bytes just read, or in a `Message`.
 pub struct Content<'a> {
@@ -150,6 +170,11 @@ impl<'a> Content<'a> {
             out.extend_from_slice(&[FRAME_END]);
         });
         let most = frame_max as usize - OVERHEAD;
+        let write_body = |piece: &[u8], outbox: &mut Outbox| {
+            for payload in piece.chunks(most) {
+                outbox.write(payload.len() + OVERHEAD, |out| Frame { kind: Kind::Body, channel, payload }.encode(out));
+            }
+        };
         match self.storage {
             Storage::Chunks(chunks) if self.size as usize >= buffer::LARGE / 8 && most >= CHUNK_PAYLOAD => {
                 for mut chunk in chunks.drain(..) {
@@ -159,12 +184,14 @@ impl<'a> Content<'a> {
                     outbox.adopt(chunk);
                 }
             }
-            _ => {
-                for payload in self.body().pieces().flat_map(|piece| piece.chunks(most)) {
-                    let frame = Frame { kind: Kind::Body, channel, payload };
-                    outbox.write(payload.len() + OVERHEAD, |out| frame.encode(out));
+            // Each is freed as it is copied, so that a large message is never there twice.
+            Storage::Chunks(chunks) => {
+                for chunk in chunks.drain(..) {
+                    write_body(&chunk[PREFIX_LEN..], outbox);
+                    buffer::recycle(chunk);
                 }
             }
+            _ => self.body().pieces().for_each(|piece| write_body(piece, outbox)),
         }
     }
 }
@@ -205,14 +232,14 @@ pub struct Message {
 
 impl Message {
     fn start(method: &[u8]) -> Self {
-        let mut charge = Charge::default();
-        charge.add(BOOKKEEPING + method.len());
+        let charge = Charge::of(BOOKKEEPING + charge::allocation(method.len()));
         Self { head: method.to_vec(), method_len: method.len(), size: 0, missing: 0, chunks: Vec::new(), charge }
     }
 
     fn describe(&mut self, header: ContentHeader) {
+        self.head.reserve_exact(header.properties.len());
         self.head.extend_from_slice(header.properties);
-        self.charge.add(header.properties.len());
+        self.charge.set(BOOKKEEPING + charge::allocation(self.head.len()));
         (self.size, self.missing) = (header.body_size, header.body_size);
     }
 
@@ -220,13 +247,17 @@ impl Message {
     fn append(&mut self, mut piece: &[u8]) {
         while !piece.is_empty() {
             if self.chunks.last().is_none_or(|last| last.len() == PREFIX_LEN + CHUNK_PAYLOAD) {
-                let mut chunk = buffer::take_snug(self.missing.min(CHUNK_PAYLOAD as u64) as usize + OVERHEAD);
-                chunk.extend_from_slice(&[0; PREFIX_LEN]);
-                self.charge.add(chunk.capacity());
-                self.chunks.push(chunk);
+                self.chunks.push(BytesMut::new());
             }
             let Some(last) = self.chunks.last_mut() else { return };
-            let (now, later) = piece.split_at(piece.len().min(PREFIX_LEN + CHUNK_PAYLOAD - last.len()));
+            let (filled, capacity) = (last.len().max(PREFIX_LEN), last.capacity());
+            let (now, later) = piece.split_at(piece.len().min(PREFIX_LEN + CHUNK_PAYLOAD - filled));
+            // With the room for a frame's prefix and end.
+            let most =
+                (filled as u64).saturating_add(self.missing).min((PREFIX_LEN + CHUNK_PAYLOAD) as u64) as usize + 1;
+            buffer::grow(last, filled - last.len() + now.len() + 1, most);
+            self.charge.add(last.capacity() - capacity);
+            last.resize(filled, 0);
             last.extend_from_slice(now);
             self.missing -= now.len() as u64;
             piece = later;
@@ -244,6 +275,11 @@ impl Message {
 
     pub fn weight(&self) -> usize {
         self.charge.bytes()
+    }
+
+    #[cfg(test)]
+    pub fn recount(&self) -> usize {
+        BOOKKEEPING + charge::allocation(self.head.len()) + self.chunks.iter().map(BytesMut::capacity).sum::<usize>()
     }
 }
 
@@ -287,6 +323,7 @@ impl Assembly {
     /// Its remaining frames are followed but not kept.
     pub fn discard(&mut self) {
         self.discarded = true;
+        self.message.charge.remove(self.message.chunks.drain(..).map(|chunk| chunk.capacity()).sum());
     }
 
     pub fn is_discarded(&self) -> bool {
@@ -297,8 +334,15 @@ impl Assembly {
         self.message.content()
     }
 
-    pub fn weight(&self) -> usize {
-        self.message.weight()
+    pub fn unfinished(&self) -> Unfinished {
+        // No broker takes a larger message, and sums must not overflow on a header's word.
+        let missing = if self.discarded { 0 } else { self.message.missing.min(1 << 31) as usize };
+        Unfinished { held: self.message.weight(), missing }
+    }
+
+    #[cfg(test)]
+    pub fn recount(&self) -> usize {
+        self.message.recount()
     }
 
     pub fn is_whole(&self) -> bool {
@@ -342,7 +386,7 @@ mod tests {
     }
 
     fn written(content: Content, frame_max: u32) -> Vec<u8> {
-        let (mut outbox, mut slices) = (Outbox::default(), [IoSlice::new(&[]); 16]);
+        let (mut outbox, mut slices) = (Outbox::default(), [IoSlice::new(&[]); 32]);
         content.write_to(&mut outbox, 1, frame_max);
         let used = outbox.slices(&mut slices);
         slices[..used].iter().map(|slice| &**slice).collect::<Vec<_>>().concat()
@@ -373,7 +417,7 @@ mod tests {
                 prop_assert!(content.properties == PROPERTIES && content.body().to_vec() == body);
             }
             drop((assembled, kept));
-            prop_assert_eq!(buffer::held(), 0);
+            prop_assert_eq!(crate::charge::held().buffers, 0);
         }
 
         #[test]

@@ -74,11 +74,18 @@ pub struct Limits {
     pub link_wait: Duration,
     /// What may wait in each direction, apart from one message in transit.
     pub buffer_per_client: usize,
+    /// All memory that peers can make grow, buffers or not.
     pub buffer_total: usize,
+    /// State up to this is part of the proxy's fixed cost, so that a small `buffer_total` still has room for clients.
+    pub uncounted_state: usize,
+    /// For how long clients wait for memory before one that holds it and does not read is closed.
+    pub memory_wait: Duration,
     /// The longest that any plugin can make a client wait, and that publishes are kept in an outage.
     pub max_hold: Duration,
     /// The longest that a held client's close or cancel goes unanswered.
     pub close_wait: Duration,
+    /// Past this many in a row, the rest of a worker's tasks wait until other clients have been served.
+    pub tasks_at_once: usize,
 }
 
 impl Default for AuthSettings {
@@ -118,8 +125,11 @@ impl Default for Limits {
             link_wait: Duration::from_secs(10),
             buffer_per_client: 4 * MIB,
             buffer_total: 1024 * MIB,
+            uncounted_state: 4 * MIB,
+            memory_wait: Duration::from_secs(20),
             max_hold: Duration::from_secs(15 * 60),
             close_wait: Duration::from_secs(4),
+            tasks_at_once: 4096,
         }
     }
 }

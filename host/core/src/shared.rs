@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, Hash};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -10,6 +10,7 @@ use foldhash::fast::RandomState;
 
 use crate::id::Time;
 use crate::journal::{Entry, QueueUse};
+use crate::memory::Totals;
 use crate::metrics::Metrics;
 use crate::policy::QueueTraits;
 use crate::turns::{Turn, Turns};
@@ -20,12 +21,12 @@ const SHORTAGE_LASTS: Duration = Duration::from_secs(1);
 pub struct Shared {
     pub metrics: Metrics,
     last_id: AtomicU64,
-    pub(crate) workers: AtomicUsize,
+
     pub(crate) clients: AtomicUsize,
     pub(crate) links: AtomicUsize,
     /// In milliseconds: until when some worker counts as waiting at `limits.links`.
     short_of_links_until: AtomicU64,
-    pub(crate) buffered: AtomicUsize,
+    pub(crate) memory: Arc<Totals>,
     /// Held clients whose journals are not back yet.
     pub(crate) pending_replays: AtomicUsize,
     /// The queues that have any trait.
@@ -48,11 +49,11 @@ impl Shared {
         Self {
             metrics,
             last_id: AtomicU64::new(0),
-            workers: AtomicUsize::new(0),
+
             clients: AtomicUsize::new(0),
             links: AtomicUsize::new(0),
             short_of_links_until: AtomicU64::new(0),
-            buffered: AtomicUsize::new(0),
+            memory: Arc::default(),
             pending_replays: AtomicUsize::new(0),
             known_queues: Known::default(),
             queue_use: Known::default(),

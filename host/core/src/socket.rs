@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 
-use crate::buffer::{Charge, Outbox};
+use crate::buffer::Outbox;
+use crate::charge::Charge;
 use crate::frame::{self, FRAME_END, Frame, Kind, Method, OVERHEAD, PREFIX_LEN};
 use crate::id::{Endpoint, LinkId, Time};
-use crate::message::Content;
+use crate::message::{Content, Unfinished};
 use crate::upstream::Upstream;
 
 /// What the core asks of whoever owns the real sockets.
@@ -37,6 +38,9 @@ pub struct Socket {
     partial: BytesMut,
     partial_charge: Charge,
     frame_max: u32,
+    /// These two wrap.
+    received_in_all: u32,
+    sent_in_all: u32,
     /// False once a write has failed or the socket is closed.
     writable: bool,
     /// The last `request_read` said no.
@@ -54,6 +58,8 @@ impl Socket {
             outbox: Outbox::default(),
             partial: BytesMut::new(),
             partial_charge: Charge::default(),
+            received_in_all: 0,
+            sent_in_all: 0,
             frame_max,
             writable: true,
             paused: false,
@@ -125,7 +131,33 @@ impl Socket {
 
     #[inline]
     pub fn sent(&mut self, count: usize) {
+        self.sent_in_all = self.sent_in_all.wrapping_add(count as u32);
         self.outbox.consume(count);
+    }
+
+    pub fn sent_in_all(&self) -> u32 {
+        self.sent_in_all
+    }
+
+    pub fn received_in_all(&self) -> u32 {
+        self.received_in_all
+    }
+
+    /// The memory that its output takes.
+    pub fn output_weight(&self) -> usize {
+        self.outbox.weight()
+    }
+
+    /// `messages` with the frame that has begun, which is most likely part of one of them.
+    pub fn unfinished(&self, messages: Unfinished) -> Unfinished {
+        let of_frame = if self.partial.is_empty() { 0 } else { frame::missing(&self.partial).unwrap_or(0) };
+        let missing = messages.missing.saturating_sub(self.partial.len()).max(of_frame);
+        Unfinished { held: messages.held + self.partial_charge.bytes(), missing }
+    }
+
+    #[cfg(test)]
+    pub fn recount(&self) -> usize {
+        self.outbox.recount() + self.partial.capacity()
     }
 
     #[inline]
@@ -147,7 +179,7 @@ impl Socket {
 
     #[inline]
     pub fn keep_partial(&mut self, partial: BytesMut) {
-        self.partial_charge.set(partial.len());
+        self.partial_charge.set(partial.capacity());
         self.partial = partial;
     }
 
@@ -163,7 +195,7 @@ impl Socket {
     }
 
     pub fn buffered_bytes(&self) -> usize {
-        self.outbox.len() + self.partial_charge.bytes()
+        self.outbox.len() + self.partial.len()
     }
 
     #[inline]
@@ -188,7 +220,8 @@ impl Socket {
     }
 
     #[inline]
-    pub fn heard(&mut self) {
+    pub fn heard(&mut self, count: usize) {
+        self.received_in_all = self.received_in_all.wrapping_add(count as u32);
         self.silent_ticks = 0;
     }
 

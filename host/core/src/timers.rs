@@ -30,6 +30,10 @@ impl Timers {
         }
     }
 
+    pub fn shrink(&mut self) {
+        self.due.shrink_to(4 * self.due.len());
+    }
+
     pub fn is_armed(&self, task: Task) -> bool {
         self.due.contains_key(&task)
     }

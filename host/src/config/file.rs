@@ -128,6 +128,7 @@ pub struct Limits {
     pub buffer_total: Option<Size>,
     pub max_hold: Option<Span>,
     pub close_wait: Option<Span>,
+    pub memory_wait: Option<Span>,
 }
 
 #[derive(Default, Deserialize)]

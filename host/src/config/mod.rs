@@ -4,6 +4,7 @@ mod explain;
 mod file;
 mod flags;
 mod ini;
+mod memory;
 mod resolve;
 mod text;
 pub mod units;

@@ -190,7 +190,10 @@ fn pool(table: &file::Pool) -> Result<PoolSettings> {
 }
 
 fn limits(table: &file::Limits) -> Result<Limits> {
-    let default = Limits::default();
+    let mut default = Limits::default();
+    if table.buffer_total.is_none() {
+        default.buffer_total = super::memory::default_buffer_total(default.buffer_total);
+    }
     let frame_sizes = u64::from(MIN_FRAME_MAX)..=128 * MIB;
     let (channels, per_client) = (table.channels_per_client, table.buffer_per_client);
     Ok(Limits {
@@ -207,6 +210,8 @@ fn limits(table: &file::Limits) -> Result<Limits> {
         buffer_total: size("limits.buffer_total", table.buffer_total, 64 * KIB..=TIB, default.buffer_total)?,
         max_hold: wait("limits.max_hold", table.max_hold, default.max_hold)?,
         close_wait: wait("limits.close_wait", table.close_wait, default.close_wait)?,
+        memory_wait: wait("limits.memory_wait", table.memory_wait, default.memory_wait)?,
+        ..default
     })
 }
 

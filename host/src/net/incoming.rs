@@ -11,6 +11,7 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsAcceptor;
 
 use super::handle::Listener;
+use super::metered::{Account, Metered};
 use super::stream::{Stream, Transport};
 
 const V1_LONGEST: usize = 107;
@@ -43,7 +44,7 @@ impl Incoming {
     }
 
     /// The caller limits the time.
-    pub async fn handshake(self) -> io::Result<(Stream, Peer)> {
+    pub async fn handshake(self, account: Account) -> io::Result<(Stream, Peer)> {
         let mut peer = Peer { address: self.address, tls: self.tls.is_some() };
         let mut transport = register(self.socket, self.address)?;
         if let (true, Transport::Tcp(stream)) = (self.proxied, &mut transport) {
@@ -53,11 +54,13 @@ impl Incoming {
         let stream = match (self.tls, transport) {
             (None, transport) => Stream::plain(transport),
             (Some(tls), Transport::Tcp(stream)) => {
-                let (stream, session) = tls.accept(stream).await.map_err(failed)?.into_inner();
+                let (Metered { stream, .. }, session) =
+                    tls.accept(Metered { stream, account }).await.map_err(failed)?.into_inner();
                 Stream::encrypted(Transport::Tcp(stream), session)
             }
             (Some(tls), Transport::Unix(stream)) => {
-                let (stream, session) = tls.accept(stream).await.map_err(failed)?.into_inner();
+                let (Metered { stream, .. }, session) =
+                    tls.accept(Metered { stream, account }).await.map_err(failed)?.into_inner();
                 Stream::encrypted(Transport::Unix(stream), session)
             }
         };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
-use amqplug_core::{Action, ClientId, Core, Endpoint, LinkId, Peer, Policy};
+use amqplug_core::{Action, Charge, ClientId, Core, Endpoint, LinkId, Peer, Policy};
 use slotmap::SecondaryMap;
 use tokio::task::{AbortHandle, JoinSet};
 
@@ -38,22 +38,26 @@ struct Socket {
     waker: Waker,
     write_state: WriteState,
     may_send_more: bool,
+    /// Output that TLS has a copy of. The core keeps its own until the socket has taken it, and so sees who does not read.
+    unflushed: Charge,
     load: Option<LoadGuard>,
 }
 
 impl Socket {
     fn poll_send<P: Policy>(&mut self, endpoint: Endpoint, core: &mut Core<P>) -> Poll<io::Result<()>> {
         let cx = &mut Context::from_waker(&self.waker);
-        while core.output_len(endpoint) > 0 {
+        loop {
+            ready!(self.stream.poll_flush(cx))?;
+            if self.unflushed.bytes() > 0 {
+                core.sent(endpoint, std::mem::take(&mut self.unflushed).bytes());
+            }
+            if core.output_len(endpoint) == 0 {
+                return Poll::Ready(Ok(()));
+            }
             let mut slices = [IoSlice::new(&[]); SLICES_PER_WRITE];
             let used = core.output(endpoint, &mut slices);
-            if used == 0 {
-                break;
-            }
-            let count = ready!(self.stream.poll_write(cx, &slices[..used]))?;
-            core.sent(endpoint, count);
+            self.unflushed.set(ready!(self.stream.poll_write(cx, &slices[..used]))?);
         }
-        self.stream.poll_flush(cx)
     }
 }
 
@@ -132,7 +136,15 @@ impl<P: Policy> Sockets<P> {
         // Taken as full, so that the first visit sends whatever is waiting.
         self.table.insert(
             endpoint,
-            Socket { stream, notifier, waker, write_state: WriteState::Full, may_send_more: false, load },
+            Socket {
+                stream,
+                notifier,
+                waker,
+                write_state: WriteState::Full,
+                may_send_more: false,
+                unflushed: Charge::default(),
+                load,
+            },
         );
     }
 
@@ -155,10 +167,11 @@ impl<P: Policy> Sockets<P> {
         if socket.write_state == WriteState::Full {
             Self::send(socket, endpoint, &mut self.core);
         }
-        if !self.core.request_read(endpoint) {
+        let most = self.core.request_read(endpoint);
+        if most == 0 {
             return;
         }
-        let (bytes, next) = socket.stream.read(&mut Context::from_waker(&socket.waker), &mut self.buffer);
+        let (bytes, next) = socket.stream.read(&mut Context::from_waker(&socket.waker), &mut self.buffer, most);
         if !bytes.is_empty() {
             socket.may_send_more = bytes.len() > MAX_CLOSE_SIZE;
             self.read_since_flush += bytes.len();
@@ -168,7 +181,7 @@ impl<P: Policy> Sockets<P> {
             Next::Wait => return,
             Next::More => return socket.waker.wake_by_ref(),
             // The end will be met again once the core has caught up.
-            _ if !bytes.is_empty() && !self.core.request_read(endpoint) => return,
+            _ if !bytes.is_empty() && self.core.request_read(endpoint) == 0 => return,
             Next::End => "closed by the peer".to_owned(),
             Next::Failed(error) => error.to_string(),
         };

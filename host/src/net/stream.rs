@@ -6,6 +6,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use amqplug_core::StateCharge;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
@@ -13,6 +14,9 @@ use tokio::net::{TcpStream, UnixStream};
 const READ_SIZE: usize = 256 * 1024;
 /// Leaves room among the plain text for what rustls kept of earlier reads.
 const ENCRYPTED_READ_SIZE: usize = READ_SIZE / 2;
+
+/// The keys, and a record that has begun to arrive.
+const TLS_SESSION_BYTES: usize = 24 * 1024;
 
 /// Turns off Nagle's delay, and finds a dead peer that has no heartbeats in about two minutes.
 pub(super) fn tune_tcp(socket: &SockRef) -> io::Result<()> {
@@ -90,6 +94,7 @@ impl Transport {
 pub(super) struct Stream {
     transport: Transport,
     tls: Option<Box<rustls::Connection>>,
+    _charge: StateCharge,
 }
 
 impl Stream {
@@ -101,20 +106,21 @@ impl Stream {
         }
     }
     pub fn plain(transport: Transport) -> Self {
-        Self { transport, tls: None }
+        Self { transport, tls: None, _charge: StateCharge::default() }
     }
 
     /// `session` has finished its handshake.
     pub fn encrypted(transport: Transport, session: impl Into<rustls::Connection>) -> Self {
-        Self { transport, tls: Some(Box::new(session.into())) }
+        Self { transport, tls: Some(Box::new(session.into())), _charge: StateCharge::of(TLS_SESSION_BYTES) }
     }
 
-    pub fn read<'a>(&mut self, cx: &mut Context, buffer: &'a mut ReadBuffer) -> (&'a [u8], Next) {
+    /// Takes no more than `most` from the socket.
+    pub fn read<'a>(&mut self, cx: &mut Context, buffer: &'a mut ReadBuffer, most: usize) -> (&'a [u8], Next) {
         let Some(session) = &mut self.tls else {
-            let (count, next) = self.transport.fill(cx, &mut buffer.plain);
+            let (count, next) = self.transport.fill(cx, &mut buffer.plain[..most.min(READ_SIZE)]);
             return (&buffer.plain[..count], next);
         };
-        let (count, next) = self.transport.fill(cx, &mut buffer.encrypted);
+        let (count, next) = self.transport.fill(cx, &mut buffer.encrypted[..most.min(ENCRYPTED_READ_SIZE)]);
         let (count, end) = decrypt(session, &buffer.encrypted[..count], &mut buffer.plain);
         (&buffer.plain[..count], end.unwrap_or(next))
     }

@@ -1,27 +1,26 @@
 //! A worker's event loop: one future that owns the core and every socket.
 
 use std::future::poll_fn;
-use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use amqplug_core::{Core, Peer, Policy, Settings, Time};
+use amqplug_core::{Core, Policy, Settings, Time};
 use tokio::sync::mpsc;
-use tokio::task::JoinSet;
-use tokio::time::{Sleep, sleep_until, timeout};
+
+use tokio::time::{Sleep, sleep_until};
 
 use super::accept::Acceptor;
-use super::balance::{Assignment, LoadGuard};
+use super::balance::Assignment;
 use super::dial::Dialer;
 use super::handle::Command;
+use super::handshakes::{Handshakes, log_refusal};
 use super::sockets::Sockets;
-use super::stream::Stream;
+
 use super::taps::Taps;
 
-const MAX_HANDSHAKES: usize = 4096;
 const COMMANDS_PER_TURN: usize = 16;
 /// How long handshakes and closing sockets may keep a worker whose core has finished.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
@@ -32,8 +31,9 @@ pub(super) struct Worker<P> {
     /// Clients that the first worker accepted for this one.
     assignments: mpsc::Receiver<Assignment>,
     accepted: Vec<Assignment>,
-    handshakes: JoinSet<Option<(Stream, Peer, LoadGuard)>>,
+    handshakes: Handshakes,
     handshake_timeout: Duration,
+
     taps: Taps,
     epoch: Instant,
     timer: Timer,
@@ -57,8 +57,9 @@ impl<P: Policy> Worker<P> {
             acceptor,
             assignments,
             accepted: Vec::new(),
-            handshakes: JoinSet::new(),
+            handshakes: Handshakes::default(),
             handshake_timeout: settings.limits.handshake_timeout,
+
             taps: Taps::default(),
             epoch,
             timer: Timer { sleep: Box::pin(sleep_until(epoch.into())), set_for: None },
@@ -87,6 +88,9 @@ impl<P: Policy> Worker<P> {
             if !self.sockets.poll_tasks(cx) {
                 break;
             }
+        }
+        if !self.handshakes.is_empty() {
+            self.handshakes.note_memory(self.sockets.core.has_memory_for_handshake(self.handshakes.len()), cx.waker());
         }
         self.taps.fan_out(&mut self.sockets.core);
 
@@ -143,10 +147,8 @@ impl<P: Policy> Worker<P> {
         for assignment in std::mem::take(&mut self.accepted) {
             self.admit(assignment);
         }
-        while let Poll::Ready(Some(joined)) = self.handshakes.poll_join_next(cx) {
-            if let Ok(Some((stream, peer, load))) = joined {
-                self.sockets.add_client(stream, peer, load);
-            }
+        while let Some((stream, peer, load)) = self.handshakes.next_finished(cx) {
+            self.sockets.add_client(stream, peer, load);
         }
     }
 
@@ -157,26 +159,10 @@ impl<P: Policy> Worker<P> {
                 Ok((stream, peer)) => self.sockets.add_client(stream, peer, load),
                 Err(error) => log_refusal(address, &error),
             }
-        } else if self.handshakes.len() >= MAX_HANDSHAKES {
-            log_refusal(address, &io::Error::other("too many TLS or PROXY protocol handshakes at once"));
         } else {
-            let handshake = timeout(self.handshake_timeout, incoming.handshake());
-            self.handshakes.spawn(async move {
-                let late = |_| Err(io::Error::new(ErrorKind::TimedOut, "TLS or PROXY protocol handshake timed out"));
-                let admitted = handshake.await.unwrap_or_else(late);
-                let (stream, peer) = admitted.inspect_err(|error| log_refusal(address, error)).ok()?;
-                Some((stream, peer, load))
-            });
+            let has_memory = self.sockets.core.has_memory_for_handshake(self.handshakes.len());
+            self.handshakes.start((incoming, load), self.handshake_timeout, has_memory);
         }
-    }
-}
-
-fn log_refusal(address: Option<SocketAddr>, error: &io::Error) {
-    let address = address.map_or_else(|| "unix".to_owned(), |address| address.to_string());
-    match error.kind() {
-        // Health checks connect and hang up.
-        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset => tracing::debug!(%address, %error, "client left early"),
-        _ => tracing::warn!(%address, %error, "connection refused"),
     }
 }
 

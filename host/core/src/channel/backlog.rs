@@ -3,7 +3,10 @@
 //! One request is in flight at a time, and nothing overtakes or follows it. That rules out the
 //! broker's races between a request and what comes after, and lets a retry keep its place.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+
+use crate::charge::{self, Charge};
+use crate::id::Name;
 
 use super::deliveries::Settlement;
 use super::request::Request;
@@ -28,7 +31,7 @@ impl Command {
     pub fn weight(&self) -> usize {
         match self {
             Self::Publish { message, .. } => message.weight(),
-            Self::Request(request) => size_of::<Self>() + request.payload().len(),
+            Self::Request(request) => size_of::<Self>() + request.weight(),
             Self::Settle(_) | Self::Release => size_of::<Self>(),
         }
     }
@@ -42,11 +45,42 @@ impl Command {
     }
 }
 
+/// What is asked of a backlog too often to be looked for each time.
+#[derive(Default)]
+struct Counts {
+    /// Those that the proxy has not answered in the broker's place.
+    open_requests: u32,
+    publishes: u32,
+    cancels_to_answer: u32,
+    /// By consumer tag.
+    cancels: BTreeMap<Name, u32>,
+}
+
+impl Counts {
+    /// `change` is 1 or -1.
+    fn note(&mut self, command: &Command, change: i32, usage: &mut Usage) {
+        let note =
+            |count: &mut u32, applies: bool| *count = count.wrapping_add_signed(if applies { change } else { 0 });
+        note(&mut self.open_requests, command.is_open_request());
+        note(&mut self.publishes, command.is_publish());
+        if let Command::Request(request) = command
+            && request.id() == MethodId::BASIC_CANCEL
+            && let Some(Method::BasicCancel { tag, .. }) = request.method()
+        {
+            note(&mut self.cancels_to_answer, request.wants_answer());
+            note(self.cancels.entry(tag.into()).or_default(), true);
+            self.cancels.extract_if(Name::from(tag)..=Name::from(tag), |_, count| *count == 0).count();
+        }
+        if change > 0 { usage.add_backlog(command.weight()) } else { usage.remove_backlog(command.weight()) }
+    }
+}
+
 #[derive(Default)]
 pub struct Backlog {
     commands: VecDeque<Command>,
-    /// Those of `commands` that the proxy has not answered in the broker's place.
-    open_requests: u32,
+    /// For the places in `commands`. What they hold has its own.
+    charge: Charge,
+    counts: Counts,
     in_flight: Option<Box<Request>>,
     /// By a plugin's verdict, or before a retry.
     paused_until: Time,
@@ -65,7 +99,7 @@ impl Backlog {
     }
 
     pub fn is_answered(&self) -> bool {
-        self.open_requests == 0 && self.in_flight.is_none()
+        self.counts.open_requests == 0 && self.in_flight.is_none()
     }
 
     pub fn front(&self) -> Option<&Command> {
@@ -73,35 +107,47 @@ impl Backlog {
     }
 
     pub fn push_back(&mut self, command: Command, usage: &mut Usage) {
-        usage.add_backlog(command.weight(), command.is_publish());
-        self.open_requests += u32::from(command.is_open_request());
+        self.counts.note(&command, 1, usage);
         self.commands.push_back(command);
+        self.recharge();
     }
 
     pub fn push_front(&mut self, command: Command, usage: &mut Usage) {
-        usage.add_backlog(command.weight(), command.is_publish());
-        self.open_requests += u32::from(command.is_open_request());
+        self.counts.note(&command, 1, usage);
         self.commands.push_front(command);
+        self.recharge();
+    }
+
+    fn recharge(&mut self) {
+        if self.commands.is_empty() {
+            self.commands = VecDeque::new();
+        }
+        charge::shrink(&mut self.commands);
+        self.charge.set(self.own_weight());
+    }
+
+    fn own_weight(&self) -> usize {
+        const CANCEL_BYTES: usize = 256 + charge::tree_entry::<(Name, u32)>();
+        self.commands.capacity() * size_of::<Command>() + self.counts.cancels.len() * CANCEL_BYTES
     }
 
     pub fn pop(&mut self, usage: &mut Usage) -> Option<Command> {
         let command = self.commands.pop_front()?;
-        usage.remove_backlog(command.weight(), command.is_publish());
-        self.open_requests -= u32::from(command.is_open_request());
+        self.counts.note(&command, -1, usage);
+        self.recharge();
         Some(command)
     }
 
     pub fn clear(&mut self, usage: &mut Usage) {
         while self.pop(usage).is_some() {}
-        self.commands = VecDeque::new();
     }
 
     /// For a client that has been told that its requests failed. Only those stay that its publishes may
     /// need: a purge must not follow minutes later.
     pub fn drop_failed_requests(&mut self, usage: &mut Usage) {
-        let mut publishes_left = self.commands.iter().filter(|command| command.is_publish()).count();
+        let mut publishes_left = self.counts.publishes;
         self.drop_requests(usage, |command| {
-            publishes_left -= usize::from(command.is_publish());
+            publishes_left -= u32::from(command.is_publish());
             matches!(command, Command::Request(it) if publishes_left == 0 || it.is_destructive())
         });
     }
@@ -115,15 +161,15 @@ impl Backlog {
         self.commands.retain(|command| {
             let is_dropped = is_meant(command);
             if is_dropped {
-                usage.remove_backlog(command.weight(), false);
-                self.open_requests -= u32::from(command.is_open_request());
+                self.counts.note(command, -1, usage);
             }
             !is_dropped
         });
+        self.recharge();
     }
 
     pub fn has_publishes(&self) -> bool {
-        self.commands.iter().any(Command::is_publish)
+        self.counts.publishes > 0
     }
 
     pub fn publishes(&self) -> impl Iterator<Item = Publish<'_>> {
@@ -143,11 +189,12 @@ impl Backlog {
     }
 
     pub fn cancels(&self, consumer_tag: &[u8]) -> bool {
-        self.requests().any(|it| matches!(it.method(), Some(Method::BasicCancel { tag, .. }) if tag == consumer_tag))
+        self.counts.cancels.contains_key(consumer_tag)
     }
 
     pub fn awaits_cancel_ok(&self) -> bool {
-        self.requests().chain(self.in_flight()).any(|it| it.id() == MethodId::BASIC_CANCEL && it.wants_answer())
+        self.counts.cancels_to_answer > 0
+            || self.in_flight().is_some_and(|it| it.id() == MethodId::BASIC_CANCEL && it.wants_answer())
     }
 
     /// Of its waiting consumes and gets.
@@ -188,6 +235,16 @@ impl Backlog {
     }
 
     #[cfg(test)]
+    pub fn recount(&self) -> usize {
+        let own = |command: &Command| match command {
+            Command::Publish { message, .. } => message.recount(),
+            Command::Request(request) => request.weight(),
+            Command::Settle(_) | Command::Release => 0,
+        };
+        self.own_weight() + self.commands.iter().map(own).sum::<usize>() + self.in_flight().map_or(0, Request::weight)
+    }
+
+    #[cfg(test)]
     pub fn weight(&self) -> usize {
         self.commands.iter().map(Command::weight).sum()
     }
@@ -196,7 +253,7 @@ impl Backlog {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::buffer;
+
     use crate::testing::{consume, declare, ms, with_publish};
 
     fn publish() -> Command {
@@ -223,10 +280,10 @@ mod tests {
         let (mut backlog, mut usage) = (Backlog::default(), Usage::default());
         [publish(), request(declare("q", 0)), publish()].into_iter().for_each(|it| backlog.push_back(it, &mut usage));
         assert!(usage.backlog() > 0);
-        assert_eq!((usage.backlog(), buffer::held()), (backlog.weight(), backlog.weight()));
+        assert_eq!((usage.backlog(), crate::charge::held().buffers), (backlog.weight(), backlog.recount()));
         assert_eq!(backlog.publishes().count(), 2);
         backlog.clear(&mut usage);
-        assert_eq!((usage.backlog(), buffer::held()), (0, 0));
+        assert_eq!((usage.backlog(), crate::charge::held().buffers), (0, 0));
     }
 
     #[test]

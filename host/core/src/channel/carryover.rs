@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::buffer::Charge;
+use crate::charge::StateCharge;
 use crate::fingerprint::Fingerprint;
 use crate::id::{ConsumerId, LaneId, Time};
 
-const ENTRY_BYTES: usize = 128;
+const ENTRY_BYTES: usize = 224;
 
 /// A delivery as the broker knows it.
 pub type BrokerTag = (LaneId, u64);
@@ -38,6 +38,7 @@ pub enum Match {
 pub struct Carryover {
     /// By the client's tag.
     held: BTreeMap<u64, Carried>,
+    by_consumer: BTreeSet<(Option<ConsumerId>, u64)>,
     /// Those of `held` that the broker has taken back. Twins are interchangeable.
     lost: BTreeSet<(Fingerprint, u64)>,
     settled: BTreeMap<(Fingerprint, u64), Outcome>,
@@ -45,7 +46,7 @@ pub struct Carryover {
     lanes: BTreeMap<LaneId, usize>,
     /// When the client last settled any.
     settled_at: Time,
-    charge: Charge,
+    charge: StateCharge,
 }
 
 impl Carryover {
@@ -55,7 +56,7 @@ impl Carryover {
     }
 
     pub fn held(&self) -> impl ExactSizeIterator<Item = &Carried> {
-        self.held.values()
+        self.held.values().inspect(|_| crate::steps::count(1))
     }
 
     pub fn contains(&self, tag: u64) -> bool {
@@ -86,11 +87,13 @@ impl Carryover {
             (None, None) => return,
         }
         self.held.insert(tag, carried);
+        self.by_consumer.insert((carried.consumer, tag));
         self.recharge();
     }
 
     fn remove(&mut self, tag: u64) -> Option<Carried> {
         let carried = self.held.remove(&tag)?;
+        self.by_consumer.remove(&(carried.consumer, tag));
         match (carried.at, carried.fingerprint) {
             (Some((lane, _)), _) => {
                 self.lanes.entry(lane).and_modify(|count| *count -= 1);
@@ -103,17 +106,26 @@ impl Carryover {
     }
 
     fn recharge(&mut self) {
-        self.charge.set(self.size() * ENTRY_BYTES);
+        self.charge.set(self.weight());
     }
 
-    pub fn remove_if(&mut self, is_meant: impl Fn(&Carried) -> bool) -> Vec<(u64, Carried)> {
-        let tags: Vec<_> = self.held.iter().filter(|(_, it)| is_meant(it)).map(|(&tag, _)| tag).collect();
+    pub fn weight(&self) -> usize {
+        self.size() * ENTRY_BYTES
+    }
+
+    fn remove_all(&mut self, tags: Vec<u64>) -> Vec<(u64, Carried)> {
         tags.into_iter().filter_map(|tag| Some((tag, self.remove(tag)?))).collect()
+    }
+
+    pub fn remove_of(&mut self, consumer: ConsumerId, is_meant: impl Fn(&Carried) -> bool) -> Vec<(u64, Carried)> {
+        let tags = self.by_consumer.range((Some(consumer), 0)..=(Some(consumer), u64::MAX)).map(|&(_, tag)| tag);
+        self.remove_all(tags.filter(|tag| is_meant(&self.held[tag])).collect())
     }
 
     /// The broker has taken back all that the lane had.
     pub fn lose(&mut self, lane: LaneId) {
-        for (tag, carried) in self.remove_if(|it| it.at.is_some_and(|(at, _)| at == lane)) {
+        let on_lane = self.held.iter().filter(|(_, it)| it.at.is_some_and(|(at, _)| at == lane));
+        for (tag, carried) in self.remove_all(on_lane.map(|(&tag, _)| tag).collect()) {
             self.insert(tag, Carried { at: None, ..carried });
         }
     }
@@ -121,7 +133,7 @@ impl Carryover {
     /// Removes `tag`, and with `multiple` all before it. There is no `outcome` for a requeue, which a loss has done already.
     pub fn settle(&mut self, tag: u64, multiple: bool, outcome: Option<Outcome>, now: Time) -> Vec<(u64, Carried)> {
         let tags: Vec<_> = self.held.range(if multiple { 0 } else { tag }..=tag).map(|(&tag, _)| tag).collect();
-        let removed: Vec<_> = tags.into_iter().filter_map(|tag| Some((tag, self.remove(tag)?))).collect();
+        let removed = self.remove_all(tags);
         for &(tag, carried) in &removed {
             self.settled_at = now;
             if let (None, Some(fingerprint), Some(outcome)) = (carried.at, carried.fingerprint, outcome) {
@@ -179,7 +191,7 @@ mod tests {
         assert!(matches.eq([Some(Match::Held), Some(Match::Held), None, Some(Match::Held), None]));
         let settled = carryover.settle(3, true, Some(Outcome::Acked), ms(1));
         assert!(settled.iter().map(|(_, it)| it.at.unwrap().1).eq([2, 4, 1]));
-        assert_eq!((carryover.size(), carryover.uses(id(2)), crate::buffer::held()), (0, false, 0));
+        assert_eq!((carryover.size(), carryover.uses(id(2)), crate::charge::held().state), (0, false, 0));
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! One consumer: how it was started, and what it holds.
 
+use crate::charge::{StateCharge, allocation};
 use crate::frame::{Method, Table, TableBuilder, flag};
 use crate::id::{Name, Time};
 use crate::policy::QueueTraits;
@@ -52,6 +53,7 @@ pub struct Consumer {
     progress_at: Time,
     /// When the broker first refused to attach it again.
     failing_since: Option<Time>,
+    charge: StateCharge,
 }
 
 impl Consumer {
@@ -59,7 +61,7 @@ impl Consumer {
     pub fn new(request: Method, tag: &[u8], qos: Qos, traits: QueueTraits, now: Time) -> Option<Self> {
         let Method::BasicConsume { queue, flags, arguments, .. } = request else { return None };
         let believed = if traits.stream { Stream::Declared } else { Stream::No };
-        Some(Self {
+        let mut consumer = Self {
             tag: tag.into(),
             flags,
             arguments: arguments.0.into(),
@@ -67,7 +69,23 @@ impl Consumer {
             traits: QueueTraits { consumer_timeout: consumer_timeout(arguments).or(traits.consumer_timeout), ..traits },
             stream: if streams::names_offset(arguments) { Stream::Yes } else { believed },
             ..Self::for_gets(queue, traits, now)
-        })
+        };
+        consumer.charge.set(consumer.weight());
+        Some(consumer)
+    }
+
+    pub fn weight(&self) -> usize {
+        Self::weight_with(&self.tag, &self.queue, &self.arguments)
+    }
+
+    fn weight_with(tag: &[u8], queue: &[u8], arguments: &[u8]) -> usize {
+        // Its places in four trees, of which a channel's only consumer has nodes to itself.
+        const BYTES_ELSEWHERE: usize = 512;
+        size_of::<Self>()
+            + BYTES_ELSEWHERE
+            + 2 * allocation(tag.len())
+            + allocation(queue.len())
+            + allocation(arguments.len())
     }
 
     /// Stands for a channel's basic.gets from one queue.
@@ -88,6 +106,7 @@ impl Consumer {
             started_at: now,
             progress_at: now,
             failing_since: None,
+            charge: StateCharge::of(Self::weight_with(&[], queue, &[])),
         }
     }
 

@@ -1,6 +1,10 @@
 //! A channel's consumers, and the requests that bring the broker's view of them in line with the client's.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::context::Context;
+use crate::id::Time;
+use crate::memory::Growth;
 
 use super::consumer::{Consumer, ConsumerState, Stream};
 use super::env::Env;
@@ -36,10 +40,25 @@ pub struct Consumers {
     tags_to_free: Vec<Name>,
     /// For the consumers that start from now on.
     qos: Qos,
+    /// Consumers that had a change due, by its rank. Any may have had it made since.
+    due: BTreeSet<(u8, ConsumerId)>,
+    /// When held consumers are given up.
+    held_until: BTreeSet<(Time, ConsumerId)>,
+    /// False only if none reads a stream.
+    may_read_stream: bool,
     /// Some consumer may have to be attached or cancelled.
     has_changes: bool,
     /// A consume or cancel of our own awaits its answer.
     awaits_answer: bool,
+}
+
+/// With its rank. A failed attach closes the lane, so those that have failed go first, before others hold deliveries.
+fn due_change(id: ConsumerId, consumer: &Consumer) -> Option<(u8, Change)> {
+    match consumer.state() {
+        ConsumerState::Reaping | ConsumerState::Stopping => Some((0, Change::Cancel(id))),
+        ConsumerState::Detached => Some((1 + u8::from(consumer.failing_since().is_none()), Change::Attach(id))),
+        ConsumerState::Live | ConsumerState::Full | ConsumerState::Held(_) => None,
+    }
 }
 
 impl Consumers {
@@ -63,6 +82,7 @@ impl Consumers {
     /// Deliveries and answers outlive their consumer, so any id may find none.
     #[inline]
     pub fn get(&self, id: ConsumerId) -> Option<&Consumer> {
+        crate::steps::count(1);
         self.by_id.get(&id).map(|consumer| &**consumer)
     }
 
@@ -104,16 +124,30 @@ impl Consumers {
         self.sole > 0
     }
 
-    pub fn any_reads_stream(&self) -> bool {
-        self.by_id.values().any(|consumer| consumer.stream() != Stream::No)
+    pub fn any_reads_stream(&mut self) -> bool {
+        self.may_read_stream = self.may_read_stream && self.iter().any(|(_, it)| it.stream() != Stream::No);
+        self.may_read_stream
+    }
+
+    /// After a delivery has shown what one of them reads.
+    #[inline]
+    pub fn note_stream(&mut self, stream: Stream) {
+        self.may_read_stream |= stream != Stream::No;
+    }
+
+    pub fn weight(&self) -> usize {
+        self.by_id.values().map(|consumer| consumer.weight()).sum::<usize>() + self.holders.weight()
     }
 
     /// The broker would close the connection over these.
-    pub fn check(&self, request: Method) -> Checked {
+    pub fn check(&self, request: Method, cx: &Context) -> Checked {
         match request {
             Method::BasicConsume { tag, .. } if self.by_tag.contains_key(tag) => Err(errors::consumer_tag_in_use(tag)),
             Method::BasicConsume { .. } if self.len() >= MOST_CONSUMERS => {
                 Err(errors::too_many_consumers(MOST_CONSUMERS))
+            }
+            Method::BasicConsume { .. } if !cx.has_memory_for(Growth::at(self.len())) => {
+                Err(errors::out_of_memory(request.id(), "consumer"))
             }
             _ => Ok(()),
         }
@@ -128,11 +162,13 @@ impl Consumers {
         env.session.note_use(consumer.queue(), 1, env.cx);
         self.sole += u32::from(consumer.is_sole());
         let client_takes_messages = env.session.is_open() && env.session.socket().is_writable();
+        let id = env.consumer_index.insert(env.id);
         if !client_takes_messages && !consumer.is_for_direct_reply_to() {
             consumer.set_state(ConsumerState::Stopping);
+            self.due.extend(due_change(id, &consumer).map(|(rank, _)| (rank, id)));
             self.has_changes = true;
         }
-        let id = env.consumer_index.insert(env.id);
+        self.note_stream(consumer.stream());
         self.by_tag.insert(tag.into(), id);
         self.by_id.insert(id, Box::new(consumer));
         env.cx.metrics().consumers.inc();
@@ -141,6 +177,7 @@ impl Consumers {
     pub fn remove(&mut self, id: ConsumerId, env: &mut Env) -> Option<Box<Consumer>> {
         let consumer = self.by_id.remove(&id)?;
         self.by_tag.remove(consumer.tag());
+        self.forget_hold(id, consumer.state());
         env.consumer_index.remove(id);
         env.session.journal_mut().into_iter().for_each(|journal| journal.consumer_ended(consumer.queue()));
         env.session.note_use(consumer.queue(), -1, env.cx);
@@ -156,9 +193,26 @@ impl Consumers {
 
     /// The broker is told when the channel next runs.
     pub fn change(&mut self, id: ConsumerId, state: ConsumerState, env: &mut Env) {
-        self.get_mut(id).into_iter().for_each(|consumer| consumer.set_state(state));
+        if let Some(before) = self.state(id) {
+            self.forget_hold(id, before);
+        }
+        if let Some(consumer) = self.by_id.get_mut(&id) {
+            consumer.set_state(state);
+            self.due.extend(due_change(id, consumer).map(|(rank, _)| (rank, id)));
+        }
         self.has_changes = true;
         env.wake();
+    }
+
+    fn forget_hold(&mut self, id: ConsumerId, state: ConsumerState) {
+        if let ConsumerState::Held(until) = state {
+            self.held_until.remove(&(until, id));
+        }
+    }
+
+    /// The held consumer that is to be given up first, and when.
+    pub fn first_held(&self) -> Option<(Time, ConsumerId)> {
+        self.held_until.first().copied()
     }
 
     #[inline]
@@ -176,17 +230,20 @@ impl Consumers {
         !self.has_changes && !self.awaits_answer
     }
 
-    /// A failed attach closes the lane, so those that have failed go first, before others hold deliveries.
-    pub fn next_change(&self) -> Option<Change> {
+    pub fn next_change(&mut self) -> Option<Change> {
         if !self.tags_to_free.is_empty() {
             return Some(Change::FreeTags);
         }
-        let ranked = self.by_id.iter().filter_map(|(&id, consumer)| match consumer.state() {
-            ConsumerState::Reaping | ConsumerState::Stopping => Some((0, Change::Cancel(id))),
-            ConsumerState::Detached => Some((1 + u8::from(consumer.failing_since().is_none()), Change::Attach(id))),
-            ConsumerState::Live | ConsumerState::Full | ConsumerState::Held(_) => None,
-        });
-        ranked.min_by_key(|&(rank, _)| rank).map(|(_, change)| change)
+        loop {
+            let &(rank, id) = self.due.first()?;
+            match self.get(id).and_then(|consumer| due_change(id, consumer)) {
+                Some((current, change)) if current == rank => return Some(change),
+                current => {
+                    self.due.pop_first();
+                    self.due.extend(current.map(|(rank, _)| (rank, id)));
+                }
+            }
+        }
     }
 
     /// After the last change. Attaching may have left the lane with another consumer's prefetch.
@@ -194,7 +251,7 @@ impl Consumers {
         if let Some(lane) = lane.filter(|_| !self.is_empty()) {
             env.links.sync_qos(lane, self.qos, env.cx);
         }
-        self.has_changes = false;
+        (self.has_changes, self.due) = (false, BTreeSet::new());
     }
 
     pub fn send_attach(&mut self, id: ConsumerId, lane: LaneId, env: &mut Env) {
@@ -297,6 +354,7 @@ impl Consumers {
         let Some(hold) = env.cx.policy.cancel(&event) else { return self.remove(id, env) };
         let until = env.cx.after_hold(hold);
         consumer.set_state(ConsumerState::Held(until));
+        self.held_until.insert((until, id));
         env.wake_at(until);
         None
     }
@@ -375,9 +433,9 @@ mod tests {
     #[test]
     fn a_tag_cannot_be_used_twice_at_once() {
         let (mut consumers, mut fixture, _, [id]) = started([("a", 0)]);
-        assert_eq!(consumers.check(consume("other", "a", 0)).unwrap_err().reply.code, 530);
+        assert_eq!(consumers.check(consume("other", "a", 0), &fixture.cx).unwrap_err().reply.code, 530);
         consumers.remove(id, &mut fixture.env());
-        assert_eq!(consumers.check(consume("other", "a", 0)), Ok(()));
+        assert_eq!(consumers.check(consume("other", "a", 0), &fixture.cx), Ok(()));
         assert_eq!((fixture.env().consumer_index.after(0).count(), fixture.cx.metrics().consumers.get()), (0, 0));
     }
 
@@ -386,8 +444,8 @@ mod tests {
         let (mut consumers, mut fixture, _, [old, new, failed, reaped]) =
             started([("z", 0), ("y", 0), ("x", 0), ("w", 0)]);
         let env = &mut fixture.env();
-        assert!(consumers.is_in_sync() && [old, new, failed].into_iter().all(|id| consumers.detach(id, env)));
         consumers.get_mut(failed).unwrap().note_attach_failed(false, ms(0));
+        assert!(consumers.is_in_sync() && [old, new, failed].into_iter().all(|id| consumers.detach(id, env)));
         consumers.change(reaped, ConsumerState::Reaping, env);
         for change in [Change::Cancel(reaped), Change::Attach(failed), Change::Attach(old), Change::Attach(new)] {
             assert_eq!(consumers.next_change(), Some(change));

@@ -2,14 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use crate::buffer::Charge;
+use crate::charge::{self, Charge};
 use crate::context::Context;
 use crate::message::{BOOKKEEPING, Content, Message};
 
 /// Publishes that are in flight at this many losses in a row are taken to be their cause.
 const MOST_LOSSES: u8 = 5;
-/// Copies may fill this part of `limits.buffer_total`. No client is made to wait for them.
-const SHARE_OF_BUDGET: usize = 4;
 
 /// A message in one allocation, since nearly every copy is dropped unused.
 struct Packed {
@@ -28,7 +26,7 @@ impl Packed {
     }
 
     fn weight(&self) -> usize {
-        BOOKKEEPING + self.bytes.len()
+        BOOKKEEPING + charge::allocation(self.bytes.len())
     }
 
     fn unpack(self) -> Box<Message> {
@@ -56,10 +54,10 @@ impl Copies {
         if self.losses < MOST_LOSSES { self.by_number.len() as u64 } else { 0 }
     }
 
-    /// Keeps nothing while memory is short.
+    /// Keeps nothing while memory is short. No client is made to wait for copies.
     #[inline]
     pub fn keep(&mut self, number: u64, content: &Content, cx: &Context) {
-        if cx.budget.used() + BOOKKEEPING + packed_len(content) <= cx.limits().buffer_total / SHARE_OF_BUDGET {
+        if cx.budget.levels().has_room_for_copy(BOOKKEEPING + packed_len(content)) {
             let copy = Packed::of(content);
             self.charge.add(copy.weight());
             self.by_number.insert(number, copy);
@@ -85,6 +83,11 @@ impl Copies {
         self.len().min(self.by_number.range(number + 1..).count() as u64)
     }
 
+    #[cfg(test)]
+    pub fn recount(&self) -> usize {
+        self.by_number.values().map(Packed::weight).sum()
+    }
+
     pub fn clear(&mut self) {
         *self = Self::default();
     }
@@ -102,7 +105,7 @@ impl Copies {
 mod tests {
     use super::*;
     use crate::testing::{Fixture, PUBLISH, settings};
-    use crate::{Limits, Settings, buffer};
+    use crate::{Limits, Settings};
 
     fn keep(copies: &mut Copies, number: u64, body: &[u8], fixture: &Fixture) {
         copies.keep(number, &Content::new(&PUBLISH.to_vec(), &[0, 0], body), &fixture.cx);
@@ -119,14 +122,14 @@ mod tests {
         copies.release(4, false);
         copies.release(2, true);
         assert_eq!(bodies(&mut copies), [(3, vec![3; 3]), (5, vec![5; 3])]);
-        assert_eq!(buffer::held(), 0);
+        assert_eq!(crate::charge::held().buffers, 0);
     }
 
     #[test]
     fn copies_stop_at_their_share_of_the_budget() {
-        let limits = Limits { buffer_total: 40_000, ..Limits::default() };
+        let limits = Limits { buffer_total: 40_000, uncounted_state: 0, ..Limits::default() };
         let (fixture, mut copies) = (Fixture::connected(Settings { limits, ..settings() }), Copies::default());
-        (1..=5).for_each(|number| keep(&mut copies, number, &[0; 4000], &fixture));
+        (1..=5).for_each(|number| keep(&mut copies, number, &[0; 3500], &fixture));
         assert_eq!(copies.len(), 2);
     }
 

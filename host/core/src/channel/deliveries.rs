@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use super::carryover::{BrokerTag, Carried, Carryover, Match, Outcome};
-use crate::buffer::Charge;
+use crate::charge::{StateCharge, tree_entry};
 use crate::close_reason::{Checked, CloseReason};
 use crate::fingerprint::Fingerprint;
 use crate::frame::{Method, MethodId, code, flag};
@@ -14,7 +14,8 @@ use crate::rabbitmq::errors;
 
 /// More than any prefetch allows one consumer.
 const MOST_TRACKED: usize = 65_536;
-const FINGERPRINT_BYTES: usize = 48;
+const FINGERPRINT_BYTES: usize = tree_entry::<(u64, Fingerprint)>();
+const UNCOMMITTED_BYTES: usize = 2 * size_of::<Run>();
 
 /// What the core needs of a basic.deliver or basic.get-ok.
 #[derive(Clone, Copy, Debug)]
@@ -102,7 +103,8 @@ pub struct Deliveries {
     unacked: Ledger,
     /// Of those in `unacked` that are to be recognised after a loss, by the client's tag.
     fingerprints: BTreeMap<u64, Fingerprint>,
-    fingerprints_charge: Charge,
+    /// For `fingerprints` and `uncommitted`.
+    charge: StateCharge,
     carryover: Option<Box<Carryover>>,
     /// Tags up to this one may have been requeued behind the client's back.
     stale_up_to: u64,
@@ -113,6 +115,11 @@ pub struct Deliveries {
 }
 
 impl Deliveries {
+    pub fn weight(&self) -> usize {
+        let own = self.fingerprints.len() * FINGERPRINT_BYTES + self.uncommitted.len() * UNCOMMITTED_BYTES;
+        own + self.unacked.weight() + self.carryover().map_or(0, Carryover::weight)
+    }
+
     pub fn next_tag(&self) -> u64 {
         self.unacked.next()
     }
@@ -133,7 +140,7 @@ impl Deliveries {
         let tag = self.unacked.issue(broker_tag, consumer);
         if let Some(fingerprint) = fingerprint {
             self.fingerprints.insert(tag, fingerprint);
-            self.fingerprints_charge.add(FINGERPRINT_BYTES);
+            self.charge.add(FINGERPRINT_BYTES);
         }
         tag
     }
@@ -255,6 +262,7 @@ impl Deliveries {
         let highest = self.unacked.settle(Side::Client, tag, multiple, |run| {
             if in_transaction {
                 self.uncommitted.push(run);
+                self.charge.add(UNCOMMITTED_BYTES);
             }
             if is_singly {
                 singles.extend(run.tags(Side::Broker).map(|tag| (None, settlement.of_one(tag))));
@@ -269,7 +277,7 @@ impl Deliveries {
     #[inline]
     fn drop_fingerprints(&mut self, tags: RangeInclusive<u64>) {
         let count = self.fingerprints.extract_if(tags, |_, _| true).count();
-        self.fingerprints_charge.remove(count * FINGERPRINT_BYTES);
+        self.charge.remove(count * FINGERPRINT_BYTES);
     }
 
     fn tidy(&mut self) {
@@ -288,11 +296,13 @@ impl Deliveries {
 
     /// Returns what the transaction settled.
     pub fn commit(&mut self) -> Vec<Run> {
+        self.charge.remove(self.uncommitted.len() * UNCOMMITTED_BYTES);
         std::mem::take(&mut self.uncommitted)
     }
 
     pub fn roll_back(&mut self) {
-        self.unacked.restore(std::mem::take(&mut self.uncommitted));
+        let settled = self.commit();
+        self.unacked.restore(settled);
     }
 
     /// The broker has requeued them all at the client's basic.recover.
@@ -342,19 +352,20 @@ impl Deliveries {
     pub fn take_back(&mut self, consumer: ConsumerId) -> impl Iterator<Item = (Option<LaneId>, u64)> + use<> {
         let runs = self.unacked.take_held_by(consumer);
         runs.iter().for_each(|run| self.drop_fingerprints(run.client..=run.last(Side::Client)));
-        self.stale_up_to = self.stale_up_to.max(runs.back().map_or(0, |run| run.last(Side::Client)));
-        let carried = self.drop_carried(|it| it.consumer == Some(consumer));
+        self.stale_up_to = self.stale_up_to.max(runs.last().map_or(0, |run| run.last(Side::Client)));
+        let carried = self.drop_carried(consumer, |_| true);
         let carried = carried.into_iter().filter_map(|(_, it)| it.at).map(|(lane, tag)| (Some(lane), tag));
         carried.chain(runs.into_iter().flat_map(|run| run.tags(Side::Broker)).map(|tag| (None, tag)))
     }
 
     /// Its client has been told that the consumer is over, and may drop what it had. So those that come again are shown.
     pub fn forget_lost(&mut self, consumer: ConsumerId) {
-        self.drop_carried(|it| it.consumer == Some(consumer) && it.at.is_none());
+        self.drop_carried(consumer, |it| it.at.is_none());
     }
 
-    fn drop_carried(&mut self, is_meant: impl Fn(&Carried) -> bool) -> Vec<(u64, Carried)> {
-        let dropped = self.carryover.as_mut().map(|carryover| carryover.remove_if(is_meant)).unwrap_or_default();
+    fn drop_carried(&mut self, consumer: ConsumerId, is_meant: impl Fn(&Carried) -> bool) -> Vec<(u64, Carried)> {
+        let dropped =
+            self.carryover.as_mut().map(|carryover| carryover.remove_of(consumer, is_meant)).unwrap_or_default();
         self.stale_up_to = self.stale_up_to.max(dropped.last().map_or(0, |&(tag, _)| tag));
         self.tidy();
         dropped
@@ -422,7 +433,7 @@ mod tests {
         let rest = singles(&mut deliveries, ack(4, flag::MULTIPLE), false);
         assert_eq!(rest, [(Some(id(2)), ack(1, 0)), (None, ack(3, 0))]);
         assert_eq!(deliveries.reattach(Fingerprint::numbered(2), (id(2), 4)), Some(Match::Settled(Outcome::Acked)));
-        assert!(deliveries.carryover().is_none() && crate::buffer::held() == 0);
+        assert!(deliveries.carryover().is_none() && crate::charge::held().state == 0);
     }
 
     #[test]

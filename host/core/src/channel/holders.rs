@@ -25,6 +25,10 @@ impl Holders {
         self.by_id.keys().copied().collect()
     }
 
+    pub fn weight(&self) -> usize {
+        self.by_id.values().map(|holder| holder.weight()).sum()
+    }
+
     pub fn add_ended(&mut self, id: ConsumerId, consumer: Box<Consumer>) {
         self.by_id.insert(id, consumer);
     }

@@ -36,10 +36,11 @@ pub use publishes::{Publishes, check_body_size, check_properties};
 pub use request::Request;
 use surplus::Surplus;
 
+use crate::charge::StateCharge;
 use crate::close_reason::CloseReason;
 use crate::frame::{Method, MethodId, code};
 use crate::id::{ClientId, LaneId, Name, PoolId, Time};
-use crate::link::{Links, Mode};
+use crate::link::{Lane, Links, Mode};
 use crate::policy::{ChannelState, CloseOrigin, Direction, Reply};
 use crate::session::{Phase, Session, Usage};
 use crate::turns::Turn;
@@ -65,9 +66,12 @@ pub struct Channel {
     last_queue: Option<Name>,
     /// Its client has had close-ok in an outage, and may have used the number again.
     turn: Option<Box<Turn>>,
+    _charge: StateCharge,
 }
 
 impl Channel {
+    /// With its lane, its last queue's name, its timer, the first places of its queues, and its places in tables.
+    const WEIGHT: usize = size_of::<Self>() + Lane::WEIGHT + 768;
     pub fn new(client: ClientId, pool: PoolId, number: u16) -> Self {
         Self {
             client,
@@ -82,6 +86,7 @@ impl Channel {
             consumers: Consumers::default(),
             last_queue: None,
             turn: None,
+            _charge: StateCharge::of(Self::WEIGHT),
         }
     }
 
@@ -131,6 +136,15 @@ impl Channel {
 
     pub fn consumers(&self) -> &Consumers {
         &self.consumers
+    }
+
+    pub fn state_weight(&self) -> usize {
+        Self::WEIGHT + self.publishes.state_weight() + self.deliveries.weight() + self.consumers.weight()
+    }
+
+    #[cfg(test)]
+    pub fn recount(&self) -> usize {
+        self.backlog.recount() + self.publishes.recount() + self.surplus.recount()
     }
 
     pub fn subject<'a>(&self, session: &'a Session) -> Subject<'a> {
@@ -184,6 +198,7 @@ impl Channel {
 
     fn recount_deliveries(&mut self, env: &mut Env) {
         self.consumers.recount(self.deliveries.by_consumer(), env);
+        self.surplus.review_all();
     }
 
     /// Nothing is queued, and no request or consumer awaits an answer.

@@ -69,7 +69,7 @@ impl Publishes {
     /// Before the publish is written to the lane.
     #[inline]
     pub fn note_sent(&mut self, content: &Content, lane: &mut Lane, terms: Terms, cx: &Context) {
-        let earlier = self.resending.pop_front();
+        let earlier = self.resending.pop_front().inspect(|_| crate::charge::shrink(&mut self.resending));
         match self.mode {
             Mode::Plain if terms.resend_unconfirmed => self.copies.keep(lane.pending().published() + 1, content, cx),
             Mode::Plain => {}
@@ -109,6 +109,15 @@ impl Publishes {
             Command::Publish { message, is_filtered: true }
         });
         messages.collect()
+    }
+
+    pub fn state_weight(&self) -> usize {
+        self.unconfirmed.weight()
+    }
+
+    #[cfg(test)]
+    pub fn recount(&self) -> usize {
+        self.copies.recount() + self.arriving().map_or(0, Assembly::recount)
     }
 
     pub fn drop_copies(&mut self) {
@@ -151,21 +160,21 @@ impl Publishes {
     }
 
     pub fn start_arriving(&mut self, method: &[u8], usage: &mut Usage) {
-        usage.add_unfinished(self.arriving.insert(Assembly::start(method)).weight());
+        usage.unfinished_mut().add(self.arriving.insert(Assembly::start(method)).unfinished());
     }
 
     pub fn take_arriving(&mut self, usage: &mut Usage) -> Option<Box<Assembly>> {
-        self.arriving.take().inspect(|assembly| usage.remove_unfinished(assembly.weight()))
+        self.arriving.take().inspect(|assembly| usage.unfinished_mut().remove(assembly.unfinished()))
     }
 
     /// Puts back a message that is not whole yet.
     pub fn keep_arriving(&mut self, assembly: Box<Assembly>, usage: &mut Usage, limits: &Limits) -> Checked {
         // One message may be as large as its own limit allows; those on other channels share the rest.
-        if usage.unfinished() as u64 > limits.message_size.saturating_add(limits.buffer_per_client as u64) {
+        if usage.unfinished().held as u64 > limits.message_size.saturating_add(limits.buffer_per_client as u64) {
             let detail = "unfinished messages exceed limits.message_size plus limits.buffer_per_client";
             return Err(CloseReason::general(code::RESOURCE_ERROR, detail));
         }
-        usage.add_unfinished(self.arriving.insert(assembly).weight());
+        usage.unfinished_mut().add(self.arriving.insert(assembly).unfinished());
         Ok(())
     }
 
@@ -286,7 +295,7 @@ mod tests {
         let refused = second.keep_arriving(Assembly::start(&PUBLISH.to_vec()), &mut usage, &limits);
         assert_eq!(refused.unwrap_err().reply.code, code::RESOURCE_ERROR);
         first.take_arriving(&mut usage);
-        assert_eq!(usage.unfinished(), 0);
+        assert_eq!(usage.unfinished(), Default::default());
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! A client's synchronous request.
 
+use crate::charge::{Charge, allocation};
 use crate::frame::{Method, MethodId, flag};
 use crate::id::Time;
 use crate::rabbitmq::FAILOVER_TIME;
@@ -20,6 +21,7 @@ pub struct Request {
     losses: u8,
     /// When the broker first refused it, after a loss, for a lock.
     locked_since: Option<Time>,
+    charge: Charge,
 }
 
 impl Request {
@@ -28,8 +30,10 @@ impl Request {
         if let Method::BasicRecoverAsync { flags } = method {
             (method, wants_answer) = (Method::BasicRecover { flags }, false);
         }
+        let payload = method.to_vec();
         Self {
-            payload: method.to_vec(),
+            charge: Charge::of(allocation(payload.capacity())),
+            payload,
             wants_answer,
             is_answered: false,
             is_filtered: false,
@@ -40,6 +44,15 @@ impl Request {
 
     pub fn payload(&self) -> &[u8] {
         &self.payload
+    }
+
+    fn set_payload(&mut self, payload: Vec<u8>) {
+        self.charge.set(allocation(payload.capacity()));
+        self.payload = payload;
+    }
+
+    pub fn weight(&self) -> usize {
+        allocation(self.payload.capacity())
     }
 
     pub fn id(&self) -> MethodId {
@@ -71,7 +84,7 @@ impl Request {
     pub fn mark_filtered(&mut self, replacement: Option<Method>) {
         self.is_filtered = true;
         if let Some(method) = replacement {
-            self.payload = Self::new(method).payload;
+            self.set_payload(Self::new(method).payload);
         }
     }
 
@@ -86,7 +99,7 @@ impl Request {
         }
         if let Some(queue @ []) = method.queue_mut() {
             *queue = last;
-            self.payload = method.to_vec();
+            self.set_payload(method.to_vec());
         }
     }
 

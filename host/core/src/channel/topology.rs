@@ -5,6 +5,7 @@ use crate::frame::{Method, MethodId, flag};
 use crate::id::LaneId;
 use crate::journal::{Binding, Entry, Journal, TransientEnds};
 use crate::link::Requester;
+use crate::memory::Growth;
 use crate::pool::Signature;
 use crate::rabbitmq::queue_traits;
 use crate::shared::Status;
@@ -29,7 +30,7 @@ pub fn send(request: Method, lane: LaneId, env: &mut Env) {
 
 /// Tells the pool, all workers and the client's journal.
 pub fn record(request: Method, answer: Method, env: &mut Env) {
-    if let Some(signature) = Signature::of(request) {
+    if let Some(signature) = Signature::of(request).filter(|_| env.cx.has_memory_for(Growth::Modest)) {
         env.pool.declares_mut().insert(signature);
     }
 
@@ -70,6 +71,7 @@ pub fn record(request: Method, answer: Method, env: &mut Env) {
     {
         let was_recoverable = env.session.is_recoverable();
         let journal = env.session.start_journal(env.cx.now);
+        journal.set_closed(!env.cx.has_memory_for(Growth::at(journal.size())));
         journal.record(request, answer, transient);
         if keeps_durable {
             journal.record_durable(request, answer, env.cx.now);

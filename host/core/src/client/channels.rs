@@ -35,7 +35,8 @@ impl Env<'_> {
 
 #[derive(Default)]
 pub struct Channels {
-    all: SlotMap<ChannelId, Channel>,
+    /// Boxed, because a slot map never shrinks.
+    all: SlotMap<ChannelId, Box<Channel>>,
     consumer_index: ConsumerIndex,
 }
 
@@ -44,6 +45,7 @@ impl Index<ChannelId> for Channels {
 
     #[inline(always)]
     fn index(&self, id: ChannelId) -> &Channel {
+        crate::steps::count(1);
         &self.all[id]
     }
 }
@@ -61,25 +63,31 @@ impl Channels {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (ChannelId, &Channel)> {
-        self.all.iter()
+        self.all.iter().map(|(id, channel)| (id, &**channel))
     }
 
     pub fn insert(&mut self, channel: Channel) -> ChannelId {
-        self.all.insert(channel)
+        self.all.insert(Box::new(channel))
     }
 
-    pub fn remove(&mut self, id: ChannelId) -> Option<Channel> {
+    pub fn remove(&mut self, id: ChannelId) -> Option<Box<Channel>> {
         self.all.remove(id)
     }
 
     /// In order of number.
     pub fn of(&self, session: &Session) -> impl Iterator<Item = &Channel> {
-        session.channels().iter().map(|id| &self.all[id])
+        session.channels().iter().map(|id| &self[id])
     }
 
     pub fn consumers_of(&self, session: &Session) -> impl Iterator<Item = (ChannelId, ConsumerId, &Consumer)> {
         let channels = session.channels().iter();
-        channels.flat_map(|channel| self.all[channel].consumers().iter().map(move |(id, it)| (channel, id, it)))
+        channels.flat_map(|channel| self[channel].consumers().iter().map(move |(id, it)| (channel, id, it)))
+    }
+
+    /// Whether any of them passes `is_meant`. It looks first where it last found one, so that asking again after
+    /// each channel's change does not cost the square of their number.
+    pub fn any(&self, session: &Session, is_meant: impl Fn(&Channel) -> bool) -> bool {
+        session.channels().find(|id| is_meant(&self[id])).is_some()
     }
 
     pub fn count_consumers(&self, session: &Session) -> usize {
@@ -87,7 +95,7 @@ impl Channels {
     }
 
     pub fn have_waiting_publishes(&self, session: &Session) -> bool {
-        self.of(session).any(|channel| channel.backlog().has_publishes())
+        session.usage().backlog() > 0 && self.any(session, |channel| channel.backlog().has_publishes())
     }
 
     /// For a client that has closed.
@@ -103,7 +111,7 @@ impl Channels {
     /// Of all clients, in the order in which they began, and with whatever else holds deliveries.
     pub fn consumers_after(&self, number: u64) -> impl Iterator<Item = (ConsumerId, &Consumer, &Channel)> {
         let entries = self.consumer_index.after(number);
-        entries.filter_map(|(id, channel)| Some((id, self.all[channel].consumers().holder(id)?, &self.all[channel])))
+        entries.filter_map(|(id, channel)| Some((id, self.all[channel].consumers().holder(id)?, &self[channel])))
     }
 
     #[cfg(test)]

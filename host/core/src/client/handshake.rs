@@ -5,11 +5,12 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::registration::Registration;
-use crate::buffer::Charge;
+use crate::charge::{self, Charge};
 use crate::close_reason::{Checked, CloseReason};
 use crate::context::Context;
 use crate::frame::{Frame, Kind, MIN_FRAME_MAX, Method, PROTOCOL_HEADER, Parsed, Table, code};
 use crate::id::{Task, Time};
+use crate::message::Unfinished;
 use crate::policy::{ClientInfo, Direction, LoginVerdict};
 use crate::pool::{Login, PoolKey, Pools};
 use crate::rabbitmq::token::Claims;
@@ -85,7 +86,25 @@ impl Handshake {
     }
 
     pub fn buffered_bytes(&self) -> usize {
-        self.charge.bytes()
+        self.input.len()
+    }
+
+    /// It has sent more than the handshake can take until a broker or a plugin has answered.
+    pub fn has_input_waiting(&self) -> bool {
+        !self.input.is_empty() && matches!(self.step, Step::ServerProperties(_) | Step::Password | Step::Login(_))
+    }
+
+    pub fn unfinished(&self) -> Unfinished {
+        if self.input.is_empty() || self.has_input_waiting() {
+            return Unfinished::default();
+        }
+        let missing = crate::frame::missing(&self.input).filter(|_| self.has_header()).unwrap_or(0);
+        Unfinished { held: self.input.capacity(), missing }
+    }
+
+    pub fn weight(&self) -> usize {
+        let login = self.user.len() + self.password.len() + self.other_name.as_ref().map_or(0, Vec::len);
+        charge::allocation(self.input.capacity()) + login
     }
 
     /// What the client sent ahead of connection.open-ok.
@@ -112,8 +131,9 @@ impl Handshake {
             }
         };
         input.drain(..input.len() - rest.len());
-        self.charge.set(input.len());
+        input.shrink_to(2 * input.len());
         self.input = input;
+        self.charge.set(self.weight());
         outcome
     }
 
@@ -178,6 +198,7 @@ impl Handshake {
         let properties = with.pools.server_properties().table();
         let (properties, mechanisms, locales) = (Table(&properties), b"AMQPLAIN PLAIN", b"en_US");
         with.session.send(0, &Method::ConnectionStart { major: 0, minor: 9, properties, mechanisms, locales }, with.cx);
+        with.session.socket_mut().resume(&mut with.cx.actions);
         self.step = Step::StartOk;
     }
 
@@ -222,6 +243,7 @@ impl Handshake {
         let (settings, Login { group, vhost, .. }) = (with.cx.settings.clone(), pool.login().clone());
         with.session.set_user(&name);
         (self.user, self.has_changed_name) = (name, true);
+        self.charge.set(self.weight());
         match (vhost, settings.group(&group)) {
             (Some(vhost), _) => self.log_in(&vhost, with),
             (None, Some(group)) => self.join_pool(group, None, with),

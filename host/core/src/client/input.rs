@@ -7,6 +7,7 @@ use crate::channel::{Channel, Command, Pin, Request, Subject, check_body_size, c
 use crate::close_reason::{Checked, CloseReason};
 use crate::frame::{Frame, Kind, Method, MethodId, Parsed, code};
 use crate::id::{ChannelId, Task};
+use crate::memory::Growth;
 use crate::message::{Assembly, Content};
 use crate::policy::{ChannelState, CloseOrigin, CloseVerdict, Direction, Reply};
 use crate::rabbitmq::errors;
@@ -104,7 +105,7 @@ fn connection_frame(client: &mut Client, frame: Frame, env: &mut Env) -> Checked
             if client.session.is_answered_locally(env.cx) {
                 client.with_each_channel(env, |channel, env| _ = stand_in::keep(channel, env));
             }
-            restore::note_ending(&mut client.session, env);
+            restore::note_ending(&mut client.session, None, env);
             client.enter(Phase::ClosedByClient, env);
         }
         Method::ConnectionClose { .. } if phase.owes_close_ok() => client.send_close_ok(env),
@@ -144,7 +145,7 @@ fn channel_method(client: &mut Client, id: Option<ChannelId>, frame: Frame, env:
         (_, Some(id)) => {
             errors::check_request(method)?;
             if method.id() == MethodId::BASIC_CANCEL && client.session.is_held() {
-                restore::note_ending(&mut client.session, env);
+                restore::note_ending(&mut client.session, Some(id), env);
                 env.cx.schedule(Task::Channel(id));
             }
             return Ok(Input::Command(id, Command::Request(Request::new(method))));
@@ -169,6 +170,9 @@ fn open_channel(client: &mut Client, existing: Option<ChannelId>, frame: Frame, 
     )?;
     let pool = session.membership().pool().filter(|_| !session.channels().is_full());
     let pool = pool.ok_or_else(|| errors::too_many_channels(session.channels().max()))?;
+    if !env.cx.has_memory_for(Growth::at(session.channels().len())) {
+        return Err(errors::out_of_memory(MethodId::CHANNEL_OPEN, "channel"));
+    }
     let id = env.channels.insert(Channel::new(session.id(), pool, frame.channel));
     session.channels_mut().insert(frame.channel, id);
     env.cx.metrics().channels.inc();
@@ -203,7 +207,7 @@ fn close_channel(client: &mut Client, id: Option<ChannelId>, frame: Frame, reply
         }
     }
     let id = id.filter(|&id| !client.with_channel(id, env, stand_in::keep));
-    restore::note_ending(&mut client.session, env);
+    restore::note_ending(&mut client.session, id, env);
     match id {
         Some(id) => client.with_channel(id, env, Channel::close_by_client),
         None => client.session.send(frame.channel, &Method::ChannelCloseOk {}, env.cx),

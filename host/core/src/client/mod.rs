@@ -14,7 +14,6 @@ pub use channels::{Channels, Env};
 use handshake::{HANDSHAKE_FRAME_MAX, Handshake, Outcome, Parties};
 use registration::Registration;
 
-use crate::budget::HARMLESS_BYTES;
 use crate::channel::handlers::{lane_loss, moves};
 use crate::channel::{self, Channel, Escalation, Pin};
 use crate::close_reason::CloseReason;
@@ -23,6 +22,8 @@ use crate::frame::{Method, code};
 use crate::id::{ChannelId, ClientId, Endpoint, LaneId, Task, Time};
 use crate::link::{Links, Owner};
 use crate::loss_log::Lost;
+use crate::memory::Stall;
+use crate::message::Unfinished;
 use crate::policy::{ClientInfo, CloseOrigin, Exposure, Peer};
 use crate::pool::Pools;
 use crate::rabbitmq::{HEARTBEAT_TIMEOUT, crashes_on_forced_close_in_handshake};
@@ -116,10 +117,41 @@ impl Client {
             Phase::ClosedByClient | Phase::ClosedByProxy | Phase::Done => true,
             Phase::Open | Phase::ClosedByShutdown => {
                 let is_last_call = self.session.recovery().is_some_and(Recovery::is_reading_last);
-                self.session.usage().has_room(cx.limits(), is_last_call, || cx.budget.used())
-                    && !links.is_stalling(&self.session)
+                self.session.usage().has_room(cx.limits(), is_last_call, cx.budget.share())
+                    && !links.is_stalling(&self.session, cx)
             }
         }
+    }
+
+    /// It has sent whole commands that could not be run yet.
+    pub fn has_input_waiting(&self) -> bool {
+        (self.session.phase().has_live_channels() && self.session.usage().backlog() > 0)
+            || self.handshake.as_ref().is_some_and(|it| it.has_input_waiting())
+    }
+
+    pub fn unfinished(&self) -> Unfinished {
+        let messages = self.handshake.as_ref().map_or(self.session.usage().unfinished(), |it| it.unfinished());
+        self.session.socket().unfinished(messages)
+    }
+
+    /// It is not being read because a broker would not take its message, and is told so.
+    pub fn wait_as_publisher(&mut self, env: &mut Env) {
+        self.session.block_if_held(env.cx);
+        if let Some(pool) = self.session.membership().pool().filter(|&pool| env.pools[pool].alarm().is_on()) {
+            env.pools[pool].alarm_mut().wait(&mut self.session, env.cx);
+        }
+    }
+
+    /// The state that closing it would free.
+    pub fn state_weight(&self, channels: &Channels) -> usize {
+        self.session.state_weight()
+            + self.replay.as_ref().map_or(0, |replay| replay.weight())
+            + channels.of(&self.session).map(Channel::state_weight).sum::<usize>()
+    }
+
+    #[cfg(test)]
+    pub fn recount(&self) -> usize {
+        self.session.socket().recount() + self.handshake.as_ref().map_or(0, |it| it.weight())
     }
 
     /// The way into one of its channels. What that needs done to the whole client follows at once.
@@ -313,12 +345,21 @@ impl Client {
     }
 
     /// Closes the client to get back the memory that it holds.
-    pub fn shed(&mut self, env: &mut Env) {
-        let has_unread_output = self.session.socket().unsent() > HARMLESS_BYTES;
-        self.close(&CloseReason::general(code::RESOURCE_ERROR, "the proxy holds more than limits.buffer_total"), env);
-        if has_unread_output {
+    pub fn shed(&mut self, stall: Option<Stall>, env: &mut Env) {
+        let what = match stall {
+            Some(Stall::Sending) => "has stopped in the middle of a message",
+            Some(Stall::Reading) => "does not read what it is sent",
+            Some(Stall::Waiting) => "has waited too long for the rest of a message",
+            None => "holds the most channels, consumers, declares and deliveries",
+        };
+        let detail = format_args!("limits.buffer_total is used up, and this client {what}");
+        self.close(&CloseReason::general(code::RESOURCE_ERROR, detail), env);
+        self.with_each_channel(env, |channel, env| {
+            channel.placement().lanes().for_each(|lane| env.links.discard_message(lane))
+        });
+        if stall == Some(Stall::Reading) {
             self.hang_up(env);
-        } else if self.is_connected() {
+        } else if stall.is_some() {
             self.stream = Stream::Garbled;
             self.session.socket_mut().drop_partial();
         }
@@ -400,7 +441,8 @@ impl Client {
             (self.session.channels().is_empty() && !has_link, self.session.channels().numbered() > 0);
         match self.session.phase() {
             Phase::Draining
-                if env.cx.now >= self.session.deadline() || env.channels.of(&self.session).all(Channel::is_quiet) =>
+                if env.cx.now >= self.session.deadline()
+                    || !env.channels.any(&self.session, |channel| !channel.is_quiet()) =>
             {
                 self.close_into(Phase::ClosedByShutdown, &shutdown_reason(), env);
             }
@@ -421,7 +463,7 @@ impl Client {
     pub fn forget(self, pools: &mut Pools, cx: &mut Context) {
         cx.timers.cancel(Task::Client(self.session.id()));
         self.registration.end(self.session.info(), cx);
-        self.session.membership().pool().into_iter().for_each(|pool| pools.leave(pool, cx));
+        pools.part(&self.session, cx);
         tracing::debug!(client = self.session.info().id, "client gone");
     }
 

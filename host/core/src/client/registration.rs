@@ -5,8 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::close_reason::{Checked, CloseReason};
 use crate::context::Context;
+use crate::frame::MethodId;
 use crate::frame::code;
+use crate::memory::Growth;
 use crate::policy::{ClientInfo, LoginVerdict};
+use crate::rabbitmq::errors;
 
 #[derive(Default)]
 pub struct Registration {
@@ -18,6 +21,9 @@ pub struct Registration {
 
 impl Registration {
     pub fn count(&mut self, cx: &Context) -> Checked {
+        if !cx.has_memory_for(Growth::Modest) {
+            return Err(errors::out_of_memory(MethodId::default(), "client"));
+        }
         let most = cx.limits().clients;
         self.is_counted = cx.shared.reserve_client(most);
         if self.is_counted {

@@ -71,10 +71,13 @@ pub fn tell(client: &mut Client, reason: &Reply, env: &mut Env) {
 }
 
 /// Before a close or a cancel of the client's is run. If it is held, it is told rather than left waiting.
-pub fn note_ending(session: &mut Session, env: &mut Env) {
-    if session.is_held() {
-        owe_answer(session, !is_ending(session, env.channels), env.cx);
-    }
+pub fn note_ending(session: &mut Session, channel: Option<ChannelId>, env: &mut Env) {
+    let is_closed = session.phase() == Phase::ClosedByClient;
+    let Some(recovery) = session.recovery_mut() else { return };
+    let has_earlier =
+        is_closed || recovery.any_is_ending(|id| env.channels.contains(id) && env.channels[id].is_ending());
+    recovery.note_ending(channel);
+    owe_answer(session, !has_earlier, env.cx);
 }
 
 /// `is_first` if all earlier ones have had their answers.
@@ -101,8 +104,11 @@ fn start(client: &mut Client, reason: &Reply, timeout: Duration, by_policy: bool
     let was_replaying = client.end_replay(env);
     let (session, cx) = (&mut client.session, &mut *env.cx);
     let has_journal = session.journal().is_some();
+    let ending: Vec<_> =
+        session.channels().iter().filter(|&id| !session.is_held() && env.channels[id].is_ending()).collect();
     let recovery =
         session.start_recovery(|| Recovery::new(reason.clone(), cx.now, cx.after_hold(timeout), cx.shared.clone()));
+    recovery.note_ending(ending);
     recovery.restart(needs_replay || was_replaying, has_journal, by_policy);
     session.review_at(deadline(session), cx);
     session.wake(cx);
@@ -181,7 +187,7 @@ fn is_restored(session: &Session, env: &Env) -> bool {
     !session.membership().is_waiting()
         && session.membership().private_link().is_none_or(|link| env.pools.links()[link].is_open())
         && (session.secret().is_none_or(Secret::is_settled) || !session.is_open())
-        && env.channels.of(session).all(is_ready)
+        && !env.channels.any(session, |channel| !is_ready(channel))
 }
 
 fn finish(client: &mut Client, env: &mut Env) {
@@ -404,7 +410,7 @@ pub fn attach_refused(
 pub fn resubscribe(client: &mut Client, channel: ChannelId, id: ConsumerId, env: &mut Env) {
     let is_held = matches!(env.channels[channel].consumers().state(id), Some(ConsumerState::Held(_)));
     if is_held && client.session.is_open() && !client.session.is_held() {
-        client.replay.get_or_insert_default().add(Step::FindQueue(channel, id));
+        client.replay.get_or_insert_default().find_queue(channel, id);
         env.cx.schedule(Task::Client(client.session.id()));
     }
 }

@@ -48,7 +48,7 @@ impl<P: Policy> Core<P> {
             _ if frame.channel == 0 => self.connection_method(id, parse()?),
             (_, None) => {}
             (_, Some(lane)) if links[lane].is_assembling() => {
-                if let Some(mut assembly) = links[lane].assemble(frame)? {
+                if let Some(mut assembly) = links.assemble(lane, frame)? {
                     self.message_arrives(lane, assembly.content());
                 }
             }
@@ -60,7 +60,7 @@ impl<P: Policy> Core<P> {
                             *rest = after;
                             self.message_arrives(lane, content);
                         }
-                        None => links[lane].start_message(frame.payload),
+                        None => links.start_message(lane, frame.payload),
                     }
                 }
                 _ => match parse()? {

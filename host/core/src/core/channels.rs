@@ -47,10 +47,10 @@ impl<P: Policy> Core<P> {
     /// Not reading bounds what one client has waiting, but in an alarm or an outage ever more clients
     /// bring a first publish. Those are closed while there is still room for consumers to work.
     fn queue_publish(&mut self, client: ClientId, id: ChannelId, message: Box<Message>, is_filtered: bool) {
-        let (session, most) = (self.clients[client].session(), self.cx.limits().buffer_total / 4 * 3);
+        let session = self.clients[client].session();
         if (session.flow().is_blocked() || session.is_held())
             && session.usage().backlog() == 0
-            && self.cx.budget.used() > most + message.weight()
+            && self.cx.budget.levels().is_full_of_publishes()
         {
             let detail = "the publishes that wait for the broker fill limits.buffer_total";
             return self.close(client, &CloseReason::general(code::RESOURCE_ERROR, detail));
@@ -78,12 +78,15 @@ impl<P: Policy> Core<P> {
         }
     }
 
-    pub(super) fn run_channel(&mut self, id: ChannelId) {
+    /// Returns how many commands it ran.
+    pub(super) fn run_channel(&mut self, id: ChannelId) -> usize {
+        let mut count = 0;
         let client = self.clients.channels()[id].client();
         loop {
             match self.with_channel(id, run::next) {
                 Next::Run(command) => {
                     if self.execute(id, command) {
+                        count += 1;
                         self.apply_plugin_actions();
                         continue;
                     }
@@ -98,6 +101,7 @@ impl<P: Policy> Core<P> {
         if session.is_held() || session.phase() != Phase::Open {
             self.cx.schedule(Task::Client(client));
         }
+        count
     }
 
     /// False if the command has to wait, as the channel's next. Whatever it waits for wakes the channel.

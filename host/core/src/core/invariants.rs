@@ -3,12 +3,13 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Core, Policy};
-use crate::buffer;
 use crate::channel::Consumer;
 use crate::channel::{Channel, ConsumerState};
+use crate::charge::{self, Held};
 use crate::client::Client;
 use crate::id::{ChannelId, ClientId, LinkId, Task, Time};
 use crate::link::{Link, LinkState, Mode, Owner, Role};
+use crate::message::Unfinished;
 use crate::session::{Phase, Wait};
 
 impl<P: Policy> Core<P> {
@@ -16,10 +17,15 @@ impl<P: Policy> Core<P> {
         &self.cx.policy
     }
 
+    pub(crate) fn channel_count(&self) -> usize {
+        self.clients.channels().iter().count()
+    }
+
     pub(crate) fn check_invariants(&self) {
         assert!(!self.cx.has_tasks(), "tasks were left undone");
         assert!(self.cx.timers.tasks().all(|task| self.exists(task)), "a timer outlives its owner");
         assert_eq!(self.clients.after(0).count(), self.clients.len(), "the index of clients is wrong");
+        self.check_memory();
         let channels = self.clients.channels();
         let consumers: usize =
             channels.iter().map(|(_, channel)| channel.consumers().len() + channel.consumers().count_holders()).sum();
@@ -31,6 +37,36 @@ impl<P: Policy> Core<P> {
         self.pools.check(|id| pools.iter().filter(|&&pool| pool == id).count());
         let listed: usize = self.pools.links().iter().map(|(_, link)| link.lanes().iter().count()).sum();
         assert_eq!(listed, self.pools.links().lanes().count(), "a lane is on no link");
+    }
+
+    /// The charges add up to what everything that can be reached holds.
+    fn check_memory(&self) {
+        let (channels, links) = (self.clients.channels(), self.pools.links());
+        let mut found = Held { buffers: self.lines.reserved(), state: self.pools.recount(), backlog: 0 };
+        for (_, client) in self.clients.iter() {
+            found.buffers += client.recount();
+            found.state += client.state_weight(channels);
+        }
+        for (_, channel) in channels.iter() {
+            found.buffers += channel.recount();
+            found.backlog += channel.backlog().weight();
+        }
+        for (id, link) in links.iter() {
+            found.buffers += link.socket().recount();
+            found.state += Link::WEIGHT;
+            let mut arriving = Unfinished::default();
+            link.lanes().iter().filter_map(|lane| links[lane].assembly()).for_each(|it| arriving.add(it.unfinished()));
+            assert_eq!(
+                links[id].unfinished(),
+                link.socket().unfinished(arriving),
+                "a link's count of what arrives is off"
+            );
+        }
+        for (_, lane) in links.lanes() {
+            found.buffers += lane.delayed().recount() + lane.assembly().map_or(0, |assembly| assembly.recount());
+            found.state += lane.state_weight();
+        }
+        assert_eq!(charge::held(), found, "the budget is not what is held");
     }
 
     fn check_client(&self, id: ClientId, client: &Client) {
@@ -45,7 +81,8 @@ impl<P: Policy> Core<P> {
         );
         let usage = session.usage();
         let backlog: usize = channels().map(|channel| channel.backlog().weight()).sum();
-        let unfinished: usize = channels().filter_map(|it| it.publishes().arriving()).map(|it| it.weight()).sum();
+        let mut unfinished = Unfinished::default();
+        channels().filter_map(|it| it.publishes().arriving()).for_each(|it| unfinished.add(it.unfinished()));
         let delayed: usize =
             channels().flat_map(|it| it.placement().lanes()).map(|it| links[it].delayed().weight()).sum();
         assert_eq!(
@@ -67,7 +104,10 @@ impl<P: Policy> Core<P> {
             assert!(self.pools.of(session).is_some_and(|pool| pool.is_queued(wait, id)), "a client waits in no queue");
         }
         let has_deadline = session.is_held() || (client.is_connected() && session.deadline() != Time::MAX);
-        assert!(!has_deadline || self.cx.timers.is_armed(Task::Client(id)), "a client's deadline has no timer");
+        assert!(
+            !has_deadline || self.cx.has_deferred_tasks() || self.cx.timers.is_armed(Task::Client(id)),
+            "a client's deadline has no timer"
+        );
     }
 
     fn check_channel(&self, id: ChannelId, channel: &Channel) {
@@ -178,17 +218,19 @@ impl<P: Policy> Core<P> {
         let upstreams = || self.cx.settings.upstreams();
         vec![
             ("clients", self.clients.len()),
-            ("channels", self.clients.channels().iter().count()),
+            ("channels", self.channel_count()),
             ("indexed consumers", self.clients.channels().indexed_consumers()),
             ("lanes", links.lanes().count()),
             ("links", links.iter().count()),
             ("pools", self.pools.ids().len()),
             ("indexed pools and blocked links", self.pools.leftovers()),
             ("timers", self.next_deadline().iter().count()),
-            ("held bytes", buffer::held()),
+            ("held bytes", charge::held().buffers + charge::held().state),
+            ("sockets that wait for memory", self.lines.endpoints().len()),
             ("counted clients", shared.clients.load(Relaxed)),
             ("counted links", shared.links.load(Relaxed)),
-            ("counted bytes", shared.buffered.load(Relaxed)),
+            ("counted bytes", shared.memory.held().buffers + shared.memory.held().state),
+            ("on the memory gauge", metrics.memory_bytes.get() as usize),
             ("counted replays", shared.pending_replays.load(Relaxed)),
             ("links counted for upstreams", upstreams().map(|upstream| upstream.links.load(Relaxed)).sum()),
             ("probes", upstreams().filter(|upstream| upstream.is_being_probed()).count()),

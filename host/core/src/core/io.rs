@@ -4,12 +4,15 @@ use std::io::IoSlice;
 use std::net::SocketAddr;
 
 use super::{Core, Policy};
+use bytes::BytesMut;
+
 use crate::buffer;
 use crate::channel::Channel;
 use crate::client::Client;
-use crate::frame::{Frame, PREFIX_LEN, Parsed};
+use crate::frame;
 use crate::id::{ClientId, Endpoint, LinkId, Task};
 use crate::link::LinkState;
+use crate::memory::Growth;
 use crate::policy::{Cause, Peer};
 use crate::session::Phase;
 use crate::socket::{Action, Socket};
@@ -20,11 +23,21 @@ const REFUSAL_ROOM: usize = 1024;
 impl<P: Policy> Core<P> {
     pub fn accept(&mut self, peer: Peer) -> ClientId {
         let id = self.clients.accept(peer, &mut self.cx);
-        if self.cx.stopping || self.clients.len() > self.cx.limits().clients.saturating_add(REFUSAL_ROOM) {
+        let has_memory = self.cx.budget.levels().admits_socket();
+        if !has_memory {
+            tracing::warn!("dropping a new connection: limits.buffer_total leaves no memory for it");
+        }
+        if self.cx.stopping || !has_memory || self.clients.len() > self.cx.limits().clients.saturating_add(REFUSAL_ROOM)
+        {
             self.with_client(id, Client::hang_up);
             self.run();
         }
         id
+    }
+
+    /// Whether there is memory for a TLS handshake, which comes before `accept`.
+    pub fn has_memory_for_handshake(&self, under_way: usize) -> bool {
+        self.cx.has_memory_for(Growth::at(under_way))
     }
 
     /// A dial has led to a socket.
@@ -55,29 +68,36 @@ impl<P: Policy> Core<P> {
         })
     }
 
-    /// Call it before each read. False pauses the socket, and an `Action::Read` follows when it is worth asking again.
-    pub fn request_read(&mut self, from: Endpoint) -> bool {
+    /// Call it before each read, and read no more than it says. 0 pauses the socket, and an `Action::Read` follows when
+    /// it is worth asking again.
+    pub fn request_read(&mut self, from: Endpoint) -> usize {
+        self.cx.budget.refresh();
         let links = self.pools.links();
-        match from {
-            _ if !self.is_connected(from) => false,
-            Endpoint::Client(id) => {
-                let may = self.clients[id].may_read(links, &self.cx);
-                self.clients[id].session_mut().socket_mut().set_paused(!may);
-                may
-            }
+        let may = match from {
+            _ if !self.is_connected(from) => return 0,
+            Endpoint::Client(id) => self.clients[id].may_read(links, &self.cx),
             Endpoint::Link(id) => {
                 let owner = links[id].owner().map(|owner| self.clients[owner].session());
-                let may = owner.is_none_or(|owner| links.may_read_private(id, owner, &self.cx));
-                self.pools.links_mut()[id].set_paused(!may);
-                may
+                owner.is_none_or(|owner| links.may_read_private(id, owner, &self.cx))
             }
+        };
+        let most = if may {
+            self.ration(from)
+        } else {
+            self.lines.leave(from);
+            0
+        };
+        match from {
+            Endpoint::Client(id) => self.clients[id].session_mut().socket_mut().set_paused(most == 0),
+            Endpoint::Link(id) => self.pools.links_mut()[id].set_paused(most == 0),
         }
+        most
     }
 
     /// Takes all of `bytes`.
     pub fn receive(&mut self, from: Endpoint, bytes: &[u8]) {
         let Some(socket) = self.socket_mut(from) else { return };
-        socket.heard();
+        socket.heard(bytes.len());
         match from {
             Endpoint::Client(id) if self.clients[id].is_in_handshake() => {
                 self.with_client(id, |client, env| client.receive_handshake(bytes, env));
@@ -88,6 +108,10 @@ impl<P: Policy> Core<P> {
                 self.feed(from, bytes);
             }
         }
+        if self.lines.turn(from).is_some() {
+            let need = if self.is_connected(from) { self.need(from) } else { Default::default() };
+            self.lines.note_read(from, bytes.len(), need);
+        }
         self.run();
     }
 
@@ -96,8 +120,10 @@ impl<P: Policy> Core<P> {
         let Some(mut partial) = self.socket_mut(from).map(Socket::take_partial) else { return };
         while !partial.is_empty() && !bytes.is_empty() {
             let piece;
-            (piece, bytes) = bytes.split_at(missing(&partial).unwrap_or(usize::MAX).min(bytes.len()));
-            partial.extend_from_slice(piece);
+            let missing = frame::missing(&partial).unwrap_or(bytes.len());
+            (piece, bytes) = bytes.split_at(missing.min(bytes.len()));
+            let frame_len = partial.len() + missing;
+            extend(&mut partial, piece, frame_len);
             if self.handle_frames(from, &partial).is_empty() {
                 partial.clear();
             }
@@ -107,8 +133,7 @@ impl<P: Policy> Core<P> {
             buffer::recycle(std::mem::take(&mut partial));
         }
         if !rest.is_empty() {
-            partial = buffer::take_snug((rest.len() + missing(rest).unwrap_or(0)).clamp(PREFIX_LEN, buffer::LARGE));
-            partial.extend_from_slice(rest);
+            extend(&mut partial, rest, rest.len() + frame::missing(rest).unwrap_or(0));
         }
         if let Some(socket) = self.socket_mut(from) {
             socket.keep_partial(partial);
@@ -149,7 +174,7 @@ impl<P: Policy> Core<P> {
                 link.socket_mut().sent(count);
                 if link.socket().unsent() == 0 && link.state() == LinkState::Ended {
                     self.drop_link(id, &Cause::Drained);
-                } else if !link.is_congested() {
+                } else if !link.is_full(&self.cx) {
                     self.pools.links_mut().release_stalled(id, &mut self.clients, &mut self.cx);
                 }
             }
@@ -170,6 +195,7 @@ impl<P: Policy> Core<P> {
 
     /// The input ended or the dial failed. No `Close` follows.
     pub fn ended(&mut self, endpoint: Endpoint, reason: &str) {
+        self.lines.leave(endpoint);
         match endpoint {
             _ if !self.is_connected(endpoint) => {}
             Endpoint::Client(id) => self.with_client(id, Client::disconnected),
@@ -179,7 +205,8 @@ impl<P: Policy> Core<P> {
     }
 }
 
-/// How many more bytes the frame needs at least. None if it is whole or malformed.
-fn missing(start: &[u8]) -> Option<usize> {
-    if let Ok(Parsed::Missing(missing)) = Frame::parse(start, u32::MAX) { Some(missing) } else { None }
+/// Adds to the start of a frame.
+fn extend(partial: &mut BytesMut, piece: &[u8], frame_len: usize) {
+    buffer::grow(partial, piece.len(), frame_len);
+    partial.extend_from_slice(piece);
 }

@@ -1,6 +1,7 @@
 //! `Core` finds the client, channel, link or pool that an event is for, and carries out what that returns.
 //!
-//! A handler changes state and schedules a `Task`, and `run` works the tasks off before a call returns.
+//! A handler changes state and schedules a `Task`, and `run` works the tasks off before a call returns,
+//! unless they are so many that other clients would notice.
 //! Things are removed only by their own task or frame, so a handler may hold ids throughout. An id that
 //! has waited, in the task queue, a timer or the caller's hands, is checked once, in `exists`.
 
@@ -12,14 +13,14 @@ mod io;
 mod links;
 mod operate;
 mod outages;
+mod rationing;
+mod shedding;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::budget::HARMLESS_BYTES;
-use crate::buffer;
 use crate::channel::handlers::{consume, run};
 use crate::channel::{self, Channel};
 use crate::client::{self, Client, restore};
@@ -27,6 +28,7 @@ use crate::clients::Clients;
 use crate::close_reason::CloseReason;
 use crate::context::Context;
 use crate::id::{ChannelId, ClientId, Endpoint, Task, Time};
+use crate::memory::{Lines, REVIEW_EVERY, Stalls};
 use crate::policy::{ActionKind, CloseOrigin, Hooks, PluginAction};
 use crate::pool::{Pools, dial, lifecycle};
 use crate::settings::Settings;
@@ -47,26 +49,39 @@ pub trait Policy: Hooks + 'static {
 pub struct Core<P> {
     clients: Clients,
     pools: Pools,
+    lines: Lines,
+    stalls: Stalls,
     cx: Context<P>,
 }
 
 impl<P: Policy> Core<P> {
     /// `seed` salts the digests of logins, and should be random.
     pub fn new(settings: Arc<Settings>, shared: Arc<Shared>, policy: P, seed: u64) -> Self {
-        Self { clients: Clients::default(), pools: Pools::new(seed), cx: Context::new(settings, shared, policy) }
+        Self {
+            clients: Clients::default(),
+            pools: Pools::new(seed),
+            lines: Lines::default(),
+            stalls: Stalls::default(),
+            cx: Context::new(settings, shared, policy),
+        }
     }
 
     /// Sets the time for the calls that follow, and runs what is due.
     pub fn advance(&mut self, now: Time) {
         self.cx.now = self.cx.now.max(now);
-        while let Some(task) = self.cx.timers.pop_due(self.cx.now) {
+        if self.cx.has_deferred_tasks() {
+            self.cx.resume_deferred_tasks();
+            self.run();
+        }
+        for _ in 0..self.cx.limits().tasks_at_once {
+            let Some(task) = self.cx.timers.pop_due(self.cx.now) else { break };
             match task {
                 _ if !self.exists(task) => {}
                 Task::Client(id) => self.client_timer(id),
                 Task::Channel(id) => self.with_channel(id, run::timer),
                 Task::Lane(id) => self.pools.links_mut().run_lane_timer(id, &mut self.cx),
                 Task::Link(id) => self.link_timer(id),
-                Task::Pool(_) | Task::Housekeeping => self.cx.schedule(task),
+                Task::Pool(_) | Task::Housekeeping | Task::Rationing | Task::Shedding => self.cx.schedule(task),
             }
             self.run();
         }
@@ -82,34 +97,23 @@ impl<P: Policy> Core<P> {
     }
 
     pub fn next_deadline(&self) -> Option<Time> {
-        self.cx.timers.next().into_iter().chain(self.cx.policy.next_tick()).min()
+        let at_once = self.cx.has_deferred_tasks().then_some(self.cx.now);
+        at_once.or_else(|| self.cx.timers.next().into_iter().chain(self.cx.policy.next_tick()).min())
     }
 
-    /// Publishes counters and enforces the total buffer limit. Call it before the turn's last actions.
+    /// Publishes counters and hands out the memory that has been freed. Call it before the turn's last actions.
     pub fn end_turn(&mut self) {
         let cx = &mut self.cx;
         cx.shared.metrics.absorb(std::mem::take(&mut cx.counts));
-        cx.budget.report_large_change();
+        cx.budget.refresh();
         // Another worker that needs one of its links cannot wake it.
         let is_needed = cx.budget.needs_housekeeping() || !cx.losses.is_empty() || !self.pools.links().is_empty();
         if is_needed && !cx.timers.is_armed(Task::Housekeeping) {
             cx.timers.arm(Task::Housekeeping, cx.now + HOUSEKEEPING_EVERY);
         }
-        if cx.budget.must_shed(cx.limits().buffer_total, cx.now) {
-            cx.budget.note_shed(cx.now);
-            self.shed_largest_client();
-        }
-    }
-
-    /// Memory is taken back from whoever holds the most, so that the others need not notice.
-    fn shed_largest_client(&mut self) {
-        // A whole message is on its way out and its sender is not being read, so it grows no further.
-        let growing = |client: &Client| client.buffered_bytes() - client.session().usage().backlog();
-        let largest = self.clients.iter().map(|(id, client)| (growing(client), id)).max();
-        if let Some((_, id)) = largest.filter(|&(bytes, _)| bytes > HARMLESS_BYTES) {
-            self.with_client(id, Client::shed);
-            self.run();
-            self.cx.budget.report();
+        self.serve_lines();
+        if self.is_short_of_memory() && !self.cx.timers.is_armed(Task::Shedding) {
+            self.cx.timers.arm(Task::Shedding, self.cx.now + REVIEW_EVERY);
         }
     }
 
@@ -121,7 +125,7 @@ impl<P: Policy> Core<P> {
             Task::Lane(id) => self.pools.links().has_lane(id),
             Task::Link(id) => self.pools.links().find(id).is_some(),
             Task::Pool(id) => self.pools.contains(id),
-            Task::Housekeeping => true,
+            Task::Housekeeping | Task::Rationing | Task::Shedding => true,
         }
     }
 
@@ -148,28 +152,39 @@ impl<P: Policy> Core<P> {
     #[inline]
     fn run(&mut self) {
         self.apply_plugin_actions();
+        let mut done = 0;
         while let Some(task) = self.cx.next_task() {
             if self.exists(task) {
-                self.run_task(task);
+                done += self.run_task(task);
                 self.apply_plugin_actions();
+            }
+            if done >= self.cx.limits().tasks_at_once {
+                return self.cx.defer_tasks();
             }
         }
     }
 
-    fn run_task(&mut self, task: Task) {
+    /// Returns how many tasks it was worth.
+    fn run_task(&mut self, task: Task) -> usize {
         match task {
             Task::Client(id) => self.review_client(id),
-            Task::Channel(id) => self.run_channel(id),
+            Task::Channel(id) => return 1 + self.run_channel(id),
             Task::Lane(id) => self.review_lane(id),
             Task::Link(id) => self.link_timer(id),
             Task::Pool(id) => self.review_pool(id),
+            Task::Rationing => {
+                self.cx.budget.refresh();
+                self.serve_lines();
+            }
+            Task::Shedding => self.review_memory(),
             Task::Housekeeping => {
-                buffer::trim();
-                self.cx.budget.report();
+                self.cx.budget.keep_house();
+                self.cx.shrink();
                 self.cx.losses.flush();
                 dial::relieve_shortage(&mut self.pools, &mut self.clients, &mut self.cx);
             }
         }
+        1
     }
 
     /// Takes every step that the client's state allows.

@@ -60,6 +60,7 @@ impl<P: Policy> Core<P> {
     /// Open connections keep what they have negotiated.
     pub fn reconfigure(&mut self, settings: Arc<Settings>) {
         self.pools.dialer_mut().keep_only(&settings);
+        self.cx.budget.set_limits(&settings.limits);
         self.cx.settings = settings;
         for id in self.clients.ids() {
             let session = self.clients[id].session_mut();

@@ -46,13 +46,17 @@ enum Refusal {
 impl<P: Policy> Core<P> {
     /// Gets links for the clients that wait.
     pub(super) fn review_pool(&mut self, id: PoolId) {
-        if self.pools[id].skip_to_waiter(Wait::Shared, &mut self.clients).is_some() {
+        let (pool, links) = self.pools.with_links(id);
+        if pool.wake_one_for_room(links, &mut self.clients, &mut self.cx) {
+            return self.cx.schedule(Task::Pool(id));
+        }
+        if self.pools[id].waiters_mut().first(Wait::Shared, &mut self.clients).is_some() {
             if !self.pools[id].is_dialling() {
                 self.dial(id, None);
             }
             dial::probe_other_upstreams(&mut self.pools, id, &mut self.clients, &mut self.cx);
         }
-        while let Some(client) = self.pools[id].skip_to_waiter(Wait::Private, &mut self.clients) {
+        while let Some(client) = self.pools[id].waiters_mut().first(Wait::Private, &mut self.clients) {
             let ((pool, links), session) = (self.pools.with_links(id), self.clients[client].session_mut());
             let waited = self.cx.now - session.membership().waiting_since();
             if pool.open_links() == 0 && session.awaits_shared_dial() {
@@ -63,7 +67,7 @@ impl<P: Policy> Core<P> {
             } else if !self.dial(id, Some(client)) {
                 break;
             }
-            self.pools[id].dequeue(Wait::Private, client);
+            self.pools[id].waiters_mut().dequeue(client);
         }
         dial::tidy(&mut self.pools, id, &mut self.clients, &mut self.cx);
     }
@@ -163,8 +167,8 @@ impl<P: Policy> Core<P> {
 
     /// The open clients of a link's pool.
     fn members(&self, id: LinkId) -> impl Iterator<Item = &Session> {
-        let (sessions, pool) = (self.clients.iter().map(|(_, client)| client.session()), self.pools.links()[id].pool());
-        sessions.filter(move |session| session.membership().pool() == pool && session.is_open())
+        let members = self.pools.of_link(id).into_iter().flat_map(|pool| pool.members());
+        members.map(|&client| self.clients[client].session()).filter(|session| session.is_open())
     }
 
     fn add_in_doubt(&self, lost: LinkId, impact: &mut Impact) {
@@ -309,7 +313,7 @@ impl<P: Policy> Core<P> {
         }
         let mut held = Vec::new();
         for pool in self.pools.ids() {
-            let waiters = self.pools[pool].prune_waiters(true, &mut self.clients);
+            let waiters = self.pools[pool].waiters_mut().prune(true, &mut self.clients);
             let upstreams = self.pools[pool].upstreams(&self.cx);
             if waiters.is_empty() || !upstreams.iter().any(|known| known.name == upstream.name) {
                 continue;
@@ -365,7 +369,9 @@ impl<P: Policy> Core<P> {
         let (is_final, now) = (refusal != Refusal::ByOneUpstream, self.cx.now);
         let attempt = self.pools[pool].backoff_mut().note_refusal(self.cx.now);
         let (tries, mut held, mut stranded) = (self.pools[pool].upstreams(&self.cx).len(), Vec::new(), Vec::new());
-        for id in owner.map_or_else(|| self.pools[pool].prune_waiters(false, &mut self.clients), |owner| vec![owner]) {
+        for id in
+            owner.map_or_else(|| self.pools[pool].waiters_mut().prune(false, &mut self.clients), |owner| vec![owner])
+        {
             if refusal == Refusal::Password && self.with_client(id, Client::withdraw_login) {
                 self.clients.renumber(id, self.cx.shared.next_id());
                 self.with_client(id, Client::try_other_name);
@@ -402,7 +408,7 @@ impl<P: Policy> Core<P> {
         }
         if owner.is_none() {
             // Those who have moved to another pool are about to wait again.
-            self.pools[pool].prune_waiters(false, &mut self.clients);
+            self.pools[pool].waiters_mut().prune(false, &mut self.clients);
         }
         self.strand(&stranded, upstream, cause);
         if let Some(after) = self.ask_about_dial(&held, upstream, cause, attempt, true) {

@@ -74,3 +74,8 @@ pub fn prefix(kind: Kind, channel: u16, payload_len: usize) -> [u8; PREFIX_LEN] 
     let ([c0, c1], [s0, s1, s2, s3]) = (channel.to_be_bytes(), (payload_len as u32).to_be_bytes());
     [kind as u8, c0, c1, s0, s1, s2, s3]
 }
+
+/// How many more bytes the frame needs at least. None if it is whole or malformed.
+pub fn missing(start: &[u8]) -> Option<usize> {
+    if let Ok(Parsed::Missing(missing)) = Frame::parse(start, u32::MAX) { Some(missing) } else { None }
+}

@@ -1,23 +1,26 @@
 //! The durable topology that a client declared, for a broker that comes back without it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+
+use super::bindings::Bindings;
 
 use super::entry::{Binding, Entry, weight};
+use crate::charge::StateCharge;
 use crate::frame::Method;
 use crate::id::Name;
 
 /// About 20,000 ordinary declares.
-const MOST_BYTES: usize = 4 * 1024 * 1024;
+const MOST_BYTES: usize = 8 * 1024 * 1024;
 
 #[derive(Default)]
 pub struct Durable {
     /// The payload of each declare.
     exchanges: BTreeMap<Name, Name>,
     queues: BTreeMap<Name, Name>,
-    bindings: BTreeSet<Binding>,
-    /// The same, for finding those of an exchange.
-    by_source: BTreeSet<(Name, Binding)>,
-    bytes: usize,
+    bindings: Bindings,
+    charge: StateCharge,
+    /// The proxy has no memory for more.
+    is_closed: bool,
     is_incomplete: bool,
 }
 
@@ -26,9 +29,22 @@ impl Durable {
         self.is_incomplete
     }
 
+    pub fn set_closed(&mut self, is_closed: bool) {
+        self.is_closed = is_closed;
+    }
+
+    pub fn weight(&self) -> usize {
+        let declares = self.exchanges.iter().chain(&self.queues).map(|(name, payload)| weight(&[name, payload]));
+        declares.chain(self.bindings.iter().map(Binding::weight)).sum()
+    }
+
+    pub fn charged(&self) -> usize {
+        self.charge.bytes()
+    }
+
     fn admit(&mut self, weight: usize) -> bool {
-        let fits = self.bytes + weight <= MOST_BYTES;
-        self.bytes += if fits { weight } else { 0 };
+        let fits = !self.is_closed && self.charge.bytes() + weight <= MOST_BYTES;
+        self.charge.add(if fits { weight } else { 0 });
         self.is_incomplete |= !fits;
         fits
     }
@@ -43,6 +59,9 @@ impl Durable {
             *ticket = 0;
         }
         let (of_queue, payload) = (request.queue().is_some(), request.to_vec());
+        if self.declares_mut(of_queue).get(name).is_some_and(|known| **known == *payload) {
+            return;
+        }
         self.remove_declare(of_queue, name);
         if self.admit(weight(&[name, &payload])) {
             self.declares_mut(of_queue).insert(name.into(), payload.into());
@@ -51,36 +70,30 @@ impl Durable {
 
     fn remove_declare(&mut self, of_queue: bool, name: &[u8]) {
         if let Some(payload) = self.declares_mut(of_queue).remove(name) {
-            self.bytes -= weight(&[name, &payload]);
+            self.charge.remove(weight(&[name, &payload]));
         }
     }
 
     pub fn bind(&mut self, binding: Binding) {
-        if !self.bindings.contains(&binding) && self.admit(2 * binding.weight()) {
-            self.by_source.insert((binding.source.clone(), binding.clone()));
-            self.bindings.insert(binding);
+        if !self.bindings.contains(&binding) && self.admit(binding.weight()) {
+            self.bindings.insert(binding, false);
         }
     }
 
     pub fn unbind(&mut self, binding: &Binding) {
         if self.bindings.remove(binding) {
-            self.by_source.remove(&(binding.source.clone(), binding.clone()));
-            self.bytes -= 2 * binding.weight();
+            self.charge.remove(binding.weight());
         }
     }
 
     pub fn forget_queue(&mut self, name: &[u8]) {
         self.remove_declare(true, name);
-        Binding::leading_to(true, name, &self.bindings).iter().for_each(|binding| self.unbind(binding));
+        self.bindings.leading_to(true, name).iter().for_each(|binding| self.unbind(binding));
     }
 
     pub fn forget_exchange(&mut self, name: &[u8]) {
         self.remove_declare(false, name);
-        let mut doomed = Binding::leading_to(false, name, &self.bindings);
-        let from =
-            self.by_source.range((name.into(), Binding::default())..).take_while(|(source, _)| **source == *name);
-        doomed.extend(from.map(|(_, binding)| binding.clone()));
-        doomed.iter().for_each(|binding| self.unbind(binding));
+        self.bindings.of_exchange(name).iter().for_each(|binding| self.unbind(binding));
     }
 
     pub fn declares(&self) -> impl Iterator<Item = Entry> {
@@ -133,7 +146,7 @@ mod tests {
         durable.forget_queue(b"q");
         assert!(durable.declares().chain(durable.bindings()).eq([Entry::Binding(binding("b", "r"))]));
         durable.unbind(&binding("b", "r"));
-        assert_eq!((durable.bytes, durable.by_source.len()), (0, 0));
+        assert_eq!((durable.charged(), durable.bindings().count()), (0, 0));
     }
 
     #[test]
@@ -144,6 +157,6 @@ mod tests {
         (0..50_000)
             .map(|n| n.to_string())
             .for_each(|name| durable.declare(name.as_bytes(), declare(&name, flag::DURABLE)));
-        assert!(durable.is_incomplete() && durable.bytes <= MOST_BYTES);
+        assert!(durable.is_incomplete() && durable.charged() <= MOST_BYTES);
     }
 }

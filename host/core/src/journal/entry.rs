@@ -1,12 +1,10 @@
 //! One exchange, queue or binding.
 
-use std::collections::BTreeSet;
-
 use crate::frame::{Method, Table};
 use crate::id::Name;
 use crate::policy::Item;
 
-pub(super) const ENTRY_BYTES: usize = 160;
+pub(super) const ENTRY_BYTES: usize = 320;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Binding {
@@ -33,6 +31,13 @@ impl Entry {
             Self::Exchange(name) => (Item::Exchange, name),
             Self::Queue(name) => (Item::Queue, name),
             Self::Binding(binding) | Self::ReplyBinding(binding) => (Item::Binding, &binding.destination),
+        }
+    }
+
+    pub fn weight(&self) -> usize {
+        match self {
+            Self::Exchange(name) | Self::Queue(name) => weight(&[name]),
+            Self::Binding(binding) | Self::ReplyBinding(binding) => binding.weight(),
         }
     }
 
@@ -75,12 +80,6 @@ impl Binding {
             true => Method::QueueBind { ticket, queue: destination, exchange: source, routing_key, flags, arguments },
             false => Method::ExchangeBind { ticket, destination, source, routing_key, flags, arguments },
         }
-    }
-
-    pub(super) fn leading_to(to_queue: bool, name: &[u8], all: &BTreeSet<Self>) -> Vec<Self> {
-        let first = Self { to_queue, destination: name.into(), ..Self::default() };
-        let same_end = |binding: &&Self| binding.to_queue == to_queue && *binding.destination == *name;
-        all.range(first..).take_while(same_end).cloned().collect()
     }
 
     pub(super) fn weight(&self) -> usize {

@@ -1,45 +1,50 @@
 //! The topology that a client declared, kept so it can be declared again. What a broker would forget is always kept.
 //! Names are the client's own; `broker_name` gives a server-named queue's current one.
 
+mod bindings;
 mod durable;
 mod entry;
 mod leases;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::BTreeMap;
 
+use bindings::Bindings;
 use durable::Durable;
 use entry::weight;
 pub use entry::{Binding, Entry};
 use leases::Leases;
 pub use leases::QueueUse;
 
+use crate::charge::StateCharge;
 use crate::frame::{Method, Table, flag};
 use crate::id::{Name, Time};
 use crate::policy::QueueTraits;
 use crate::rabbitmq::{expiry, queue_traits};
 
 /// About 20,000 ordinary entries. Past it the client cannot be recovered.
-const MOST_BYTES: usize = 4 * 1024 * 1024;
+const MOST_BYTES: usize = 8 * 1024 * 1024;
 
 const MOST_FOREIGN: usize = 4096;
+/// With the first node of each tree.
+const OWN_BYTES: usize = 1536;
 
 #[derive(Default)]
 pub struct Journal {
     queues: BTreeMap<Name, Queue>,
     exchanges: BTreeMap<Name, Exchange>,
-    bindings: BTreeSet<Binding>,
-    /// Those of `bindings` that are kept only for another client's queue, the oldest first. We do not
-    /// see such a queue go, so they make way for newer ones.
-    foreign: VecDeque<Binding>,
+    bindings: Bindings,
     since: Time,
     /// From the broker's name to the client's.
     renamed: BTreeMap<Name, Name>,
-    bytes: usize,
+    charge: StateCharge,
+    /// The proxy has no memory for more.
+    is_closed: bool,
     overflowed: bool,
     durable: Durable,
     leases: Leases,
+    own_charge: StateCharge,
 }
 
 /// Which ends of a binding any client has declared such that a broker would forget them.
@@ -69,7 +74,25 @@ struct Exchange {
 
 impl Journal {
     pub fn new(since: Time) -> Box<Self> {
-        Box::new(Self { since, ..Self::default() })
+        Box::new(Self { since, own_charge: StateCharge::of(OWN_BYTES), ..Self::default() })
+    }
+
+    pub fn weight(&self) -> usize {
+        let queues = self.queues.iter().map(|(name, it)| weight(&[name, &it.arguments]));
+        let exchanges = self.exchanges.iter().map(|(name, it)| weight(&[name, &it.kind, &it.arguments]));
+        let entries = queues.chain(exchanges).chain(self.bindings.iter().map(Binding::weight));
+        self.own_charge.bytes() + self.durable.weight() + entries.sum::<usize>()
+    }
+
+    /// In ordinary entries.
+    pub fn size(&self) -> usize {
+        (self.charge.bytes() + self.durable.charged()) / entry::ENTRY_BYTES
+    }
+
+    /// While it is closed, it treats anything new as one too many.
+    pub fn set_closed(&mut self, is_closed: bool) {
+        self.is_closed = is_closed;
+        self.durable.set_closed(is_closed);
     }
 
     /// When its client began to declare.
@@ -189,7 +212,7 @@ impl Journal {
                 if (known.flags ^ flags) & flag::QUEUE_EXCLUSIVE != 0 || !Self::is_transient(request) {
                     return self.forget_queue(queue);
                 }
-                self.bytes = self.bytes - known.arguments.len() + arguments.0.len();
+                self.charge.set(self.charge.bytes() - known.arguments.len() + arguments.0.len());
                 (known.flags, known.arguments) = (flags, arguments.0.into());
             }
             Method::ExchangeDeclare { exchange, kind, flags, arguments, .. } if flags & flag::PASSIVE == 0 => {
@@ -200,17 +223,18 @@ impl Journal {
                 if !Self::is_transient(request) {
                     return self.remove_exchange(exchange);
                 }
-                self.bytes = self.bytes - weight(&[&known.kind, &known.arguments]) + weight(&[kind, arguments.0]);
+                self.charge
+                    .set(self.charge.bytes() - weight(&[&known.kind, &known.arguments]) + weight(&[kind, arguments.0]));
                 (known.kind, known.flags, known.arguments) = (kind.into(), flags, arguments.0.into());
             }
             _ => {}
         }
-        self.overflowed |= self.bytes > MOST_BYTES;
+        self.overflowed |= self.charge.bytes() > MOST_BYTES;
     }
 
     fn admit(&mut self, weight: usize) -> bool {
-        let fits = self.bytes + weight <= MOST_BYTES;
-        self.bytes += if fits { weight } else { 0 };
+        let fits = !self.is_closed && self.charge.bytes() + weight <= MOST_BYTES;
+        self.charge.add(if fits { weight } else { 0 });
         self.overflowed |= !fits;
         fits
     }
@@ -227,26 +251,23 @@ impl Journal {
         if !(is_own || transient.queue) || self.bindings.contains(&binding) {
             return;
         }
-        while (self.foreign.len() >= MOST_FOREIGN || self.bytes > MOST_BYTES / 2)
-            && let Some(oldest) = self.foreign.pop_front()
+        while (self.bindings.foreign().len() >= MOST_FOREIGN || self.charge.bytes() > MOST_BYTES / 2)
+            && let Some(oldest) = { self.bindings.foreign().next().cloned() }
         {
             self.unbind(&oldest);
         }
         if self.admit(binding.weight()) {
-            self.foreign.extend((!is_own).then(|| binding.clone()));
             if let Some(source) = self.exchanges.get_mut(&binding.source) {
                 source.bindings += 1;
             }
-            self.bindings.insert(binding);
+            self.bindings.insert(binding, !is_own);
         }
     }
 
     /// Keeps the bindings of only those queues of other clients that pass `is_used`.
     pub fn prune_foreign(&mut self, is_used: impl Fn(&[u8]) -> bool) {
-        for binding in std::mem::take(&mut self.foreign) {
-            if is_used(&binding.destination) || self.queues.contains_key(&binding.destination) {
-                self.foreign.push_back(binding);
-            } else {
+        for binding in self.bindings.foreign().cloned().collect::<Vec<_>>() {
+            if !is_used(&binding.destination) && !self.queues.contains_key(&binding.destination) {
                 self.unbind(&binding);
             }
         }
@@ -269,32 +290,28 @@ impl Journal {
             if !self.bindings.remove(&binding) {
                 continue;
             }
-            self.bytes -= binding.weight();
-            self.foreign.retain(|other| *other != binding);
+            self.charge.remove(binding.weight());
+
             let Some(source) = self.exchanges.get_mut(&binding.source) else { continue };
             source.bindings = source.bindings.saturating_sub(1);
             if source.bindings == 0 && source.flags & flag::EXCHANGE_AUTO_DELETE != 0 {
                 self.remove_exchange(&binding.source);
                 self.durable.forget_exchange(&binding.source);
-                doomed.extend(self.bindings_to(false, &binding.source));
+                doomed.extend(self.bindings.leading_to(false, &binding.source));
             }
         }
     }
 
-    fn bindings_to(&self, to_queue: bool, name: &[u8]) -> Vec<Binding> {
-        Binding::leading_to(to_queue, name, &self.bindings)
-    }
-
     pub fn forget_queue(&mut self, name: &[u8]) {
         if let Some(queue) = self.queues.remove(name) {
-            self.bytes -= weight(&[name, &queue.arguments]);
+            self.charge.remove(weight(&[name, &queue.arguments]));
             if let Some(alias) = queue.alias {
                 self.renamed.remove(&alias);
             }
         }
         self.durable.forget_queue(name);
         self.leases.remove(name);
-        self.unbind_all(self.bindings_to(true, name));
+        self.unbind_all(self.bindings.leading_to(true, name));
     }
 
     /// Marks the queues that end with their client, or that nobody else could find, as not to be
@@ -308,16 +325,14 @@ impl Journal {
 
     fn remove_exchange(&mut self, name: &[u8]) {
         if let Some(exchange) = self.exchanges.remove(name) {
-            self.bytes -= weight(&[name, &exchange.kind, &exchange.arguments]);
+            self.charge.remove(weight(&[name, &exchange.kind, &exchange.arguments]));
         }
     }
 
     fn forget_exchange(&mut self, name: &[u8]) {
         self.remove_exchange(name);
         self.durable.forget_exchange(name);
-        let mut doomed = self.bindings_to(false, name);
-        doomed.extend(self.bindings.iter().filter(|binding| *binding.source == *name).cloned());
-        self.unbind_all(doomed);
+        self.unbind_all(self.bindings.of_exchange(name));
     }
 
     pub fn forget(&mut self, entry: &Entry) {

@@ -76,7 +76,7 @@ fn an_auto_delete_queue_goes_with_its_last_consumer_and_auto_delete_exchanges_fo
     journal.consumer_ended(b"q");
     assert_eq!(journal.entries().count(), 5);
     journal.consumer_ended(b"q");
-    assert_eq!((journal.entries().count(), journal.bytes), (0, 0));
+    assert_eq!((journal.entries().count(), journal.charge.bytes()), (0, 0));
 }
 
 #[test]
@@ -130,7 +130,7 @@ fn past_its_size_it_says_that_it_is_incomplete() {
     let mut journal = Journal::default();
     let names = (0..MOST_BYTES / entry::ENTRY_BYTES).map(|number| number.to_string());
     names.for_each(|name| grant(&mut journal, declare(&name, 0), TransientEnds::default()));
-    assert!(journal.has_overflowed() && journal.bytes <= MOST_BYTES);
+    assert!(journal.has_overflowed() && journal.charge.bytes() <= MOST_BYTES);
 }
 
 proptest! {
@@ -152,6 +152,6 @@ proptest! {
             journal.forget_queue(name);
             journal.forget_exchange(name);
         }
-        prop_assert_eq!((journal.entries().count(), journal.foreign.len(), journal.bytes), (0, 0, 0));
+        prop_assert_eq!((journal.entries().count(), journal.bindings.foreign().len(), journal.charge.bytes()), (0, 0, 0));
     }
 }

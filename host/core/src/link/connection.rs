@@ -6,9 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::lane_table::LaneTable;
+use crate::charge::StateCharge;
 use crate::context::Context;
 use crate::frame::{MIN_FRAME_MAX, Method, PROTOCOL_HEADER, Table, TableBuilder, Value};
 use crate::id::{ClientId, Endpoint, LaneId, LinkId, Name, PoolId, Task, Time};
+use crate::message::Unfinished;
 use crate::rabbitmq::{self, DEFAULT_FRAME_MAX, Version};
 use crate::session::LinkClass;
 use crate::socket::Socket;
@@ -107,9 +109,14 @@ pub struct Link {
     saturation: (Time, Option<LaneId>),
     /// Clients that wait for its output to shrink.
     stalled: Vec<ClientId>,
+    /// The messages that are arriving on its lanes.
+    arriving: Unfinished,
+    _charge: StateCharge,
 }
 
 impl Link {
+    /// With its name, its real socket, its timer and its places in tables.
+    pub const WEIGHT: usize = size_of::<Self>() + 1280;
     pub(super) fn new(id: LinkId, upstream: Arc<Upstream>, is_probe: bool, cx: &Context) -> Self {
         Self {
             id,
@@ -139,6 +146,8 @@ impl Link {
             blocked_as: None,
             saturation: (Time::ZERO, None),
             stalled: Vec::new(),
+            arriving: Unfinished::default(),
+            _charge: StateCharge::of(Self::WEIGHT),
         }
     }
 
@@ -270,6 +279,11 @@ impl Link {
         matches!(self.state, LinkState::AwaitingLogin | LinkState::AwaitingVhost)
     }
 
+    /// Closing it takes nothing from anyone.
+    pub fn is_unused(&self) -> bool {
+        (self.role == Role::Idle && self.is_open()) || self.is_half_open()
+    }
+
     /// It logged in with its owner's updated secret, which proves nothing about the pool's password.
     pub fn uses_secret(&self) -> bool {
         self.uses_secret
@@ -335,6 +349,20 @@ impl Link {
     #[inline]
     pub fn is_congested(&self) -> bool {
         self.socket.unsent() > CONGESTED_BYTES
+    }
+
+    /// Those who add to its output are to wait. That is sooner while memory is short.
+    #[inline]
+    pub fn is_full(&self, cx: &Context) -> bool {
+        self.socket.unsent() > CONGESTED_BYTES.min(cx.budget.share())
+    }
+
+    pub fn unfinished(&self) -> Unfinished {
+        self.socket.unfinished(self.arriving)
+    }
+
+    pub(super) fn arriving_mut(&mut self) -> &mut Unfinished {
+        &mut self.arriving
     }
 
     pub(super) fn add_stalled(&mut self, client: ClientId) {

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use crate::charge::{self, Charge};
 use crate::fingerprint::Fingerprint;
 use crate::frame::MethodId;
 use crate::id::Time;
@@ -19,9 +20,13 @@ pub enum DelayedFrame {
 impl DelayedFrame {
     fn weight(&self) -> usize {
         match self {
-            Self::Method(payload) => size_of::<Self>() + payload.len(),
+            Self::Method(_) => self.own_weight(),
             Self::Message(message) | Self::Filtered(message, _) => message.weight(),
         }
+    }
+
+    fn own_weight(&self) -> usize {
+        2 * size_of::<Self>() + if let Self::Method(payload) = self { charge::allocation(payload.len()) } else { 0 }
     }
 }
 
@@ -29,6 +34,8 @@ impl DelayedFrame {
 pub struct Delayed {
     frames: VecDeque<DelayedFrame>,
     until: Time,
+    /// For its methods and places. Messages have their own.
+    charge: Charge,
 }
 
 impl Delayed {
@@ -58,6 +65,7 @@ impl Delayed {
     /// A message that plugins have seen was at the head, and so goes back there.
     pub fn push(&mut self, frame: DelayedFrame, usage: &mut Usage) {
         usage.add_delayed(frame.weight());
+        self.charge.add(frame.own_weight());
         match frame {
             DelayedFrame::Filtered(..) => self.frames.push_front(frame),
             _ => self.frames.push_back(frame),
@@ -65,13 +73,27 @@ impl Delayed {
     }
 
     pub fn pop(&mut self, usage: &mut Usage) -> Option<DelayedFrame> {
-        self.frames.pop_front().inspect(|frame| usage.remove_delayed(frame.weight()))
+        let frame = self.frames.pop_front()?;
+        usage.remove_delayed(frame.weight());
+        self.charge.remove(frame.own_weight());
+        charge::shrink(&mut self.frames);
+        Some(frame)
     }
 
     pub fn clear(&mut self, usage: &mut Usage) {
-        usage.remove_delayed(self.weight());
-        self.frames.clear();
+        while self.pop(usage).is_some() {}
     }
+
+    #[cfg(test)]
+    pub fn recount(&self) -> usize {
+        let message = |frame: &DelayedFrame| match frame {
+            DelayedFrame::Method(_) => 0,
+            DelayedFrame::Message(message) | DelayedFrame::Filtered(message, _) => message.recount(),
+        };
+        self.frames.iter().map(|frame| frame.own_weight() + message(frame)).sum()
+    }
+
+    #[cfg(test)]
 
     pub fn weight(&self) -> usize {
         self.frames.iter().map(DelayedFrame::weight).sum()

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use super::delayed::Delayed;
 use super::pending::{Pending, Requester};
-use crate::frame::{Frame, Method, MethodId};
+use crate::charge::StateCharge;
+use crate::frame::{Method, MethodId};
 use crate::id::{ChannelId, ClientId, LinkId, Name, Time};
 use crate::message::Assembly;
 use crate::rabbitmq::qos::Qos;
@@ -96,9 +97,12 @@ pub struct Lane {
     holds_deliveries: bool,
     /// Before its close or, while it is parked, before its next settlement.
     consumers_to_cancel: Vec<Name>,
+    charge: StateCharge,
 }
 
 impl Lane {
+    /// With its unanswered requests, its timer and its places in two tables.
+    pub const WEIGHT: usize = size_of::<Self>() + 384;
     /// For the moment at which channel.open is sent.
     pub fn new(link: LinkId, number: u16) -> Self {
         let mut pending = Pending::default();
@@ -121,6 +125,7 @@ impl Lane {
             ever_acked: false,
             holds_deliveries: false,
             consumers_to_cancel: Vec::new(),
+            charge: StateCharge::of(Self::WEIGHT),
         }
     }
 
@@ -153,7 +158,7 @@ impl Lane {
     /// Between `Owner::Channel` and `Owner::Parked`.
     pub fn set_parked(&mut self, is_parked: bool) {
         if let Some(channel) = self.channel().or(self.parked_for()) {
-            self.owner = Some(if is_parked { Owner::Parked(channel) } else { Owner::Channel(channel) });
+            self.replace_owner(Some(if is_parked { Owner::Parked(channel) } else { Owner::Channel(channel) }));
         }
     }
 
@@ -163,7 +168,9 @@ impl Lane {
     }
 
     pub(super) fn replace_owner(&mut self, owner: Option<Owner>) -> Option<Owner> {
-        std::mem::replace(&mut self.owner, owner)
+        let before = std::mem::replace(&mut self.owner, owner);
+        self.charge.set(self.state_weight());
+        before
     }
 
     pub fn is_open(&self) -> bool {
@@ -213,14 +220,19 @@ impl Lane {
         self.assembly.is_some()
     }
 
-    pub fn start_message(&mut self, method: &[u8]) {
-        self.assembly = Some(Assembly::start(method));
+    /// The message that is arriving. `Links` keeps count of these.
+    pub(super) fn assembly_mut(&mut self) -> &mut Option<Box<Assembly>> {
+        &mut self.assembly
     }
 
-    /// Returns the message once it is whole.
-    pub fn assemble(&mut self, frame: Frame) -> Result<Option<Box<Assembly>>, &'static str> {
-        self.assembly.as_mut().map(|assembly| assembly.take(frame)).transpose()?;
-        Ok(self.assembly.take_if(|assembly| assembly.is_whole()))
+    #[cfg(test)]
+    pub fn assembly(&self) -> Option<&Assembly> {
+        self.assembly.as_deref()
+    }
+
+    /// A channel pays for its lane ahead of need, so that it is refused when it opens and not when it is used.
+    pub fn state_weight(&self) -> usize {
+        if self.channel().is_some() { 0 } else { Self::WEIGHT }
     }
 
     /// False if the request must not be sent.
@@ -325,7 +337,7 @@ impl Lane {
     }
 
     pub(super) fn advance_close(&mut self, facts: CloseFacts, now: Time) -> CloseStep {
-        let is_asking = self.pending.requesters().any(|requester| requester != Requester::Lane);
+        let is_asking = self.pending.is_asking();
         let had_burst = self.may_buffer_publishes(facts.awaits_confirms, now) || self.may_buffer_settlements(now);
         match self.state {
             LaneState::Open | LaneState::Closing | LaneState::Ended => CloseStep::WaitForBroker,

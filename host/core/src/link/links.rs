@@ -1,5 +1,6 @@
 //! A worker's links and lanes, and all that is sent on a lane.
 
+use std::collections::BTreeSet;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
@@ -9,9 +10,10 @@ use super::connection::{Link, Role};
 use super::lane::{CloseFacts, CloseStep, Lane, Mode, Owner};
 use super::pending::Requester;
 use crate::context::Context;
+use crate::frame::Frame;
 use crate::frame::{Method, code, flag};
 use crate::id::{ClientId, LaneId, LinkId, Name, Task};
-use crate::message::Content;
+use crate::message::{Assembly, Content};
 use crate::rabbitmq::FENCE;
 use crate::rabbitmq::qos::Qos;
 use crate::session::{LinkClass, Session, Sessions};
@@ -32,8 +34,12 @@ pub enum Closed {
 
 #[derive(Default)]
 pub struct Links {
-    links: SlotMap<LinkId, Link>,
-    lanes: SlotMap<LaneId, Lane>,
+    /// Boxed, because a slot map never shrinks.
+    links: SlotMap<LinkId, Box<Link>>,
+    lanes: SlotMap<LaneId, Box<Lane>>,
+    /// These two spare each client that waits at `limits.links` a look at all links. Any may be in use again.
+    unused: BTreeSet<LinkId>,
+    retiring: BTreeSet<LinkId>,
 }
 
 macro_rules! index {
@@ -43,6 +49,7 @@ macro_rules! index {
 
             #[inline(always)]
             fn index(&self, id: $id) -> &$output {
+                crate::steps::count(1);
                 &self.$field[id]
             }
         }
@@ -62,7 +69,7 @@ index!(LaneId => lanes: Lane);
 impl Links {
     #[inline]
     pub fn find(&self, id: LinkId) -> Option<&Link> {
-        self.links.get(id)
+        self.links.get(id).map(|link| &**link)
     }
 
     #[inline]
@@ -76,12 +83,12 @@ impl Links {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (LinkId, &Link)> {
-        self.links.iter()
+        self.links.iter().map(|(id, link)| (id, &**link)).inspect(|_| crate::steps::count(1))
     }
 
     #[cfg(test)]
     pub fn lanes(&self) -> impl Iterator<Item = (LaneId, &Lane)> {
-        self.lanes.iter()
+        self.lanes.iter().map(|(id, lane)| (id, &**lane))
     }
 
     pub fn select(&self, wanted: impl Fn(&Link) -> bool) -> Vec<LinkId> {
@@ -101,7 +108,7 @@ impl Links {
     }
 
     pub fn dial(&mut self, upstream: Arc<Upstream>, is_probe: bool, cx: &mut Context) -> LinkId {
-        let id = self.links.insert_with_key(|id| Link::new(id, upstream.clone(), is_probe, cx));
+        let id = self.links.insert_with_key(|id| Box::new(Link::new(id, upstream.clone(), is_probe, cx)));
         cx.timers.arm(Task::Link(id), self.links[id].deadline());
         cx.actions.push_back(Action::Dial(id, upstream));
         id
@@ -110,6 +117,25 @@ impl Links {
     pub fn remove(&mut self, id: LinkId, cx: &mut Context) {
         cx.timers.cancel(Task::Link(id));
         self.links.remove(id);
+        self.unused.remove(&id);
+        self.retiring.remove(&id);
+    }
+
+    /// After a change that may have left it so.
+    pub fn note_unused(&mut self, id: LinkId) {
+        self.unused.insert(id);
+        self.retiring.remove(&id);
+    }
+
+    pub fn first_unused(&mut self) -> Option<LinkId> {
+        while self.unused.first().is_some_and(|&id| !self[id].is_unused()) {
+            self.unused.pop_first();
+        }
+        self.unused.first().copied()
+    }
+
+    pub fn retiring(&self) -> impl Iterator<Item = &Link> {
+        self.retiring.iter().map(|&id| &self[id])
     }
 
     /// Parts a private link from its client.
@@ -119,6 +145,7 @@ impl Links {
         link.set_role(if link.is_dialling() { Role::Spare } else { Role::Retiring });
         link.socket_mut().resume(&mut cx.actions);
         session.membership_mut().lose_private_link();
+        self.retiring.insert(id);
     }
 
     pub fn take_owner(&mut self, id: LinkId, sessions: &mut dyn Sessions, cx: &mut Context) -> Option<ClientId> {
@@ -132,7 +159,7 @@ impl Links {
             // A dial that timed out unread would count against the broker.
             || self.links[id].is_dialling()
             || !self.links[id].socket().is_writable()
-            || owner.unread_bytes() <= DELIVERY_WINDOW.min(cx.limits().buffer_per_client)
+            || owner.unread_bytes() <= DELIVERY_WINDOW.min(cx.limits().buffer_per_client).min(cx.budget.delivery_window())
     }
 
     /// Something that kept us from reading the client or its private link may have ended.
@@ -147,20 +174,48 @@ impl Links {
         }
     }
 
-    /// Stops reading the client if the lane's link is congested, and says so.
-    #[inline]
-    pub fn stall_if_congested(&mut self, lane: LaneId, session: &mut Session) -> bool {
-        let (lane, link) = self.with_link(lane);
-        let is_congested = link.is_congested();
-        if is_congested && session.flow_mut().stall_on(lane.link()) {
-            link.add_stalled(session.id());
-        }
-        is_congested
+    pub fn start_message(&mut self, id: LaneId, method: &[u8]) {
+        self.change_assembly(id, |assembly| *assembly = Some(Assembly::start(method)));
     }
 
-    pub fn is_stalling(&self, session: &Session) -> bool {
+    /// Returns the message once it is whole.
+    pub fn assemble(&mut self, id: LaneId, frame: Frame) -> Result<Option<Box<Assembly>>, &'static str> {
+        if self.lanes[id].channel().is_none() {
+            self.discard_message(id);
+        }
+        self.change_assembly(id, |assembly| {
+            assembly.as_mut().map(|assembly| assembly.take(frame)).transpose()?;
+            Ok(assembly.take_if(|assembly| assembly.is_whole()))
+        })
+    }
+
+    /// Drops the body that is arriving, for a lane whose messages no client will be given.
+    pub fn discard_message(&mut self, id: LaneId) {
+        self.change_assembly(id, |assembly| assembly.iter_mut().for_each(|assembly| assembly.discard()));
+    }
+
+    fn change_assembly<T>(&mut self, id: LaneId, change: impl FnOnce(&mut Option<Box<Assembly>>) -> T) -> T {
+        let (lane, link) = self.with_link(id);
+        lane.assembly_mut().iter().for_each(|assembly| link.arriving_mut().remove(assembly.unfinished()));
+        let result = change(lane.assembly_mut());
+        lane.assembly_mut().iter().for_each(|assembly| link.arriving_mut().add(assembly.unfinished()));
+        result
+    }
+
+    /// Stops reading the client if the lane's link is full, and says so.
+    #[inline]
+    pub fn stall_if_full(&mut self, lane: LaneId, session: &mut Session, cx: &Context) -> bool {
+        let (lane, link) = self.with_link(lane);
+        let is_full = link.is_full(cx);
+        if is_full && session.flow_mut().stall_on(lane.link()) {
+            link.add_stalled(session.id());
+        }
+        is_full
+    }
+
+    pub fn is_stalling(&self, session: &Session, cx: &Context) -> bool {
         let link = session.flow().stalled_on().and_then(|link| self.find(link));
-        link.is_some_and(|link| link.is_congested() && link.is_open())
+        link.is_some_and(|link| link.is_full(cx) && link.is_open())
     }
 
     /// Each gets one read now, whoever fills the link first. That is what shares it fairly.
@@ -168,10 +223,7 @@ impl Links {
     pub fn release_stalled(&mut self, id: LinkId, sessions: &mut dyn Sessions, cx: &mut Context) {
         for client in self.links[id].take_stalled() {
             let Some(session) = sessions.find_session(client) else { continue };
-            session.flow_mut().end_stall();
-            if session.usage().backlog() > 0 {
-                session.wake(cx);
-            }
+            session.flow_mut().end_stall().into_iter().for_each(|channel| cx.schedule(Task::Channel(channel)));
             self.resume_reading(session, cx);
         }
     }
@@ -192,7 +244,7 @@ impl Links {
     }
 
     fn open_spare(&mut self, link: LinkId, cx: &mut Context) -> LaneId {
-        let id = self.lanes.insert_with_key(|id| Lane::new(link, self.links[link].lanes_mut().add_spare(id)));
+        let id = self.lanes.insert_with_key(|id| Box::new(Lane::new(link, self.links[link].lanes_mut().add_spare(id))));
         self.send(id, &Method::ChannelOpen { reserved: &[] }, cx);
         id
     }
@@ -262,7 +314,7 @@ impl Links {
         }
     }
 
-    /// Says whether the link is congested now.
+    /// Says whether the link is full now.
     #[inline(always)]
     pub fn send_publish(&mut self, id: LaneId, content: Content, is_hazard: bool, cx: &mut Context) -> bool {
         let (lane, link) = self.with_link(id);
@@ -276,14 +328,14 @@ impl Links {
         {
             cx.timers.arm(Task::Lane(id), due);
         }
-        let is_congested = link.is_congested();
+        let (is_congested, is_full) = (link.is_congested(), link.is_full(cx));
         if lane.pending().needs_fence_by_volume() && matches!(link.role(), Role::Shared(_)) {
             if was_far_behind || is_congested {
                 link.note_saturation(id, cx.now);
             }
             self.fence(id, cx);
         }
-        is_congested
+        is_full
     }
 
     /// Makes sure that some answer is coming which covers every publish so far.
@@ -390,6 +442,7 @@ impl Links {
 
     /// Forgets a detached lane, and frees its number. Says whether its link was full.
     pub fn remove_lane(&mut self, id: LaneId, cx: &mut Context) -> bool {
+        self.change_assembly(id, Option::take);
         let (lane, link) = self.with_link(id);
         let was_full = link.room(cx.settings.pool.max_channels) == 0;
         link.lanes_mut().remove(lane.number());

@@ -43,6 +43,8 @@ struct Request {
 
 pub struct Pending {
     requests: VecDeque<Request>,
+    /// Those of `requests` that are not the lane's own.
+    asking: u32,
     sent: Totals,
     /// Those that the last request will fence.
     asked: Totals,
@@ -59,6 +61,7 @@ impl Default for Pending {
     fn default() -> Self {
         Self {
             requests: VecDeque::new(),
+            asking: 0,
             sent: Totals::default(),
             asked: Totals::default(),
             fenced: Totals::default(),
@@ -73,6 +76,7 @@ impl Default for Pending {
 impl Pending {
     pub fn expect(&mut self, answer: MethodId, requester: Requester) {
         self.asked = self.sent;
+        self.asking += u32::from(requester != Requester::Lane);
         self.requests.push_back(Request { answer, requester, follows: self.sent });
     }
 
@@ -81,6 +85,8 @@ impl Pending {
         let answer = if answer == MethodId::BASIC_GET_EMPTY { MethodId::BASIC_GET_OK } else { answer };
         let at = self.requests.iter().position(|request| request.answer == answer)?;
         let request = self.requests.remove(at)?;
+        self.asking -= u32::from(request.requester != Requester::Lane);
+        crate::charge::shrink(&mut self.requests);
         if request.follows.count > self.fenced.count {
             (self.fenced, self.fenced_at) = (request.follows, now);
         }
@@ -92,7 +98,12 @@ impl Pending {
         self.requests.is_empty()
     }
 
-    pub fn requesters(&self) -> impl Iterator<Item = Requester> {
+    /// Anyone but the lane itself awaits an answer.
+    pub fn is_asking(&self) -> bool {
+        self.asking > 0
+    }
+
+    fn requesters(&self) -> impl Iterator<Item = Requester> {
         self.requests.iter().map(|request| request.requester)
     }
 

@@ -2,6 +2,7 @@
 
 use foldhash::HashSet;
 
+use crate::charge::{StateCharge, allocation};
 use crate::frame::{Method, flag};
 use crate::rabbitmq::deprecations;
 
@@ -17,6 +18,10 @@ pub struct Signature {
 }
 
 impl Signature {
+    fn weight(&self) -> usize {
+        2 * size_of::<Self>() + allocation(self.payload.capacity())
+    }
+
     /// None for a passive declare, and for any other method.
     pub fn of(mut method: Method) -> Option<Self> {
         match &mut method {
@@ -36,6 +41,7 @@ pub struct AcceptedDeclares {
     signatures: HashSet<Signature>,
     /// The pool has had a link to a broker that can refuse deprecated features.
     doubts_deprecated: bool,
+    charge: StateCharge,
 }
 
 impl AcceptedDeclares {
@@ -47,9 +53,15 @@ impl AcceptedDeclares {
         if self.signatures.len() >= MOST_SIGNATURES {
             self.clear();
         }
-        if signature.payload.len() <= LONGEST_SIGNATURE {
-            self.signatures.insert(signature);
+        let weight = signature.weight();
+        if signature.payload.len() <= LONGEST_SIGNATURE && self.signatures.insert(signature) {
+            self.charge.add(weight);
         }
+    }
+
+    #[cfg(test)]
+    pub fn recount(&self) -> usize {
+        self.signatures.iter().map(Signature::weight).sum()
     }
 
     pub fn note_broker(&mut self, may_refuse_deprecated: bool) {
@@ -57,6 +69,7 @@ impl AcceptedDeclares {
     }
 
     pub fn clear(&mut self) {
-        self.signatures.clear();
+        self.signatures = HashSet::default();
+        self.charge.set(0);
     }
 }

@@ -33,10 +33,10 @@ pub fn start(
     sessions: &mut dyn Sessions,
     cx: &mut Context,
 ) -> Dial {
-    let pool = &pools.all[id];
+    let pool = &mut pools.all[id];
     let is_urgent = match owner {
         Some(client) => !sessions.session(client).is_held(),
-        None => pool.has_urgent_waiter(sessions, cx.now),
+        None => pool.waiters_mut().any_is_urgent(sessions, cx.now),
     };
     if cx.now < pool.backoff().paused_until() {
         return dial_later(id, pool.backoff().paused_until(), cx);
@@ -93,14 +93,9 @@ fn take_half_open(pools: &mut Pools, id: PoolId, is_shared: bool, upstreams: &[A
     })
 }
 
-fn is_unused(link: &Link) -> bool {
-    (link.role() == Role::Idle && link.is_open()) || link.is_half_open()
-}
-
 /// False if there is none.
 fn close_unused_link(pools: &mut Pools, sessions: &mut dyn Sessions, cx: &mut Context) -> bool {
-    let unused = pools.links.iter().find(|(_, link)| is_unused(link)).map(|(id, _)| id);
-    unused.map(|id| lifecycle::close_link(pools, id, sessions, cx)).is_some()
+    pools.links.first_unused().map(|id| lifecycle::close_link(pools, id, sessions, cx)).is_some()
 }
 
 /// Reserves a link, closing an unused one if that is what it takes.
@@ -115,7 +110,7 @@ pub fn relieve_shortage(pools: &mut Pools, sessions: &mut dyn Sessions, cx: &mut
         return;
     }
     let mut has_freed = false;
-    for id in pools.links.select(is_unused) {
+    for id in pools.links.select(Link::is_unused) {
         if pools.of_link(id).is_none_or(|pool| pool.open_links() > 1 || !pool.has_clients()) {
             lifecycle::close_link(pools, id, sessions, cx);
             has_freed = true;
@@ -130,7 +125,7 @@ fn at_link_limit(pools: &Pools, id: PoolId, cx: &mut Context) -> Dial {
     let is_nearly_free = |link: &Link| {
         link.role() == Role::Retiring && link.is_open() && !link.is_blocked() && link.lanes().owned() == 0
     };
-    if pools.links.iter().any(|(_, link)| is_nearly_free(link)) {
+    if pools.links.retiring().any(is_nearly_free) {
         return dial_later(id, cx.now + POLL, cx);
     }
     cx.shared.note_link_shortage(cx.now);
@@ -178,8 +173,9 @@ pub fn tidy(pools: &mut Pools, id: PoolId, sessions: &mut dyn Sessions, cx: &mut
         assign(pools, link, id, Role::Awaited, sessions, cx);
     }
     if cx.stopping && !pools.all[id].has_clients() {
-        let is_unused = |link: &Link| link.pool() == Some(id) && (link.role() == Role::Idle || link.is_dialling());
-        pools.links.select(is_unused).into_iter().for_each(|link| lifecycle::close_link(pools, link, sessions, cx));
+        let is_unused = |&link: &LinkId| pools.links[link].role() == Role::Idle || pools.links[link].is_dialling();
+        let unused: Vec<_> = pools.all[id].links().filter(is_unused).collect();
+        unused.into_iter().for_each(|link| lifecycle::close_link(pools, link, sessions, cx));
     }
     if pools.all[id].is_unused()
         && let Some(pool) = pools.all.remove(id)
@@ -191,7 +187,7 @@ pub fn tidy(pools: &mut Pools, id: PoolId, sessions: &mut dyn Sessions, cx: &mut
 }
 
 fn assign(pools: &mut Pools, id: LinkId, pool: PoolId, role: Role, sessions: &mut dyn Sessions, cx: &mut Context) {
-    pools.all[pool].add_link(role);
+    pools.all[pool].add_link(id, role);
     let mut name = None;
     if let Role::Private(client) = role {
         name = sessions.session(client).link_name();
@@ -244,6 +240,7 @@ pub fn handshake(
         (LinkState::AwaitingOpenOk, Method::ConnectionOpenOk { .. }) => link_opened(pools, id, sessions, cx),
         _ => return Err(Cause::Dropped(format!("unexpected {} from the broker", method.id()))),
     }
+    pools.links.note_unused(id);
     resume_handshake(pools, id, sessions, cx);
     Ok(())
 }
@@ -272,7 +269,7 @@ fn link_opened(pools: &mut Pools, id: LinkId, sessions: &mut dyn Sessions, cx: &
 /// Puts the owner of a failed dial back at the head of the queue, and returns it.
 pub fn requeue_owner(pools: &mut Pools, id: LinkId, sessions: &mut dyn Sessions, cx: &mut Context) -> Option<ClientId> {
     let client = pools.links.take_owner(id, sessions, cx)?;
-    pools.all[pools.links[id].pool()?].requeue(sessions.session(client));
+    pools.all[pools.links[id].pool()?].waiters_mut().requeue(sessions.session(client));
     Some(client)
 }
 

@@ -38,7 +38,8 @@ pub(super) fn make_idle(pools: &mut Pools, id: LinkId, sessions: &mut dyn Sessio
         return close_link(pools, id, sessions, cx);
     }
     link.idle_for(cx.settings.pool.idle_timeout, cx);
-    pool.add_idle(id);
+    pool.add_idle(id, link.name());
+    pools.links.note_unused(id);
     pool.wake_waiters(sessions, cx);
 }
 
@@ -61,7 +62,12 @@ pub fn free_lane(pools: &mut Pools, lane: LaneId, sessions: &mut dyn Sessions, c
         (Role::Private(client), _) if was_full => sessions.session(client).wake(cx),
         (Role::Private(client), _) => cx.schedule(Task::Client(client)),
         (Role::Shared(_) | Role::Retiring, _) if link.lanes().used() == 0 => make_idle(pools, id, sessions, cx),
-        (Role::Shared(_), Some(pool)) if was_full => pools.all[pool].wake_waiters(sessions, cx),
+        (Role::Shared(class), Some(pool)) => {
+            pools.all[pool].note_room(id, class);
+            if was_full {
+                pools.all[pool].wake_waiters(sessions, cx);
+            }
+        }
         _ => {}
     }
 }
@@ -261,7 +267,8 @@ pub fn note_loss(pools: &mut Pools, id: LinkId, cause: &Cause, was_private: bool
 pub fn possible_restart(pools: &Pools, lost: LinkId) -> Option<Range<Time>> {
     let lost = &pools.links[lost];
     let mut gap = lost.known_alive_at()..Time::MAX;
-    for (_, link) in pools.links.iter().filter(|(_, link)| link.is_open() && link.pool() == lost.pool()) {
+    let of_pool = lost.pool().into_iter().flat_map(|pool| pools.all[pool].links());
+    for link in of_pool.map(|link| &pools.links[link]).filter(|link| link.is_open()) {
         if Arc::ptr_eq(link.upstream(), lost.upstream()) {
             gap.end = gap.end.min(link.dialled_at());
         }

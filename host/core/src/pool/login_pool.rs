@@ -1,6 +1,10 @@
 //! The links of one login. It hands them out, and queues the clients for which there is none yet.
 
-use std::collections::VecDeque;
+use std::collections::BTreeSet;
+
+use super::link_list::LinkList;
+use super::waiters::{Queue, Waiters};
+use crate::charge::{StateCharge, allocation};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,18 +34,18 @@ pub struct Pool {
     auth_pool: Option<PoolId>,
     /// For an auth pool, also the pools that use its password.
     clients: usize,
+    members: BTreeSet<ClientId>,
     /// In any state.
-    links: usize,
+    links: BTreeSet<LinkId>,
     open_links: usize,
     verified_until: Option<Time>,
     /// An auth pool's links, which wait for a vhost to open.
-    authenticated: Vec<LinkId>,
-    /// The most recently used last.
-    idle: VecDeque<LinkId>,
-    /// By class.
-    shared: [Vec<LinkId>; 2],
-    /// By what they wait for. A client that has stopped waiting is dropped when it is met.
-    waiting: [VecDeque<ClientId>; 2],
+    authenticated: LinkList,
+    idle: LinkList,
+    /// By class, without those in `full`.
+    shared: [LinkList; 2],
+    full: BTreeSet<LinkId>,
+    waiters: Waiters,
     /// For those who wait for a shared link.
     is_dialling: bool,
     wants_spare_link: bool,
@@ -49,23 +53,27 @@ pub struct Pool {
     backoff: Backoff,
     alarm: Alarm,
     declares: AcceptedDeclares,
+    _charge: StateCharge,
 }
 
 impl Pool {
     pub(super) fn new(id: PoolId, key: PoolKey, login: Login, auth_pool: Option<PoolId>) -> Self {
         Self {
+            _charge: StateCharge::of(Self::weight(&login)),
             id,
             key,
             login,
             auth_pool,
             clients: 0,
-            links: 0,
+            members: BTreeSet::new(),
+            links: BTreeSet::new(),
             open_links: 0,
             verified_until: None,
-            authenticated: Vec::new(),
-            idle: VecDeque::new(),
+            authenticated: LinkList::default(),
+            idle: LinkList::default(),
             shared: Default::default(),
-            waiting: Default::default(),
+            full: BTreeSet::new(),
+            waiters: Waiters::default(),
             is_dialling: false,
             wants_spare_link: false,
             channel_limited_until: Time::ZERO,
@@ -73,6 +81,27 @@ impl Pool {
             alarm: Alarm::default(),
             declares: AcceptedDeclares::default(),
         }
+    }
+
+    fn weight(login: &Login) -> usize {
+        // With the first nodes of its trees, and its places in tables.
+        size_of::<Self>() + 1536 + allocation(login.user.len()) + allocation(login.password.len())
+    }
+
+    pub fn members(&self) -> &BTreeSet<ClientId> {
+        &self.members
+    }
+
+    pub(super) fn members_mut(&mut self) -> &mut BTreeSet<ClientId> {
+        &mut self.members
+    }
+
+    pub(super) fn links(&self) -> impl Iterator<Item = LinkId> {
+        self.links.iter().copied()
+    }
+
+    pub fn waiters_mut(&mut self) -> &mut Waiters {
+        &mut self.waiters
     }
 
     pub(super) fn key(&self) -> &PoolKey {
@@ -154,7 +183,7 @@ impl Pool {
 
     /// A link that nobody uses, to give up for a dial that the broker has no room for.
     pub(super) fn link_to_spare(&self) -> Option<LinkId> {
-        self.idle.front().copied()
+        self.idle.newest_first().next_back()
     }
 
     pub fn note_channel_limit(&mut self, now: Time) {
@@ -183,7 +212,7 @@ impl Pool {
     }
 
     pub(super) fn is_unused(&self) -> bool {
-        self.clients == 0 && self.links == 0
+        self.clients == 0 && self.links.is_empty()
     }
 
     pub fn open_links(&self) -> usize {
@@ -194,8 +223,8 @@ impl Pool {
         self.is_dialling
     }
 
-    pub(super) fn add_link(&mut self, role: Role) {
-        self.links += 1;
+    pub(super) fn add_link(&mut self, id: LinkId, role: Role) {
+        self.links.insert(id);
         self.is_dialling |= role == Role::Awaited;
     }
 
@@ -214,31 +243,39 @@ impl Pool {
     }
 
     pub(super) fn remove_link(&mut self, id: LinkId) {
-        self.links -= 1;
-        self.authenticated.retain(|&other| other != id);
+        self.links.remove(&id);
+        self.authenticated.remove(id);
     }
 
     /// An auth pool's dial has done its job. The link is kept for the login to go on with.
     pub(super) fn keep_authenticated(&mut self, id: LinkId) {
         self.is_dialling = false;
-        self.authenticated.push(id);
+        self.authenticated.push(id, None);
     }
 
     pub(super) fn take_authenticated(&mut self) -> Option<LinkId> {
-        self.authenticated.pop().inspect(|_| self.links -= 1)
+        let newest = self.authenticated.newest_first().next();
+        newest.inspect(|&id| self.remove_link(id))
     }
 
     /// So that no newcomer finds the link.
     pub(super) fn unlist(&mut self, id: LinkId, role: Role) {
         match role {
-            Role::Idle => drop(self.idle.iter().rposition(|&other| other == id).map(|at| self.idle.remove(at))),
-            Role::Shared(class) => self.shared[class as usize].retain(|&other| other != id),
+            Role::Idle => _ = self.idle.remove(id),
+            Role::Shared(class) => _ = self.shared[class as usize].remove(id) || self.full.remove(&id),
             _ => {}
         }
     }
 
-    pub(super) fn add_idle(&mut self, id: LinkId) {
-        self.idle.push_back(id);
+    pub(super) fn add_idle(&mut self, id: LinkId, name: Option<&[u8]>) {
+        self.idle.push(id, name);
+    }
+
+    /// A lane of a shared link has closed.
+    pub(super) fn note_room(&mut self, id: LinkId, class: LinkClass) {
+        if self.full.remove(&id) {
+            self.shared[class as usize].push(id, None);
+        }
     }
 
     /// A link that cannot be reused is being closed, and `wanted` if another should be dialled for it.
@@ -257,7 +294,7 @@ impl Pool {
 
     fn with_room(&self, class: LinkClass, links: &Links, cx: &Context) -> impl Iterator<Item = LinkId> {
         let has_room = |link: &Link| link.room(cx.settings.pool.max_channels) > 0 && self.is_usable(link, cx.now);
-        self.shared[class as usize].iter().rev().copied().filter(move |&id| has_room(&links[id]))
+        self.shared[class as usize].newest_first().filter(move |&id| has_room(&links[id]))
     }
 
     fn best_shared(&self, class: LinkClass, links: &Links, cx: &Context) -> Option<LinkId> {
@@ -269,7 +306,7 @@ impl Pool {
     }
 
     fn may_add_link(&self, class: LinkClass, links: &Links, cx: &Context) -> bool {
-        !self.backoff.has_just_failed(cx.now) && self.with_room(class, links, cx).count() < MOST_SATURATED
+        !self.backoff.has_just_failed(cx.now) && self.with_room(class, links, cx).nth(MOST_SATURATED - 1).is_none()
     }
 
     /// Whether a publisher on a saturated link could do better.
@@ -280,9 +317,12 @@ impl Pool {
 
     /// A link keeps the name that it was dialled with, so it is reused under that name if possible.
     fn best_idle(&self, name: Option<&[u8]>, links: &Links, now: Time) -> Option<LinkId> {
-        let any_name = self.backoff.is_failing(now);
-        let suits = |link: &Link| self.is_usable(link, now) && (any_name || link.name() == name);
-        self.idle.iter().rev().copied().find(|&id| suits(&links[id]))
+        let is_usable = |&id: &LinkId| self.is_usable(&links[id], now);
+        if self.backoff.is_failing(now) {
+            self.idle.newest_first().find(is_usable)
+        } else {
+            self.idle.named(name).find(is_usable)
+        }
     }
 
     /// A shared link with room for a lane. With None, the client is woken when there is one.
@@ -295,13 +335,17 @@ impl Pool {
     ) -> Option<LinkId> {
         let Some(id) = self.best_shared(class, links, cx) else {
             session.membership_mut().want(class);
-            self.enqueue(Wait::Shared, session, cx);
+            self.enqueue(Queue::Room(class), session, cx);
             return None;
         };
         if links[id].role() == Role::Idle {
             self.unlist(id, Role::Idle);
             links[id].set_role(Role::Shared(class));
-            self.shared[class as usize].push(id);
+            self.shared[class as usize].push(id, None);
+        }
+        if links[id].room(cx.settings.pool.max_channels) == 1 {
+            self.shared[class as usize].remove(id);
+            self.full.insert(id);
         }
         Some(id)
     }
@@ -317,7 +361,8 @@ impl Pool {
         let link = &links[id];
         match link.room(u16::MAX) {
             1.. => Ok(Some(id)),
-            0 if link.lanes().ids().into_iter().any(|lane| !links[lane].is_open()) => Ok(None),
+
+            0 if link.lanes().iter().any(|lane| !links[lane].is_open()) => Ok(None),
             0 => Err(errors::too_many_broker_channels(link.channel_max())),
         }
     }
@@ -326,9 +371,9 @@ impl Pool {
     fn request_private(&mut self, session: &mut Session, links: &mut Links, cx: &mut Context) -> Option<LinkId> {
         let membership = session.membership();
         if membership.private_link().is_none() && !membership.waits_for(Wait::Private) {
-            let is_first = self.waiting[Wait::Private as usize].is_empty();
+            let is_first = self.waiters.is_empty(Queue::Private);
             if !(is_first && self.claim_idle(session, links, cx)) {
-                self.enqueue(Wait::Private, session, cx);
+                self.enqueue(Queue::Private, session, cx);
             }
         }
         session.membership().private_link().filter(|&id| links[id].is_open() && !links[id].is_draining())
@@ -362,7 +407,7 @@ impl Pool {
         {
             links.take_from(session, cx);
             links[id].set_role(Role::Shared(LinkClass::Publishers));
-            self.shared[LinkClass::Publishers as usize].push(id);
+            self.shared[LinkClass::Publishers as usize].push(id, None);
             session.wake(cx);
         }
     }
@@ -387,60 +432,28 @@ impl Pool {
         }
     }
 
-    pub fn enqueue(&mut self, wait: Wait, session: &mut Session, cx: &mut Context) {
-        if !session.membership().waits_for(wait) {
-            session.membership_mut().start_waiting(wait, cx.now);
+    pub(super) fn enqueue(&mut self, queue: Queue, session: &mut Session, cx: &mut Context) {
+        if !session.membership().waits_for(queue.wait()) {
+            session.membership_mut().start_waiting(queue.wait(), cx.now);
             session.review_at(cx.after(cx.settings.pool.connect_timeout), cx);
             cx.schedule(Task::Pool(self.id));
-            self.waiting[wait as usize].push_back(session.id());
+            self.waiters.push(queue, session);
         }
     }
 
-    /// Puts the owner of a failed dial back at the head of the queue.
-    pub(super) fn requeue(&mut self, session: &mut Session) {
-        session.membership_mut().wait_again();
-        self.waiting[Wait::Private as usize].push_front(session.id());
-    }
-
-    /// Drops those at the head of the queue who wait no longer, and returns the first who does.
-    pub fn skip_to_waiter(&mut self, wait: Wait, sessions: &mut dyn Sessions) -> Option<ClientId> {
-        let queue = &mut self.waiting[wait as usize];
-        while queue.pop_front_if(|&mut client| waiter(client, wait, sessions).is_none()).is_some() {}
-        queue.front().copied()
-    }
-
-    pub fn dequeue(&mut self, wait: Wait, client: ClientId) {
-        self.waiting[wait as usize].pop_front_if(|first| *first == client);
-    }
-
-    /// Drops those who wait no longer, and returns the rest, those who want a shared link first.
-    pub fn prune_waiters(&mut self, private_too: bool, sessions: &mut dyn Sessions) -> Vec<ClientId> {
-        for wait in [Wait::Shared, Wait::Private] {
-            self.waiting[wait as usize].retain(|&client| waiter(client, wait, sessions).is_some());
-        }
-        let [shared, private] = &self.waiting;
-        let private = private.iter().filter(|&&id| private_too && waiter(id, Wait::Shared, sessions).is_none());
-        shared.iter().chain(private).copied().collect()
-    }
-
-    /// One that is neither held nor locked out cannot wait out a backoff.
-    pub(super) fn has_urgent_waiter(&self, sessions: &mut dyn Sessions, now: Time) -> bool {
-        let mut waiting = self.waiting[Wait::Shared as usize].iter();
-        waiting.any(|&client| {
-            sessions.find_session(client).is_some_and(|it| !it.is_held() && !it.membership().is_locked_out(now))
-        })
-    }
-
-    /// Lets those who wait for a shared link try again, ahead of those who want a private one.
+    /// Lets those who wait for a sign of the broker try again. The pool's review wakes those who want room on a link.
     pub(super) fn wake_waiters(&mut self, sessions: &mut dyn Sessions, cx: &mut Context) {
-        for client in std::mem::take(&mut self.waiting[Wait::Shared as usize]) {
-            let Some(session) = waiter(client, Wait::Shared, sessions) else { continue };
-            session.membership_mut().stop_waiting(Wait::Shared);
-            let what = if session.phase() == Phase::Handshake { "login" } else { "shared_link" };
-            cx.metrics().observe_wait(what, cx.now - session.membership().waiting_since());
-            session.wake(cx);
-        }
+        while self.waiters.wake_first(Queue::Broker, sessions, cx) {}
         cx.schedule(Task::Pool(self.id));
+    }
+
+    /// One at a time, since waking all for each new link would cost the square of their number. False if none can be served.
+    pub fn wake_one_for_room(&mut self, links: &Links, sessions: &mut dyn Sessions, cx: &mut Context) -> bool {
+        [LinkClass::Publishers, LinkClass::Consumers].into_iter().any(|class| {
+            !self.waiters.is_empty(Queue::Room(class))
+                && self.best_shared(class, links, cx).is_some()
+                && self.waiters.wake_first(Queue::Room(class), sessions, cx)
+        })
     }
 
     /// After a failed dial, wakes the client if an existing link can serve it after all.
@@ -464,32 +477,34 @@ impl Pool {
 #[cfg(test)]
 impl Pool {
     pub fn is_queued(&self, wait: Wait, client: ClientId) -> bool {
-        self.waiting[wait as usize].contains(&client)
+        self.waiters.contains(wait, client)
+    }
+
+    pub(super) fn recount(&self) -> usize {
+        Self::weight(&self.login) + self.declares.recount()
     }
 
     pub(super) fn check(&self, clients: usize, links: &Links) {
         let own: Vec<_> = links.iter().map(|(_, link)| link).filter(|link| link.pool() == Some(self.id)).collect();
         let count = |wanted: &dyn Fn(&Link) -> bool| own.iter().filter(|link| wanted(link)).count();
         let counted = (clients, own.len(), count(&Link::is_open));
-        assert_eq!((self.clients, self.links, self.open_links), counted, "a pool's counts are off");
+        assert_eq!((self.clients, self.links.len(), self.open_links), counted, "a pool's counts are off");
         assert!(!self.is_unused(), "a pool outlives its use");
         let [publishers, consumers] = &self.shared;
         for (list, role) in [
-            (&Vec::from(self.idle.clone()), Role::Idle),
+            (&self.idle, Role::Idle),
             (publishers, Role::Shared(LinkClass::Publishers)),
             (consumers, Role::Shared(LinkClass::Consumers)),
         ] {
+            let full = self.full.iter().copied().filter(|&id| links[id].role() == role);
+            let list: Vec<_> = list.newest_first().chain(full).collect();
             let belongs = |link: &Link| link.role() == role && link.is_open() && !link.is_draining();
             assert!(list.iter().all(|&id| belongs(&links[id])), "a link is listed as {role:?} and is not");
             assert_eq!(list.len(), count(&belongs), "a link that is {role:?} is not listed once");
         }
+        assert!(self.full.iter().all(|&id| matches!(links[id].role(), Role::Shared(_))), "a full link is not shared");
         let dials = count(&|link| link.role() == Role::Awaited && link.is_dialling());
         assert!(!self.is_dialling || dials > 0, "a pool waits for a dial that has ended");
         assert!(!self.alarm.is_on() || count(&Link::is_blocked) > 0, "an alarm outlives its blocked links");
     }
-}
-
-/// None if the client has gone, or waits no longer.
-fn waiter(client: ClientId, wait: Wait, sessions: &mut dyn Sessions) -> Option<&mut Session> {
-    sessions.find_session(client).filter(|session| session.membership().waits_for(wait))
 }

@@ -6,9 +6,11 @@ mod declares;
 pub mod dial;
 mod dialer;
 pub mod lifecycle;
+mod link_list;
 mod login;
 mod login_pool;
 mod server_properties;
+mod waiters;
 
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
@@ -24,12 +26,13 @@ use slotmap::SlotMap;
 use crate::context::Context;
 use crate::id::{ClientId, LinkId, PoolId, Task};
 use crate::link::Links;
-use crate::session::{Session, Wait};
+use crate::session::Session;
 use crate::upstream::Upstream;
 
 /// A worker's pools and their links. `dial` and `lifecycle` handle what happens to a link.
 pub struct Pools {
-    all: SlotMap<PoolId, Pool>,
+    /// Boxed, because a slot map never shrinks.
+    all: SlotMap<PoolId, Box<Pool>>,
     by_key: HashMap<PoolKey, PoolId>,
     salt: u64,
     links: Links,
@@ -89,11 +92,11 @@ impl Pools {
     }
 
     pub fn of(&self, session: &Session) -> Option<&Pool> {
-        session.membership().pool().map(|id| &self.all[id])
+        session.membership().pool().map(|id| &self[id])
     }
 
     pub fn of_link(&self, id: LinkId) -> Option<&Pool> {
-        self.links[id].pool().map(|id| &self.all[id])
+        self.links[id].pool().map(|id| &self[id])
     }
 
     pub fn dialer_mut(&mut self) -> &mut Dialer {
@@ -105,8 +108,16 @@ impl Pools {
     }
 
     pub fn join(&mut self, login: Login, session: &mut Session, cx: &mut Context) {
-        if let Some(left) = session.membership_mut().join(self.enter(login)) {
-            self.leave(left, cx);
+        let id = self.enter(login);
+        self.part(session, cx);
+        session.membership_mut().join(id);
+        self.all[id].members_mut().insert(session.id());
+    }
+
+    pub fn part(&mut self, session: &Session, cx: &mut Context) {
+        if let Some(id) = session.membership().pool() {
+            self.all[id].members_mut().remove(&session.id());
+            self.leave(id, cx);
         }
     }
 
@@ -114,7 +125,7 @@ impl Pools {
         let key = PoolKey::of(&login, self.salt);
         let id = self.by_key.get(&key).copied().unwrap_or_else(|| {
             let auth_pool = login.vhost.is_some().then(|| self.enter(Login { vhost: None, ..login.clone() }));
-            let id = self.all.insert_with_key(|id| Pool::new(id, key, login, auth_pool));
+            let id = self.all.insert_with_key(|id| Box::new(Pool::new(id, key, login, auth_pool)));
             self.by_key.insert(key, id);
             id
         });
@@ -122,7 +133,7 @@ impl Pools {
         id
     }
 
-    pub fn leave(&mut self, id: PoolId, cx: &mut Context) {
+    fn leave(&mut self, id: PoolId, cx: &mut Context) {
         self.all[id].remove_client();
         cx.schedule(Task::Pool(id));
     }
@@ -145,7 +156,7 @@ impl Pools {
     /// The client is woken when its pool has an open link.
     pub fn wait_for_broker(&mut self, session: &mut Session, cx: &mut Context) {
         if let Some(pool) = session.membership().pool() {
-            self.all[pool].enqueue(Wait::Shared, session, cx);
+            self.all[pool].enqueue(waiters::Queue::Broker, session, cx);
         }
     }
 
@@ -193,6 +204,10 @@ impl Pools {
         }
         let blocked = self.links.iter().filter(|(_, link)| link.is_blocked()).count();
         assert_eq!(self.blocked_links, blocked, "the count of blocked links is off");
+    }
+
+    pub fn recount(&self) -> usize {
+        self.all.values().map(|pool| pool.recount()).sum()
     }
 
     pub fn leftovers(&self) -> usize {

@@ -96,6 +96,14 @@ pub fn consumer_tag_in_use(tag: &[u8]) -> Box<CloseReason> {
     )
 }
 
+pub fn out_of_memory(about: MethodId, what: &str) -> Box<CloseReason> {
+    CloseReason::error(
+        code::RESOURCE_ERROR,
+        about,
+        format_args!("limits.buffer_total leaves no memory for another {what}"),
+    )
+}
+
 pub fn too_many_consumers(most: usize) -> Box<CloseReason> {
     let detail = format_args!("reached the maximum of {most} consumers on a channel");
     CloseReason::error(code::NOT_ALLOWED, MethodId::BASIC_CONSUME, detail)

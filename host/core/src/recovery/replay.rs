@@ -1,6 +1,8 @@
 //! The proxy's own requests for a client. They have a lane of their own, so a refusal closes no channel.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
+
+use crate::charge::{self, StateCharge};
 
 use super::retry;
 use crate::id::{ChannelId, ConsumerId, LaneId, Time};
@@ -13,6 +15,12 @@ pub enum Step {
     Declare(Entry),
     /// A passive declare of a consumer's queue.
     FindQueue(ChannelId, ConsumerId),
+}
+
+impl Step {
+    fn weight(&self) -> usize {
+        size_of::<Self>() + if let Self::Declare(entry) = self { entry.weight() } else { 0 }
+    }
 }
 
 /// What follows from the broker's refusal of a step.
@@ -30,6 +38,9 @@ pub enum Refusal {
 pub struct Replay {
     lane: Option<LaneId>,
     steps: VecDeque<Step>,
+    /// The consumers of those steps that were added one by one.
+    added: BTreeSet<ConsumerId>,
+    charge: StateCharge,
     in_flight: bool,
     not_before: Time,
     is_recovery: bool,
@@ -42,21 +53,40 @@ pub struct Replay {
 
 impl Replay {
     pub fn for_recovery(steps: VecDeque<Step>, not_before: Time) -> Self {
-        Self { steps, not_before, is_recovery: true, ..Self::default() }
+        let mut replay = Self { not_before, is_recovery: true, ..Self::default() };
+        replay.start_over(steps);
+        replay
+    }
+
+    pub fn weight(&self) -> usize {
+        self.steps.iter().map(Step::weight).sum()
+    }
+
+    fn pop(&mut self) -> Option<Step> {
+        let step = self.steps.pop_front()?;
+        self.charge.remove(step.weight());
+        charge::shrink(&mut self.steps);
+        if let Step::FindQueue(_, consumer) = step {
+            self.added.remove(&consumer);
+        }
+        Some(step)
     }
 
     pub fn is_recovery(&self) -> bool {
         self.is_recovery
     }
 
-    pub fn add(&mut self, step: Step) {
-        if !self.steps.contains(&step) {
-            self.steps.push_back(step);
+    /// Looks for the consumer's queue, unless that is yet to be done.
+    pub fn find_queue(&mut self, channel: ChannelId, consumer: ConsumerId) {
+        if self.added.insert(consumer) {
+            self.charge.add(Step::FindQueue(channel, consumer).weight());
+            self.steps.push_back(Step::FindQueue(channel, consumer));
         }
     }
 
     pub fn start_over(&mut self, steps: VecDeque<Step>) {
         self.steps = steps;
+        self.charge.set(self.weight());
     }
 
     pub fn lane(&self) -> Option<LaneId> {
@@ -87,7 +117,7 @@ impl Replay {
             if let Some(request) = request_for(self.steps.front()?) {
                 return Some(request);
             }
-            self.steps.pop_front();
+            self.pop();
         }
     }
 
@@ -102,7 +132,7 @@ impl Replay {
     /// Returns the step that is done.
     pub fn answered(&mut self) -> Option<Step> {
         self.in_flight = false;
-        self.steps.pop_front()
+        self.pop()
     }
 
     /// `deadline` is the recovery's.
@@ -111,7 +141,7 @@ impl Replay {
             return Refusal::GoOn;
         }
         if !self.is_recovery {
-            self.steps.pop_front();
+            self.pop();
             return Refusal::GoOn;
         }
         // It is there, on a node that is away.
@@ -119,7 +149,7 @@ impl Replay {
             && journal.is_durable(entry)
             && replies::is_queue_away(reply)
         {
-            self.steps.pop_front();
+            self.pop();
             return Refusal::GoOn;
         }
         // The step stays, and now asks for a new queue.
@@ -135,12 +165,13 @@ impl Replay {
             return Refusal::StartOver;
         }
         self.failing = Some((since, None));
-        self.steps.pop_front().map_or(Refusal::GoOn, |step| Refusal::GiveUp(step, since))
+        self.pop().map_or(Refusal::GoOn, |step| Refusal::GiveUp(step, since))
     }
 
     /// For a step that is not to be given up after all.
     pub fn try_again(&mut self, steps: VecDeque<Step>, failing_since: Time, now: Time) {
-        (self.steps, self.not_before) = (steps, retry::next_try(failing_since, now));
+        self.start_over(steps);
+        self.not_before = retry::next_try(failing_since, now);
     }
 }
 
@@ -191,7 +222,7 @@ mod tests {
     #[test]
     fn outside_a_recovery_each_step_is_tried_once() {
         let mut replay = Replay::default();
-        (0..2).for_each(|_| replay.add(exchange("a")));
+        (0..2).for_each(|_| replay.find_queue(crate::testing::id(1), ConsumerId::after(0)));
         assert_eq!((refuse(&mut replay, 405, 0), replay.answered()), (Refusal::GoOn, None));
     }
 }

@@ -1,10 +1,11 @@
 //! One client's way back: wait for a broker, replay the journal, attach the consumers.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crate::id::Time;
+use crate::id::{ChannelId, Time};
 use crate::policy::{ClientInfo, Reply, Restoration};
 use crate::rabbitmq::replies;
 use crate::shared::Shared;
@@ -80,6 +81,8 @@ pub struct Recovery {
     unlocked_at: Option<Time>,
     /// When a close or cancel of the client's must have had its answer.
     answer_due: Option<Time>,
+    /// The channels on which it has sent one, any of which may have been answered since.
+    ending: BTreeSet<ChannelId>,
     /// The client has been closed, and the recovery goes on for its publishes.
     only_keeps_publishes: bool,
     is_reading_last: bool,
@@ -104,6 +107,7 @@ impl Recovery {
             deadline,
             unlocked_at: None,
             answer_due: None,
+            ending: BTreeSet::new(),
             only_keeps_publishes: false,
             is_reading_last: false,
             is_move: false,
@@ -176,6 +180,18 @@ impl Recovery {
         if self.by_policy && !self.only_keeps_publishes {
             self.answer_due = self.answer_due.filter(|_| !is_first).or(Some(at));
         }
+    }
+
+    pub fn note_ending(&mut self, channels: impl IntoIterator<Item = ChannelId>) {
+        self.ending.extend(channels);
+    }
+
+    /// Whether any of the channels that were noted still `is_ending`.
+    pub fn any_is_ending(&mut self, is_ending: impl Fn(ChannelId) -> bool) -> bool {
+        while self.ending.first().is_some_and(|&channel| !is_ending(channel)) {
+            self.ending.pop_first();
+        }
+        !self.ending.is_empty()
     }
 
     /// True once, when the time for that answer is up.

@@ -1,19 +1,23 @@
 //! A client's channel numbers.
 
-use std::collections::BTreeSet;
+use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet};
 
+use crate::charge::StateCharge;
 use crate::id::ChannelId;
 
 #[derive(Default)]
 pub struct ChannelTable {
     max: u16,
-    /// In order of number.
-    open: Vec<(u16, ChannelId)>,
+    open: BTreeMap<u16, ChannelId>,
+    /// The number at which `find` last stopped.
+    found_at: Cell<u16>,
     /// Closed for the client, with work left for a broker.
     kept: BTreeSet<ChannelId>,
     /// A bit for each number that has been open.
     ever_opened: Vec<u64>,
     lasting_pins: u32,
+    charge: StateCharge,
 }
 
 impl ChannelTable {
@@ -27,12 +31,27 @@ impl ChannelTable {
 
     #[inline]
     pub fn get(&self, number: u16) -> Option<ChannelId> {
-        let at = self.open.binary_search_by_key(&number, |&(number, _)| number).ok()?;
-        Some(self.open[at].1)
+        self.open.get(&number).copied()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = ChannelId> {
-        self.open.iter().map(|&(_, id)| id).chain(self.kept.iter().copied())
+        self.open.values().chain(&self.kept).copied()
+    }
+
+    /// Goes round from where it last found one.
+    pub fn find(&self, is_meant: impl Fn(ChannelId) -> bool) -> Option<ChannelId> {
+        let mut round = self.open.range(self.found_at.get()..).chain(self.open.range(..self.found_at.get()));
+        let found = round.find(|&(_, &id)| is_meant(id)).inspect(|&(&number, _)| self.found_at.set(number));
+        found.map(|(_, &id)| id).or_else(|| self.kept.iter().copied().find(|&id| is_meant(id)))
+    }
+
+    pub fn len(&self) -> usize {
+        self.open.len() + self.kept.len()
+    }
+
+    /// What does not go with its channels.
+    pub fn weight(&self) -> usize {
+        size_of_val(&self.ever_opened[..])
     }
 
     /// How many have a number, as kept ones do not.
@@ -49,16 +68,11 @@ impl ChannelTable {
     }
 
     pub fn insert(&mut self, number: u16, id: ChannelId) {
-        let at = self.open.partition_point(|&(other, _)| other < number);
-        self.open.insert(at, (number, id));
+        self.open.insert(number, id);
         let word = usize::from(number / 64);
         self.ever_opened.resize(self.ever_opened.len().max(word + 1), 0);
         self.ever_opened[word] |= 1 << (number % 64);
-    }
-
-    fn free_number(&mut self, number: u16) -> Option<ChannelId> {
-        let at = self.open.binary_search_by_key(&number, |&(number, _)| number).ok()?;
-        Some(self.open.remove(at).1)
+        self.charge.set(self.weight());
     }
 
     #[inline]
@@ -68,12 +82,12 @@ impl ChannelTable {
 
     /// The channel goes on without its number.
     pub fn keep(&mut self, number: u16) {
-        let id = self.free_number(number);
+        let id = self.open.remove(&number);
         self.kept.extend(id);
     }
 
     pub fn remove(&mut self, number: u16, id: ChannelId, had_lasting_pin: bool) {
-        if self.kept.remove(&id) || self.free_number(number).is_some() {
+        if self.kept.remove(&id) || self.open.remove(&number).is_some() {
             self.lasting_pins -= u32::from(had_lasting_pin);
         }
     }

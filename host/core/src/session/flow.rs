@@ -1,8 +1,9 @@
 //! The ways in which the proxy makes a client wait, and for how long it has.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crate::id::{LinkId, Time};
+use crate::id::{ChannelId, LinkId, Time};
 
 #[derive(Debug)]
 pub struct Flow {
@@ -12,6 +13,8 @@ pub struct Flow {
     awaits_alarm_end: bool,
     /// The congested link that keeps us from reading.
     stalled_on: Option<LinkId>,
+    /// Those whose next message waits for a full link.
+    stalled_channels: BTreeSet<ChannelId>,
     /// By a plugin's fault or slowness.
     throttled_until: Time,
     /// When the proxy last stopped making it wait.
@@ -20,7 +23,14 @@ pub struct Flow {
 
 impl Flow {
     pub fn new(now: Time) -> Self {
-        Self { blocked: false, awaits_alarm_end: false, stalled_on: None, throttled_until: Time::ZERO, resumed_at: now }
+        Self {
+            blocked: false,
+            awaits_alarm_end: false,
+            stalled_on: None,
+            stalled_channels: BTreeSet::new(),
+            throttled_until: Time::ZERO,
+            resumed_at: now,
+        }
     }
 
     pub fn is_blocked(&self) -> bool {
@@ -59,8 +69,14 @@ impl Flow {
         self.stalled_on.replace(link) != Some(link)
     }
 
-    pub fn end_stall(&mut self) {
+    pub fn stall_channel(&mut self, channel: ChannelId) {
+        self.stalled_channels.insert(channel);
+    }
+
+    /// Returns the channels that are to try again.
+    pub fn end_stall(&mut self) -> BTreeSet<ChannelId> {
         self.stalled_on = None;
+        std::mem::take(&mut self.stalled_channels)
     }
 
     /// Zero if it is not throttled.

@@ -45,9 +45,8 @@ impl Membership {
         self.pool
     }
 
-    /// Returns the pool that it leaves.
-    pub fn join(&mut self, pool: PoolId) -> Option<PoolId> {
-        self.pool.replace(pool)
+    pub fn join(&mut self, pool: PoolId) {
+        self.pool = Some(pool);
     }
 
     /// It may still be dialling.

@@ -19,10 +19,12 @@ pub use replies::AwaitedReplies;
 pub use secret::Secret;
 pub use usage::Usage;
 
+use crate::charge::{StateCharge, allocation};
 use crate::context::Context;
 use crate::frame::{Method, Properties, Table};
 use crate::id::{ClientId, Name, Task, Time};
 use crate::journal::Journal;
+use crate::memory::Growth;
 use crate::message::{Content, Edit};
 use crate::policy::{ClientInfo, Direction, QueueTraits, Terms};
 use crate::rabbitmq;
@@ -33,6 +35,8 @@ use crate::socket::Socket;
 /// Output that has not moved for this long shows a client that does not read.
 const NOT_READING_AFTER: Duration = Duration::from_millis(500);
 const LONGEST_LINK_NAME: usize = 255;
+/// Its real socket, its timer, and its places in tables and in the plugins.
+const BYTES_ELSEWHERE: usize = 1280;
 
 /// The sessions of a worker, for the pools, which know clients by their ids.
 pub trait Sessions {
@@ -67,12 +71,14 @@ pub struct Session {
     wrote_at: Time,
     /// By direction.
     messages: [u64; 2],
+    charge: StateCharge,
 }
 
 impl Session {
     pub fn new(id: ClientId, info: ClientInfo, socket: Socket, now: Time, handshake_deadline: Time) -> Self {
         Self {
             id,
+            charge: StateCharge::of(Self::own_weight(&info)),
             info: Arc::new(info),
             socket,
             lifecycle: Lifecycle::new(handshake_deadline),
@@ -94,6 +100,28 @@ impl Session {
         }
     }
 
+    fn own_weight(info: &ClientInfo) -> usize {
+        size_of::<Self>()
+            + BYTES_ELSEWHERE
+            + allocation(info.user.len())
+            + allocation(info.vhost.len())
+            + allocation(info.properties.len())
+    }
+
+    /// Without its channels.
+    pub fn state_weight(&self) -> usize {
+        Self::own_weight(&self.info)
+            + self.channels.weight()
+            + self.awaited_replies.weight()
+            + self.journal().map_or(0, Journal::weight)
+            + self.secret().map_or(0, Secret::weight)
+    }
+
+    fn change_info(&mut self, change: impl FnOnce(&mut ClientInfo)) {
+        change(Arc::make_mut(&mut self.info));
+        self.charge.set(Self::own_weight(&self.info));
+    }
+
     #[inline]
     pub fn id(&self) -> ClientId {
         self.id
@@ -108,12 +136,12 @@ impl Session {
     pub fn identify(&mut self, user: &[u8], properties: Table) {
         self.understands_cancel = rabbitmq::understands_cancel(properties);
         self.understands_blocked = rabbitmq::understands_blocked(properties);
-        let info = Arc::make_mut(&mut self.info);
-        (info.user, info.properties) = (String::from_utf8_lossy(user).into(), properties.0.into());
+        self.change_info(|info| info.properties = properties.0.into());
+        self.set_user(user);
     }
 
     pub fn set_user(&mut self, user: &[u8]) {
-        Arc::make_mut(&mut self.info).user = String::from_utf8_lossy(user).into();
+        self.change_info(|info| info.user = String::from_utf8_lossy(user).into());
     }
 
     pub fn set_number(&mut self, number: u64) {
@@ -121,7 +149,7 @@ impl Session {
     }
 
     pub fn set_vhost(&mut self, vhost: &[u8]) {
-        Arc::make_mut(&mut self.info).vhost = String::from_utf8_lossy(vhost).into();
+        self.change_info(|info| info.vhost = String::from_utf8_lossy(vhost).into());
     }
 
     pub fn understands_cancel(&self) -> bool {
@@ -275,11 +303,14 @@ impl Session {
 
     /// For each publish that goes to the broker.
     #[inline]
-    pub fn note_reply_address(&mut self, properties: &[u8], now: Time) {
+    pub fn note_reply_address(&mut self, properties: &[u8], cx: &Context) {
         if let Some(Properties { reply_to: Some(address), correlation_id, .. }) = Properties::of_request(properties)
             && self.is_fleeting(address)
         {
-            self.awaited_replies.note_request(address, correlation_id.unwrap_or_default(), now);
+            if !cx.has_memory_for(Growth::Optional) {
+                self.awaited_replies.forget_all();
+            }
+            self.awaited_replies.note_request(address, correlation_id.unwrap_or_default(), cx.now);
         }
     }
 

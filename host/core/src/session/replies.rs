@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::charge::{StateCharge, allocation, tree_entry};
 use crate::id::{Name, Time};
 
 const MOST_REQUESTS: usize = 1024;
@@ -13,6 +14,11 @@ pub struct AwaitedReplies {
     last_serial: u64,
     /// The latest of those that there was no room for. They count as unanswered.
     forgotten: Option<Time>,
+    charge: StateCharge,
+}
+
+fn weight(address: &[u8], id: &[u8]) -> usize {
+    tree_entry::<((Name, Name, u64), Time)>() + allocation(address.len()) + allocation(id.len())
 }
 
 impl AwaitedReplies {
@@ -21,11 +27,21 @@ impl AwaitedReplies {
         self.requests.is_empty()
     }
 
+    pub fn weight(&self) -> usize {
+        self.requests.keys().map(|(address, id, _)| weight(address, id)).sum()
+    }
+
+    pub fn forget_all(&mut self) {
+        self.forgotten = self.latest(|_| true);
+        self.requests.clear();
+        self.charge.set(0);
+    }
+
     pub fn note_request(&mut self, address: &[u8], id: &[u8], now: Time) {
         if self.requests.len() >= MOST_REQUESTS {
-            self.forgotten = self.latest(|_| true);
-            self.requests.clear();
+            self.forget_all();
         }
+        self.charge.add(weight(address, id));
         self.last_serial += 1;
         self.requests.insert((address.into(), id.into(), self.last_serial), now);
     }
@@ -39,6 +55,7 @@ impl AwaitedReplies {
         };
         if let Some(key) = latest(id).or_else(|| latest(b"")) {
             self.requests.remove(&key);
+            self.charge.remove(weight(&key.0, &key.1));
         }
     }
 

@@ -1,5 +1,6 @@
 //! connection.update-secret. It changes the whole link, so the client gets one to itself for good.
 
+use crate::charge::{StateCharge, allocation};
 use crate::close_reason::{Checked, CloseReason};
 use crate::frame::{Method, MethodId, code};
 
@@ -20,6 +21,7 @@ pub struct Secret {
     replaces_password: bool,
     /// A dial has been refused since the last one that worked.
     was_refused: bool,
+    charge: StateCharge,
 }
 
 impl Secret {
@@ -30,8 +32,13 @@ impl Secret {
         }
         (self.value, self.reason) = (value.to_vec(), reason.to_vec());
         (self.unsent, self.replaces_password, self.was_refused) = (true, true, false);
+        self.charge.set(self.weight());
         self.answers_owed += 1;
         Ok(())
+    }
+
+    pub fn weight(&self) -> usize {
+        allocation(self.value.len()) + allocation(self.reason.len())
     }
 
     pub fn is_due(&self) -> bool {

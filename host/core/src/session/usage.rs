@@ -1,6 +1,7 @@
 //! The bytes that the proxy holds for one client, apart from its socket's.
 
-use crate::buffer::Charge;
+use crate::charge::BacklogCount;
+use crate::message::Unfinished;
 use crate::settings::Limits;
 
 /// What the sockets at both ends can hold, by Linux's defaults.
@@ -8,11 +9,9 @@ const SOCKET_BUFFERS: usize = 10 * 1024 * 1024;
 
 #[derive(Default)]
 pub struct Usage {
-    backlog: usize,
-    /// The part of `backlog` that is not messages, which carry their own charge.
-    backlog_charge: Charge,
+    backlog: BacklogCount,
     /// Publishes that are still arriving.
-    unfinished: usize,
+    unfinished: Unfinished,
     /// What its lanes hold back for a plugin.
     delayed: usize,
     /// The output that its own requests and publishes caused, as opposed to deliveries.
@@ -22,10 +21,10 @@ pub struct Usage {
 impl Usage {
     #[inline]
     pub fn backlog(&self) -> usize {
-        self.backlog
+        self.backlog.bytes()
     }
 
-    pub fn unfinished(&self) -> usize {
+    pub fn unfinished(&self) -> Unfinished {
         self.unfinished
     }
 
@@ -35,25 +34,19 @@ impl Usage {
     }
 
     pub fn total(&self) -> usize {
-        self.backlog + self.unfinished + self.delayed
+        self.backlog() + self.unfinished.held + self.delayed
     }
 
-    pub fn add_backlog(&mut self, bytes: usize, is_charged: bool) {
-        self.backlog += bytes;
-        self.backlog_charge.add(if is_charged { 0 } else { bytes });
+    pub fn add_backlog(&mut self, bytes: usize) {
+        self.backlog.add(bytes);
     }
 
-    pub fn remove_backlog(&mut self, bytes: usize, is_charged: bool) {
-        self.backlog -= bytes;
-        self.backlog_charge.remove(if is_charged { 0 } else { bytes });
+    pub fn remove_backlog(&mut self, bytes: usize) {
+        self.backlog.remove(bytes);
     }
 
-    pub fn add_unfinished(&mut self, bytes: usize) {
-        self.unfinished += bytes;
-    }
-
-    pub fn remove_unfinished(&mut self, bytes: usize) {
-        self.unfinished -= bytes;
+    pub fn unfinished_mut(&mut self) -> &mut Unfinished {
+        &mut self.unfinished
     }
 
     pub fn add_delayed(&mut self, bytes: usize) {
@@ -78,11 +71,10 @@ impl Usage {
         self.unread_replies > limits.buffer_per_client
     }
 
-    /// Whether the client may be read. `used` gives what all clients hold.
-    pub fn has_room(&self, limits: &Limits, is_last_call: bool, used: impl FnOnce() -> usize) -> bool {
-        self.backlog <= limits.buffer_per_client.saturating_add(if is_last_call { SOCKET_BUFFERS } else { 0 })
-            && !self.has_too_many_replies(limits)
-            && (self.backlog == 0 || used() <= limits.buffer_total / 2)
+    /// Whether the client may be read. `share` is what memory allows it.
+    pub fn has_room(&self, limits: &Limits, is_last_call: bool, share: usize) -> bool {
+        self.backlog() <= limits.buffer_per_client.saturating_add(if is_last_call { SOCKET_BUFFERS } else { 0 })
+            && self.unread_replies <= limits.buffer_per_client.min(share)
     }
 }
 
@@ -95,13 +87,13 @@ mod tests {
     }
 
     #[test]
-    fn a_client_with_commands_waiting_is_the_first_not_to_be_read() {
+    fn a_client_is_not_read_with_many_commands_waiting_or_more_replies_than_its_share() {
         let (mut usage, limits) = (Usage::default(), small(Limits::default()));
-        assert!(usage.has_room(&limits, false, || 999));
-        usage.add_backlog(100, true);
-        assert!(usage.has_room(&limits, false, || 500) && !usage.has_room(&limits, false, || 501));
-        usage.add_backlog(1, true);
-        assert!(!usage.has_room(&limits, false, || 0));
+        usage.add_backlog(100);
+        usage.add_reply(50);
+        assert!(usage.has_room(&limits, false, 50) && !usage.has_room(&limits, false, 49));
+        usage.add_backlog(1);
+        assert!(!usage.has_room(&limits, false, 50) && usage.has_room(&limits, true, 50));
     }
 
     #[test]

@@ -1,17 +1,12 @@
-//! The limits that all workers share: when one is really met, and that memory is then taken back.
-
-use std::time::Duration;
+//! The limits that all workers share: when one is really met, and that memory stays within its own.
 
 use super::incidents::{Cause, Scope};
-use super::worker::Worker;
 use super::world::World;
-use crate::Core;
 
 /// What a worker may have taken or freed without telling the others.
 const UNREPORTED_BYTES: usize = 64 * 1024;
-/// A client with no more unread output is never closed for it.
-pub const HARMLESS_BYTES: usize = 64 * 1024;
-const SHED_EVERY: Duration = Duration::from_millis(1);
+/// The largest message, and one read on each worker in buffers that are half empty.
+const OVERSHOOT: usize = 1536 * 1024;
 
 impl World {
     /// Counts from outside, so that a core which miscounts has no excuse.
@@ -19,8 +14,14 @@ impl World {
         let limits = self.settings.limits.clone();
         let sockets = self.broker.connections.iter().filter(|connection| !connection.wire.core_closed).count();
         self.set_global(Cause::LinkLimit, sockets + self.dials.len() + self.hanging_dials.len() >= limits.links);
-        let bytes: usize = self.workers.iter().map(|worker| worker.held_bytes() + UNREPORTED_BYTES).sum();
-        self.set_global(Cause::BufferLimit, bytes > limits.buffer_total / 4 * 3);
+        let bytes: usize = self.workers.iter().map(|it| it.held().buffers + it.held().state).sum();
+        let unreported = self.workers.len() * UNREPORTED_BYTES;
+        self.set_global(Cause::BufferLimit, bytes + unreported > limits.buffer_total / 16 * 7);
+        let metrics = &self.shared.metrics;
+        if metrics.memory_waits.get() > 0 {
+            self.oracle.coverage.insert("waited for memory", 1);
+        }
+        assert!(bytes <= limits.buffer_total + OVERSHOOT, "the workers hold {bytes} bytes");
     }
 
     /// Before a core reads from a client that is logging in.
@@ -32,33 +33,6 @@ impl World {
         };
         if (0..self.apps.len()).filter(is_counted).count() > self.settings.limits.clients {
             self.oracle.incidents.record(app, Scope::Connection, Cause::ClientLimit);
-        }
-    }
-
-    /// Past `limits.buffer_total`, a worker with more than its share must close a client that does not read.
-    pub fn end_turn(&mut self, worker: usize) {
-        let (total, held) = (self.settings.limits.buffer_total, self.workers[worker].held_bytes());
-        // The others report at the end of their own turns.
-        self.held_after_turn[worker] = held;
-        let held_by = |(at, worker): (usize, &Worker)| worker.held_bytes().min(self.held_after_turn[at]);
-        let reported: usize =
-            self.workers.iter().enumerate().map(|it| held_by(it).saturating_sub(UNREPORTED_BYTES)).sum();
-        let mut wires = self.apps.iter().map(|app| &app.wire).filter(|wire| wire.worker == worker);
-        let must_shed = reported > total
-            && held > total / self.workers.len()
-            && wires.any(|wire| self.workers[worker].view(|core| core.output_len(wire.endpoint)) > HARMLESS_BYTES);
-        let is_due = must_shed && self.oracle.now >= self.shed_at[worker] + SHED_EVERY;
-        if !must_shed {
-            // A search that finds nobody to close also puts off the next.
-            self.shed_at[worker] = self.oracle.now;
-        }
-        self.step(worker, Core::end_turn);
-        self.held_after_turn[worker] = self.workers[worker].held_bytes();
-        if self.workers[worker].held_bytes() == held {
-            assert!(!is_due, "worker {worker} frees nothing although the workers hold over {reported} bytes");
-        } else {
-            self.shed_at[worker] = self.oracle.now;
-            self.oracle.saw("memory taken back");
         }
     }
 }

@@ -149,7 +149,8 @@ impl World {
         if !self.takes_turn(Actor::Reader) {
             return true;
         }
-        if !self.step(worker, |core| core.request_read(endpoint)) {
+        let most = self.step(worker, |core| core.request_read(endpoint));
+        if most == 0 {
             trace!("  worker {worker} does not read {endpoint:?}");
             self.oracle.saw("reading paused");
             self.wire(at).pause();
@@ -158,7 +159,7 @@ impl World {
             self.step_wire(at, |core| core.ended(endpoint, "connection reset"));
             self.wire(at).close_for_core(now);
         } else {
-            let count = self.portion(len.min(256 * 1024));
+            let count = self.portion(len.min(256 * 1024).min(most));
             trace!("  worker {worker} reads {count} of {len} from {endpoint:?}");
             let bytes = self.wire(at).take_input(count, now);
             if self.apps.get(at).is_some_and(App::is_logging_in) {

@@ -166,6 +166,7 @@ impl Scenario {
         pool.heartbeat = pick(rng, &[2, 10]);
         pool.idle_timeout = millis(rng, &[0, 300, 5000, 5000]);
         pool.max_channels = pick(rng, &[1, 2, u16::MAX, u16::MAX]);
+        limits.tasks_at_once = pick(rng, &[8, limits.tasks_at_once, limits.tasks_at_once, limits.tasks_at_once]);
         if self.tight_limits {
             limits.clients = pick(rng, &[2, self.apps.div_ceil(2), 100, 100]);
             limits.links = pick(rng, &[1, 2, 3, self.apps, 100]);
@@ -173,6 +174,8 @@ impl Scenario {
             limits.message_size = pick(rng, &[SMALL_MESSAGE_LIMIT as u64, limits.message_size]);
             limits.buffer_per_client = pick(rng, &[300, 5000, 100_000]);
             limits.buffer_total = pick(rng, &[200_000, 600_000, 1_500_000, limits.buffer_total]);
+            limits.uncounted_state = pick(rng, &[0, limits.uncounted_state / 64]);
+            limits.memory_wait = millis(rng, &[1000, 20_000]);
         }
         settings
     }

@@ -3,32 +3,33 @@
 use std::sync::Arc;
 
 use super::policy::TestPolicy;
-use crate::{Action, Core, Settings, Shared, buffer};
+use crate::charge::{self, Held};
+use crate::{Action, Core, Settings, Shared};
 
 pub struct Worker {
     core: Core<TestPolicy>,
     /// A real worker has a thread, and so a count of buffered bytes, of its own.
-    held_bytes: usize,
+    held: Held,
 }
 
 impl Worker {
     pub fn new(settings: Arc<Settings>, shared: Arc<Shared>, policy: TestPolicy, seed: u64) -> Self {
-        Self { core: Core::new(settings, shared, policy, seed), held_bytes: 0 }
+        Self { core: Core::new(settings, shared, policy, seed), held: Held::default() }
     }
 
     /// For a call that changes the core.
     pub fn step<T>(&mut self, call: impl FnOnce(&mut Core<TestPolicy>) -> T) -> T {
-        let outer = buffer::swap_held(self.held_bytes);
+        let outer = charge::swap_held(self.held);
         let result = call(&mut self.core);
         self.core.check_invariants();
-        self.held_bytes = buffer::swap_held(outer);
+        self.held = charge::swap_held(outer);
         result
     }
 
     pub fn view<T>(&self, call: impl FnOnce(&Core<TestPolicy>) -> T) -> T {
-        let outer = buffer::swap_held(self.held_bytes);
+        let outer = charge::swap_held(self.held);
         let result = call(&self.core);
-        buffer::swap_held(outer);
+        charge::swap_held(outer);
         result
     }
 
@@ -37,7 +38,7 @@ impl Worker {
         self.core.next_action()
     }
 
-    pub fn held_bytes(&self) -> usize {
-        self.held_bytes
+    pub fn held(&self) -> Held {
+        self.held
     }
 }

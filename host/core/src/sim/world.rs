@@ -33,6 +33,7 @@ pub enum Actor {
 pub struct World {
     pub workers: Vec<Worker>,
     pub settings: Arc<Settings>,
+    pub shared: Arc<crate::Shared>,
     pub oracle: Oracle,
     pub broker: Broker,
     pub apps: Vec<App>,
@@ -41,9 +42,7 @@ pub struct World {
     /// Those that get no answer.
     pub hanging_dials: Vec<Dial>,
     pub ongoing: Ongoing,
-    /// When each worker may last have looked for memory to free.
-    pub shed_at: [Time; 2],
-    pub held_after_turn: [usize; 2],
+
     pub held_publishes: Option<HeldPublishes>,
     /// A core has asked for something in this round.
     pub acted: bool,
@@ -73,6 +72,7 @@ impl World {
         Self {
             workers: (0..scenario.workers).map(start_worker).collect(),
             settings,
+            shared,
             broker: Broker::new(&mut oracle),
             oracle,
             apps: Vec::new(),
@@ -80,8 +80,7 @@ impl World {
             dials: Vec::new(),
             hanging_dials: Vec::new(),
             ongoing: Ongoing::default(),
-            shed_at: [Time::ZERO; 2],
-            held_after_turn: [0; 2],
+
             held_publishes: None,
             acted: false,
             arrivals,
@@ -239,7 +238,7 @@ impl World {
             });
         }
         self.note_output();
-        self.workers_in_turn().for_each(|worker| self.end_turn(worker));
+        self.workers_in_turn().for_each(|worker| self.step(worker, Core::end_turn));
         self.review_losses();
         self.check_held_publishes();
         std::mem::take(&mut self.acted) || busy

@@ -1,6 +1,7 @@
 //! The control socket. A caller sends one request as a line of JSON and reads one reply, or for a
 //! tap a stream of them. The protocol is private: `--json` is the interface for scripts.
 
+mod callers;
 mod client;
 mod session;
 mod socket;

@@ -23,17 +23,32 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 /// Batches that may wait for a tap's reader. Workers drop and count the rest.
 const TAP_BACKLOG: usize = 64;
 
-pub async fn run(mut stream: UnixStream, proxy: Rc<Proxy>) {
-    if let Err(error) = answer(&mut stream, &proxy).await {
+/// None if there is none, which the caller is told.
+pub async fn read_request(mut stream: UnixStream) -> Option<(UnixStream, Request)> {
+    let read = async {
+        let mut line = Vec::new();
+        timeout(TIMEOUT, BufReader::new((&mut stream).take(LARGEST_REQUEST)).read_until(b'\n', &mut line)).await??;
+        serde_json::from_slice(&line).context("the running proxy does not understand this request")
+    };
+    let request = read.await.map_err(|error| refuse(&stream, format!("{error:#}"))).ok()?;
+    Some((stream, request))
+}
+
+/// For a caller who has been sent nothing, so that the socket has room.
+pub fn refuse(stream: &UnixStream, reason: String) {
+    // The caller may be gone.
+    let _ = rustix::io::write(stream, format!("{}\n", json!(Reply::<()>::Error(reason))).as_bytes());
+}
+
+pub async fn run(mut stream: UnixStream, request: Request, proxy: Rc<Proxy>) {
+    if let Err(error) = answer(&mut stream, request, &proxy).await {
         // The caller may be gone.
         let _ = send(&mut stream, Reply::<()>::Error(format!("{error:#}"))).await;
     }
 }
 
-async fn answer(stream: &mut UnixStream, proxy: &Proxy) -> Result<()> {
-    let mut line = Vec::new();
-    timeout(TIMEOUT, BufReader::new((&mut *stream).take(LARGEST_REQUEST)).read_until(b'\n', &mut line)).await??;
-    match serde_json::from_slice(&line).context("the running proxy does not understand this request")? {
+async fn answer(stream: &mut UnixStream, request: Request, proxy: &Proxy) -> Result<()> {
+    match request {
         Request::Status => send(stream, Reply::Ok(status::of(proxy))).await,
         Request::Clients => send(stream, Reply::Ok(proxy.clients().await)).await,
         Request::Links => {

@@ -11,16 +11,16 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use rustix::process::geteuid;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::task::JoinSet;
+
 use tokio::time::{Instant, interval_at, sleep};
 use tracing::{info, warn};
 
-use super::{Connection, Request, session};
+use super::callers::Callers;
+use super::{Connection, Request};
 use crate::admin::ACCEPT_PAUSE;
 use crate::admin::proxy::Proxy;
 use crate::admin::sockets::replace_unix_socket;
 
-const MOST_SESSIONS: usize = 64;
 /// A successor that took the path may have failed since, or a cleaner may have removed it.
 const RECLAIM_EVERY: Duration = Duration::from_secs(2);
 
@@ -101,18 +101,22 @@ impl ControlSocket {
 
     pub(in crate::admin) async fn serve(&self, proxy: &Rc<Proxy>) -> Infallible {
         let mut listener = self.listener.take();
-        let mut sessions = JoinSet::new();
+        let mut callers = Callers::default();
         let mut reclaim = interval_at(Instant::now() + RECLAIM_EVERY, RECLAIM_EVERY);
         loop {
             tokio::select! {
-                Some(accepted) = async { Some(listener.as_ref()?.accept().await) }, if sessions.len() < MOST_SESSIONS => {
+                Some(accepted) = async { Some(listener.as_ref()?.accept().await) } => {
                     match accepted {
-                        Ok((stream, _)) if is_trusted(&stream) => drop(sessions.spawn_local(session::run(stream, proxy.clone()))),
+                        Ok((stream, _)) if is_trusted(&stream) => {
+                            callers.add(stream);
+                            // In a burst, requests that have arrived must be read before they count as the oldest.
+                            tokio::task::yield_now().await;
+                        }
                         Ok(_) => {}
                         Err(_) => sleep(ACCEPT_PAUSE).await,
                     }
                 }
-                Some(_) = sessions.join_next() => {}
+                () = callers.advance(proxy) => {}
                 _ = reclaim.tick() => {
                     if !proxy.stopping.get() && self.is_abandoned().await && let Ok(again) = self.bind(true) {
                         info!(control = %self.path.display(), "opened the control socket again");

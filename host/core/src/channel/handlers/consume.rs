@@ -75,6 +75,7 @@ pub fn fetch_all_consumers(channel: &mut Channel, env: &mut Env) {
 /// The broker no longer has the consumer. `by_us` is false if the client asked for that.
 pub fn cancelled(channel: &mut Channel, id: ConsumerId, by_us: bool, env: &mut Env) {
     let Some(consumer) = channel.consumers.remove(id, env) else { return };
+    channel.surplus.review(Some(id));
     if consumer.state() != ConsumerState::Reaping || channel.closing.is_released() {
         return channel.consumers.keep_as_holder(id, consumer, env);
     }
@@ -117,6 +118,7 @@ pub fn cancelled_by_broker(channel: &mut Channel, lane: LaneId, tag: &[u8], env:
 /// Tells the client that a consumer which the broker does not have is gone for good.
 pub fn lose(channel: &mut Channel, id: ConsumerId, reason: &Reply, env: &mut Env) {
     let Some(consumer) = channel.consumers.remove(id, env) else { return };
+    channel.surplus.review(Some(id));
     channel.deliveries.forget_lost(id);
     env.cx.losses.add(Lost::Consumers, 1, env.session.info().id, &reason.text);
     env.session.recovery_mut().into_iter().for_each(|recovery| recovery.note_lost_consumer());

@@ -13,6 +13,7 @@ use crate::fingerprint::Fingerprint;
 use crate::frame::{Method, MethodId, code, flag};
 use crate::id::{ConsumerId, LaneId, Task};
 use crate::link::{DelayedFrame, Role};
+use crate::memory::Growth;
 use crate::message::Content;
 use crate::policy::{CloseOrigin, Delivery, Direction, Reply};
 use crate::rabbitmq::streams;
@@ -145,6 +146,7 @@ pub fn apply_verdict(
                 consumer.note_offset(content.properties);
                 consumer.stream()
             });
+            channel.consumers.note_stream(stream);
             reject(channel, lane, arrival, stream, reply, requeue, env);
         }
         None => withhold(channel, lane, arrival, env),
@@ -189,8 +191,10 @@ pub fn forward(channel: &mut Channel, lane: LaneId, mut arrival: Arrival, conten
         debug_assert!(consumer.state() != ConsumerState::Detached);
         consumer.note_delivery(content.properties, env.cx.now);
         env.session.note_delivery_from(consumer.queue(), content.properties);
-        let is_tracked = consumer.stream() == Stream::No && channel.deliveries.has_room_for_fingerprint();
-        arrival.fingerprint = arrival.fingerprint.filter(|_| is_tracked);
+        let stream = consumer.stream();
+        channel.consumers.note_stream(stream);
+        let has_room = || channel.deliveries.has_room_for_fingerprint() && env.cx.has_memory_for(Growth::Optional);
+        arrival.fingerprint = arrival.fingerprint.filter(|_| stream == Stream::No && has_room());
     }
     let tag = channel.deliveries.add(arrival, lane);
     env.session.count_message(Direction::ToClient, content.size, env.cx);
@@ -242,6 +246,7 @@ pub fn settle(channel: &mut Channel, settlement: Settlement, env: &mut Env) -> O
     let settled = channel.deliveries.settle(settlement, how, |id, count| {
         channel.consumers.holder_mut(id).into_iter().for_each(|it| it.note_settled(count, in_transaction, now));
         channel.consumers.review_holder(id, env);
+        channel.surplus.review(id);
     });
     match settled {
         Ok(settled) => send_settled(channel, settled, env),

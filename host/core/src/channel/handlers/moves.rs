@@ -26,7 +26,8 @@ pub fn leave_consumer_lane(channel: &mut Channel, env: &mut Env) -> bool {
         lane_loss::leave_consumer_lane_now(channel, lane, env);
         return false;
     }
-    if channel.consumers.suspend(lane, |it| !stays_behind(channel, it), env) || !env.links[lane].pending().is_empty() {
+    // Each answer wakes the channel, and looking at all consumers each time would cost their square.
+    if !env.links[lane].pending().is_empty() || channel.consumers.suspend(lane, |it| !stays_behind(channel, it), env) {
         return true;
     }
     if !env.links[lane].delayed().is_empty() {

@@ -91,14 +91,14 @@ pub fn forward(channel: &mut Channel, publish: Publish, content: Content, env: &
     } else {
         env.session.count_message(Direction::ToBroker, content.size, env.cx);
     }
-    env.session.note_reply_address(content.properties, env.cx.now);
+    env.session.note_reply_address(content.properties, env.cx);
     let renamed = env.session.renames().and_then(|journal| Edit::renaming(&content, |it| journal.broker_name(it)));
     let content = content.edited(renamed.as_ref());
     require_fit(content.header_len(), MethodId::BASIC_PUBLISH, lane, env)?;
 
     // Only those who add to a congestion wait for it, not those who published there earlier.
     if env.links.send_publish(lane, content, pin.is_some() || is_resent, env.cx) {
-        env.links.stall_if_congested(lane, env.session);
+        env.links.stall_if_full(lane, env.session, env.cx);
     }
     None
 }
@@ -116,7 +116,9 @@ fn acquire_lane(channel: &mut Channel, size: u64, env: &mut Env) -> Option<LaneI
     let usable = channel.placement.usable_lane(channel.outstanding(), env);
     match usable.map_or_else(|| channel.place(Placement::acquire_lane, env), Ok) {
         // Small messages are bounded by not reading their client.
-        Ok(lane) if size > buffer::LARGE as u64 && env.links.stall_if_congested(lane, env.session) => {}
+        Ok(lane) if size > buffer::LARGE as u64 && env.links.stall_if_full(lane, env.session, env.cx) => {
+            env.session.flow_mut().stall_channel(env.id)
+        }
         Ok(lane) => return Some(lane),
         Err(NoLane::Refused) => {}
         Err(_) => env.session.block_if_held(env.cx),

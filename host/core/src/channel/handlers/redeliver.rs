@@ -7,6 +7,7 @@ use crate::channel::consumer::{Consumer, Stream};
 use crate::channel::deliveries::Arrival;
 use crate::channel::env::Env;
 use crate::channel::request::Request;
+use crate::channel::surplus::Conditions;
 use crate::fingerprint::Fingerprint;
 use crate::frame::{Method, MethodId, flag};
 use crate::id::{ConsumerId, LaneId, Task};
@@ -112,9 +113,12 @@ pub fn take_surplus(channel: &mut Channel, lane: LaneId, env: &mut Env) -> Optio
     }
     let is_forced = env.links[lane].delayed().next_method().is_some_and(ends_deliveries)
         || channel.surplus.bytes() > env.cx.limits().buffer_per_client
-        || env.cx.budget.used() > env.cx.limits().buffer_total / 2;
+        || env.cx.budget.is_tight();
+    let may_deliver = env.links[lane].is_open() && !is_winding_down(channel, lane, env);
+    let (has_carried, global_prefetch) = (channel.deliveries.has_carried(), channel.consumers.qos().global);
+    let conditions = Conditions { is_forced, may_deliver, has_carried, global_prefetch };
     let mut surplus = std::mem::take(&mut channel.surplus);
-    let message = surplus.pop(|id| is_forced || (env.links[lane].is_open() && has_room(channel, lane, id, env)));
+    let message = surplus.pop(conditions, |id| is_forced || (may_deliver && has_room(channel, lane, id, env)));
     channel.surplus = surplus;
     message
 }

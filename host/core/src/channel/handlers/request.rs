@@ -24,7 +24,7 @@ pub fn forward(channel: &mut Channel, request: Request, env: &mut Env) -> Option
         }
         return None;
     }
-    channel.consumers.check(method).map_err(|reason| env.escalate(Escalation::CloseAndRelease(reason))).ok()?;
+    channel.consumers.check(method, env.cx).map_err(|reason| env.escalate(Escalation::CloseAndRelease(reason))).ok()?;
     let Ok(lane) = acquire_lane(channel, method, env) else { return Some(request) };
     require_fit(request.payload().len(), method.id(), lane, env)?;
     if method.id() == MethodId::BASIC_CONSUME {
@@ -108,6 +108,7 @@ fn answer_client(channel: &mut Channel, lane: LaneId, answer: Method, env: &mut 
                     .into_iter()
                     .for_each(|it| it.note_released(run.len, env.cx.now));
                 channel.consumers.review_holder(run.consumer, env);
+                channel.surplus.review(run.consumer);
             }
         }
         (Method::TxRollback {}, _) => {

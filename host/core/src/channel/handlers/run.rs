@@ -2,7 +2,6 @@
 
 use super::{consume, moves, redeliver, stand_in};
 use crate::channel::backlog::Command;
-use crate::channel::consumer::ConsumerState;
 use crate::channel::env::Env;
 use crate::channel::placement::Placement;
 use crate::channel::{Channel, Next};
@@ -64,15 +63,13 @@ pub fn timer(channel: &mut Channel, env: &mut Env) {
     let awaits_link = channel.placement.lane().is_none() && !channel.backlog.is_empty();
     redeliver::expire_outcomes(channel, env);
     channel.placement.expire_pin(awaits_link || channel.backlog.in_flight().is_some(), env);
-    for id in channel.consumers.ids() {
-        match channel.consumers.state(id) {
-            Some(ConsumerState::Held(until)) if until > env.cx.now => env.wake_at(until),
-            Some(ConsumerState::Held(_)) => {
-                let reason = CloseReason::general(code::NOT_FOUND, "the consumer's queue did not come back");
-                consume::lose(channel, id, &reason.reply, env);
-            }
-            _ => {}
+    while let Some((until, id)) = channel.consumers.first_held() {
+        if until > env.cx.now {
+            env.wake_at(until);
+            break;
         }
+        let reason = CloseReason::general(code::NOT_FOUND, "the consumer's queue did not come back");
+        consume::lose(channel, id, &reason.reply, env);
     }
     env.wake();
 }

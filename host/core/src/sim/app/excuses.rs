@@ -10,7 +10,7 @@ use crate::frame::{MethodId, code, flag};
 use crate::sim::faults::LONGEST_DELAY;
 use crate::sim::incidents::Cause::{self, *};
 use crate::sim::incidents::{Period, Scope};
-use crate::sim::limits::HARMLESS_BYTES;
+
 use crate::sim::oracle::{Oracle, Ticket};
 use crate::sim::scenario::{Telling, exchange_shape, is_auto_delete};
 use crate::sim::topology::{Effect, Item};
@@ -105,7 +105,7 @@ impl App {
 
     /// A recovery takes one lane more than the client has channels.
     fn met_channel_max(&self, oracle: &Oracle) -> bool {
-        let extra = usize::from(self.had(&[Held, ConsumerHeld], Time::ZERO..=oracle.now, oracle));
+        let extra = usize::from(self.had(&[Held, ConsumerHeld, PossibleRestart], Time::ZERO..=oracle.now, oracle));
         self.most_channels > oracle.limits.channels_per_client.into()
             || self.most_channels + extra > oracle.channel_max.into()
     }
@@ -123,8 +123,8 @@ impl App {
             || self.is_overrun(oracle);
         let is_new = self.state == State::Expecting(MethodId::CONNECTION_START);
         (self.reads_from > *before.start() && was_closed)
-            || (is_new && self.had(&[Shutdown, Evicted], at..=at, oracle))
-            || (self.wire.most_unread > HARMLESS_BYTES && self.had(&[BufferLimit], at..=at, oracle))
+            || (is_new && self.had(&[Shutdown, Evicted, BufferLimit], at..=at, oracle))
+            || (self.wire.most_unread > 0 && self.had(&[BufferLimit], at..=at, oracle))
     }
 
     fn spare_had(&self, causes: &[Cause], oracle: &Oracle) -> bool {

@@ -1,0 +1,103 @@
+//! A sorted queue in blocks, so that a change in its middle moves one block's runs and not half of all.
+
+use std::collections::VecDeque;
+
+use super::Run;
+use crate::charge::{self, StateCharge};
+
+const BLOCK: usize = 128;
+/// With the spare room in its block.
+pub const RUN_BYTES: usize = 2 * size_of::<Run>();
+
+/// A block, and a place in it.
+pub type Place = (usize, usize);
+
+/// No block is empty, unless it is the only one.
+#[derive(Debug, Default)]
+pub struct Runs {
+    blocks: VecDeque<VecDeque<Run>>,
+    charge: StateCharge,
+}
+
+impl Runs {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.charge.bytes() / RUN_BYTES
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Run> {
+        self.blocks.iter().flatten().inspect(|_| crate::steps::count(1))
+    }
+
+    /// From the first that fails `is_before`.
+    pub fn iter_from(&self, is_before: impl Fn(&Run) -> bool) -> impl Iterator<Item = &Run> {
+        let (block, at) = self.find(is_before).map_or((self.blocks.len(), 0), |(place, _)| place);
+        self.blocks.range(block..).flatten().skip(at).inspect(|_| crate::steps::count(1))
+    }
+
+    #[inline]
+    pub fn first(&self) -> Option<&Run> {
+        self.blocks.front()?.front()
+    }
+
+    #[inline]
+    pub fn last(&self) -> Option<&Run> {
+        self.blocks.back()?.back()
+    }
+
+    #[inline]
+    pub fn last_mut(&mut self) -> Option<&mut Run> {
+        self.blocks.back_mut()?.back_mut()
+    }
+
+    /// The first that fails `is_before`.
+    #[inline]
+    pub fn find(&self, is_before: impl Fn(&Run) -> bool) -> Option<(Place, Run)> {
+        if let Some(&first) = self.first().filter(|first| !is_before(first)) {
+            return Some(((0, 0), first));
+        }
+        let block = self.blocks.partition_point(|block| block.back().is_none_or(&is_before));
+        let at = self.blocks.get(block)?.partition_point(is_before);
+        Some(((block, at), self.blocks[block][at]))
+    }
+
+    #[inline]
+    pub fn set(&mut self, (block, at): Place, run: Run) {
+        self.blocks[block][at] = run;
+    }
+
+    #[inline]
+    pub fn push(&mut self, run: Run) {
+        match self.blocks.back_mut().filter(|last| last.len() < BLOCK) {
+            Some(last) => last.push_back(run),
+            None => {
+                self.blocks.reserve_exact(usize::from(self.blocks.is_empty()));
+                self.blocks.push_back([run].into());
+            }
+        }
+        self.charge.add(RUN_BYTES);
+    }
+
+    pub fn insert(&mut self, (block, at): Place, run: Run) {
+        crate::steps::count(self.blocks[block].len());
+        self.blocks[block].insert(at, run);
+        if self.blocks[block].len() > BLOCK {
+            let half = self.blocks[block].split_off(BLOCK / 2);
+            self.blocks[block].shrink_to(BLOCK);
+            self.blocks.insert(block + 1, half);
+        }
+        self.charge.add(RUN_BYTES);
+    }
+
+    #[inline]
+    pub fn remove(&mut self, (block, at): Place) {
+        crate::steps::count(at);
+        self.blocks[block].remove(at);
+        charge::shrink(&mut self.blocks[block]);
+        if self.blocks[block].is_empty() && self.blocks.len() > 1 {
+            self.blocks.remove(block);
+            charge::shrink(&mut self.blocks);
+        }
+        self.charge.remove(RUN_BYTES);
+    }
+}

@@ -58,15 +58,6 @@ spec:
         - { name: tmp, emptyDir: {} }
 ---
 apiVersion: v1
-kind: ConfigMap
-metadata:
-  name: amqplug
-data:
-  amqplug.toml: |
-    [limits]
-    buffer_total = "512MiB"
----
-apiVersion: v1
 kind: Service
 metadata:
   name: amqplug
@@ -74,3 +65,12 @@ spec:
   selector: { app: amqplug }
   ports:
     - { name: amqp, port: 5672, targetPort: amqp }
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: amqplug
+data:
+  amqplug.toml: |
+    [limits]
+    buffer_total = "512MiB"

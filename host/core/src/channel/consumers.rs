@@ -2,9 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::context::Context;
 use crate::id::Time;
-use crate::memory::Growth;
 
 use super::consumer::{Consumer, ConsumerState, Stream};
 use super::env::Env;
@@ -140,15 +138,13 @@ impl Consumers {
     }
 
     /// The broker would close the connection over these.
-    pub fn check(&self, request: Method, cx: &Context) -> Checked {
+    pub fn check(&self, request: Method) -> Checked {
         match request {
             Method::BasicConsume { tag, .. } if self.by_tag.contains_key(tag) => Err(errors::consumer_tag_in_use(tag)),
             Method::BasicConsume { .. } if self.len() >= MOST_CONSUMERS => {
                 Err(errors::too_many_consumers(MOST_CONSUMERS))
             }
-            Method::BasicConsume { .. } if !cx.has_memory_for(Growth::at(self.len())) => {
-                Err(errors::out_of_memory(request.id(), "consumer"))
-            }
+
             _ => Ok(()),
         }
     }
@@ -433,9 +429,9 @@ mod tests {
     #[test]
     fn a_tag_cannot_be_used_twice_at_once() {
         let (mut consumers, mut fixture, _, [id]) = started([("a", 0)]);
-        assert_eq!(consumers.check(consume("other", "a", 0), &fixture.cx).unwrap_err().reply.code, 530);
+        assert_eq!(consumers.check(consume("other", "a", 0)).unwrap_err().reply.code, 530);
         consumers.remove(id, &mut fixture.env());
-        assert_eq!(consumers.check(consume("other", "a", 0), &fixture.cx), Ok(()));
+        assert_eq!(consumers.check(consume("other", "a", 0)), Ok(()));
         assert_eq!((fixture.env().consumer_index.after(0).count(), fixture.cx.metrics().consumers.get()), (0, 0));
     }
 

@@ -82,7 +82,7 @@ impl<P: Policy> Core<P> {
             }
         };
         let most = if may {
-            self.ration(from)
+            self.ration(from).min(self.cx.budget.longest_read())
         } else {
             self.lines.leave(from);
             0

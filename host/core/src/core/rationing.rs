@@ -1,9 +1,11 @@
 //! How much each socket may be read for while memory is short.
 
 use super::{Core, Policy};
-use crate::id::{ClientId, Endpoint, Task};
+use crate::id::{ClientId, Endpoint, LinkId, Task};
+use crate::link::Role;
 use crate::memory::{Line, Need, Pressure, Use};
 use crate::recovery::Recovery;
+use crate::session::LinkClass;
 
 impl<P: Policy> Core<P> {
     /// For a socket that nothing but memory keeps from being read. With 0, it waits in a line.
@@ -35,7 +37,7 @@ impl<P: Policy> Core<P> {
     #[cold]
     fn ration_without_turn(&mut self, from: Endpoint) -> Result<usize, (Line, Need)> {
         let (budget, need) = (&self.cx.budget, self.need(from));
-        let share = budget.share();
+        let (share, role) = (budget.share(), |link: LinkId| self.pools.links()[link].role());
         let is_small = need.0.missing == 0 || (need.0.missing <= share && !need.is_under_way(share));
         let most = match from {
             // A dial that timed out unread would count against the broker.
@@ -43,8 +45,10 @@ impl<P: Policy> Core<P> {
             Endpoint::Client(id) if budget.is_tight() && self.clients[id].has_input_waiting() => {
                 return Err((Line::Backlog, Need::default()));
             }
+            Endpoint::Link(id) if is_small && role(id) != Role::Shared(LinkClass::Consumers) => {
+                if matches!(role(id), Role::Private(_)) { budget.delivery_window() } else { share }
+            }
             _ if is_small && budget.pressure() == Pressure::Full => return Err((Line::Share, Need::default())),
-            Endpoint::Link(id) if is_small && self.pools.links()[id].owner().is_some() => budget.delivery_window(),
             _ if is_small || !budget.is_tight() => share,
             Endpoint::Link(_) => return Err((need.line(Use::Delivery, share), need)),
             Endpoint::Client(id) if self.awaits_broker(id) => return Err((Line::Blocked, need)),

@@ -58,7 +58,7 @@ impl<P: Policy> Core<P> {
         let (mut moving, mut holders) = (self.lines.reserved(), Vec::new());
         for id in self.clients.ids() {
             if !self.awaits_broker(id) {
-                moving += self.clients[id].session().usage().backlog();
+                moving += self.clients[id].session().usage().backlog() - self.backlog_behind_delivery(id);
             }
             if self.clients[id].is_connected() {
                 holders.extend(self.survey_client(id, &mut moving));
@@ -109,10 +109,20 @@ impl<P: Policy> Core<P> {
             (_, Some(still_for), _) if Need(client.unfinished()).is_under_way(self.cx.budget.share()) => {
                 (Stall::Sending, still_for, input)
             }
-            (.., Some(waited)) if waited >= longest_wait => (Stall::Waiting, waited, input + from_link),
+            (.., Some(waited)) if waited >= longest_wait => {
+                (Stall::Waiting, waited, input + from_link + self.backlog_behind_delivery(id))
+            }
             _ => return None,
         };
         (bytes > 0).then_some(Holder { client: id, bytes, stall, still_for })
+    }
+
+    /// Its commands may wait for an answer that comes after a message for which there is no memory.
+    fn backlog_behind_delivery(&self, id: ClientId) -> usize {
+        let session = self.clients[id].session();
+        let waits =
+            session.membership().private_link().is_some_and(|link| self.lines.place(Endpoint::Link(link)).is_some());
+        if waits && !self.awaits_broker(id) { session.usage().backlog() } else { 0 }
     }
 
     /// The state of each client that is open.

@@ -31,6 +31,7 @@ pub struct Budget {
     reported: Held,
     /// As of the last `refresh`.
     pressure: Pressure,
+    longest_read: usize,
 }
 
 impl Budget {
@@ -48,6 +49,7 @@ impl Budget {
             gauges,
             reported: Held::default(),
             pressure: Pressure::Ample,
+            longest_read: 0,
         };
         budget.set_limits(limits);
         budget
@@ -77,7 +79,8 @@ impl Budget {
         if own.buffers.abs_diff(reported.buffers) + own.state.abs_diff(reported.state) > UNREPORTED_BYTES {
             self.report();
         }
-        self.pressure = self.levels().pressure();
+        let levels = self.levels();
+        (self.pressure, self.longest_read) = (levels.pressure(), levels.longest_read());
         if self.pressure < Pressure::Tight && self.totals.largest.load(Relaxed) > 0 {
             let _granting = self.totals.workers();
             if self.levels().pressure() < Pressure::Tight {
@@ -115,6 +118,11 @@ impl Budget {
         self.pressure >= Pressure::Tight
     }
 
+    #[inline]
+    pub fn longest_read(&self) -> usize {
+        self.longest_read
+    }
+
     fn sockets(&self) -> usize {
         (self.gauges[3].get() + self.gauges[4].get()).unsigned_abs() as usize
     }
@@ -132,13 +140,15 @@ impl Budget {
     }
 
     /// Sets memory aside for a socket that is first in this worker's line, and has waited `since`.
-    pub(super) fn reserve(&mut self, line: Line, need: Need, since: Time) -> Option<Charge> {
+    pub(super) fn reserve(&mut self, line: Line, need: Need, since: Time, is_alone: bool) -> Option<Charge> {
         let totals = self.totals.clone();
         let workers = totals.workers();
         let is_behind = |(worker, other): (usize, &WorkerReport)| {
             worker != self.worker && other.first.get(&line).is_some_and(|&first| first + LEAD < since)
         };
-        if (!line.is_under_way() && workers.iter().enumerate().any(is_behind)) || !self.levels().serves(line, need) {
+        if (!line.is_under_way() && workers.iter().enumerate().any(is_behind))
+            || !self.levels().serves(line, need, is_alone)
+        {
             return None;
         }
         if line != Line::Blocked {

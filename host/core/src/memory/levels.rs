@@ -16,6 +16,8 @@ const WAITING_PUBLISHES: usize = 10;
 const TURNS: [[usize; 3]; 3] = [[12, 11, 11], [13, 12, 11], [14, 14, 13]];
 /// The lowest of those.
 const EVERY_TURN: usize = 11;
+/// For one message at a time that is under way. A crowd's shares can fill the sixteenth that it was left.
+const LAST_TURN: usize = 15;
 /// In sixteenths of the limit. State that cannot be refused has taken it there.
 const STATE_OVERRUN: usize = 14;
 
@@ -32,7 +34,7 @@ pub enum Pressure {
     Moderate,
     /// A socket may hold its share, and needs a turn for more.
     Tight,
-    /// Only turns are read.
+    /// Only turns are read, and links that cannot fill the memory further.
     Full,
 }
 
@@ -160,8 +162,16 @@ impl Levels {
             bytes if bytes <= self.level(AMPLE) => Pressure::Ample,
             bytes if bytes <= self.level(UNRATIONED) => Pressure::Moderate,
             bytes if bytes <= self.room.saturating_add(self.largest) => Pressure::Tight,
+            // Commands that wait are freed by reading: answers, and the acks that end an alarm.
+            bytes if bytes.saturating_sub(self.held.backlog) <= self.level(AMPLE) => Pressure::Tight,
             _ => Pressure::Full,
         }
+    }
+
+    /// Small commands take several times their length once they wait.
+    #[inline]
+    pub fn longest_read(&self) -> usize {
+        (self.level(1) / 2).max(LEAST_SHARE)
     }
 
     /// What every socket could be read for at once, into a buffer that is half empty.
@@ -174,12 +184,13 @@ impl Levels {
         self.share(sockets).max(if self.pressure() == Pressure::Moderate { LEAST_FAST_READ } else { 0 })
     }
 
-    /// Whether the first of a line may go on.
-    pub fn serves(&self, line: Line, need: Need) -> bool {
+    /// Whether the first of a line may go on. `is_alone` if no other has a turn.
+    pub fn serves(&self, line: Line, need: Need, is_alone: bool) -> bool {
         let after = self.held.buffers.saturating_add(need.to_reserve());
         let fits = |level| after <= self.level(level).saturating_add(self.largest.max(need.in_all()));
         match line {
             Line::Share => self.pressure() < Pressure::Full,
+            Line::Turn { is_under_way: true, .. } if is_alone => fits(LAST_TURN),
             Line::Turn { of, size, is_under_way } => {
                 fits(TURNS[of as usize][usize::from(size)] + usize::from(is_under_way))
             }
@@ -245,7 +256,7 @@ mod tests {
 
     #[test]
     fn one_message_of_any_size_gets_a_turn_and_small_ones_pass_it() {
-        let serves = |levels: Levels, of, bytes| levels.serves(need(bytes).line(of, 0), need(bytes));
+        let serves = |levels: Levels, of, bytes| levels.serves(need(bytes).line(of, 0), need(bytes), true);
         assert!(serves(levels(41, 0, 0), Use::Publish, 200 * MIB));
         let during = levels(242, 0, 201);
         assert!(!serves(during, Use::Publish, 2 * MIB));
@@ -255,8 +266,8 @@ mod tests {
 
     #[test]
     fn a_publish_that_would_wait_for_a_broker_never_comes_on_top_of_the_room() {
-        assert!(levels(31, 0, 0).serves(Line::Blocked, need(MIB)));
-        assert!(!levels(31, 0, 30).serves(Line::Blocked, need(10 * MIB)));
+        assert!(levels(31, 0, 0).serves(Line::Blocked, need(MIB), true));
+        assert!(!levels(31, 0, 30).serves(Line::Blocked, need(10 * MIB), true));
     }
 
     #[test]

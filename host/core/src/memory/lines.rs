@@ -99,7 +99,7 @@ impl Lines {
         since: Time,
         budget: &mut Budget,
     ) -> Option<usize> {
-        let reserved = budget.reserve(line, need, since)?;
+        let reserved = budget.reserve(line, need, since, self.turns.is_empty())?;
         self.leave(endpoint);
         self.turns.insert(endpoint, Turn { left: need.to_read(), read: None, reserved });
         Some(need.to_read())
@@ -132,7 +132,7 @@ impl Lines {
                 if needs_turn && self.start_turn(endpoint, (line, need), since, budget).is_some() {
                 } else if !needs_turn
                     && woken < MOST_WOKEN
-                    && (!budget.is_tight() || budget.levels().serves(line, need))
+                    && (!budget.is_tight() || budget.levels().serves(line, need, false))
                 {
                     self.leave(endpoint);
                     woken += 1;
@@ -238,8 +238,8 @@ mod tests {
         lines.join(client(1), LINE, need(MIB), ms(0));
         assert_eq!(lines.serve(&mut one, ms(0)), []);
         drop(full);
-        assert!(other.reserve(LINE, need(MIB), ms(1000)).is_none());
+        assert!(other.reserve(LINE, need(MIB), ms(1000), true).is_none());
         assert_eq!(lines.serve(&mut one, ms(1000)), [client(1)]);
-        assert!(other.reserve(LINE, need(MIB), ms(1000)).is_some());
+        assert!(other.reserve(LINE, need(MIB), ms(1000), true).is_some());
     }
 }

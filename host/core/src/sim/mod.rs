@@ -58,18 +58,14 @@ thread_local! {
 /// Each seed with what it saw or why it failed. `prepare` runs first on the seed's thread.
 fn simulate(seeds: Range<u64>, prepare: fn()) -> impl Iterator<Item = (u64, Result<Coverage, String>)> {
     // Spare buffers belong to a thread, and would make a seed depend on those before it.
-    let mut waiting = seeds
-        .filter(|&s| {
-            env::var("TIGHT").is_err() || scenario::Scenario::new(&mut fastrand::Rng::with_seed(s)).tight_limits
-        })
-        .map(move |seed| {
-            let (sender, coverage) = mpsc::channel();
-            let run = thread::spawn(move || {
-                prepare();
-                sender.send(world::World::new(seed).run()).ok()
-            });
-            (seed, run, coverage)
+    let mut waiting = seeds.map(move |seed| {
+        let (sender, coverage) = mpsc::channel();
+        let run = thread::spawn(move || {
+            prepare();
+            sender.send(world::World::new(seed).run()).ok()
         });
+        (seed, run, coverage)
+    });
     // Seeds differ much in length, so it takes several for each processor to keep them busy.
     let at_once = 4 * thread::available_parallelism().map_or(1, usize::from);
     let mut running: VecDeque<_> = waiting.by_ref().take(at_once).collect();

@@ -10,6 +10,8 @@ use crate::channel::{Channel, topology};
 use crate::frame::{Method, MethodId, flag};
 use crate::id::{LaneId, Name};
 use crate::link::{Mode, Requester};
+use crate::memory::Growth;
+use crate::rabbitmq::errors;
 
 /// Returns the request if it has to wait.
 pub fn forward(channel: &mut Channel, request: Request, env: &mut Env) -> Option<Request> {
@@ -24,7 +26,12 @@ pub fn forward(channel: &mut Channel, request: Request, env: &mut Env) -> Option
         }
         return None;
     }
-    channel.consumers.check(method, env.cx).map_err(|reason| env.escalate(Escalation::CloseAndRelease(reason))).ok()?;
+    channel.consumers.check(method).map_err(|reason| env.escalate(Escalation::CloseAndRelease(reason))).ok()?;
+    if method.id() == MethodId::BASIC_CONSUME && !env.cx.has_memory_for(Growth::at(channel.consumers.len())) {
+        // It is no mistake of the client's, so the publishes behind it still go on.
+        env.escalate(Escalation::Close(errors::out_of_memory(method.id(), "consumer")));
+        return None;
+    }
     let Ok(lane) = acquire_lane(channel, method, env) else { return Some(request) };
     require_fit(request.payload().len(), method.id(), lane, env)?;
     if method.id() == MethodId::BASIC_CONSUME {

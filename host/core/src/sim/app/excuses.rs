@@ -69,6 +69,8 @@ impl App {
                     || (says("cannot restore") && had(&[HoldEnding]))
                     || (self.may_be_admitted_unchecked(at, oracle) && had(&[NotHeld]))
                     || self.has_waited_to_end(at, oracle)
+// There was no memory for its journal.
+|| (had(&CUT_OFF) && self.had(&[BufferLimit], self.connected_at..=at, oracle))
                     || (had(&CUT_OFF) && (self.state == State::Leaving || had(&[NotHeld, Shutdown])))
             }
             // The policy's close made its stray close-ok a proper one, and the next one stray.

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import MIB, Client, Closed, ConnectionClosed, Disconnected, content_frames, eventually, method_frame
+from harness import MIB, Client, Closed, ConnectionClosed, Disconnected, content_frames, eventually, method_frame, unique
 from harness.codec import PROTOCOL_HEADER
 from harness.memory import check_peak, closed_for_memory
 
@@ -72,6 +72,17 @@ class Soak:
         self.counts = collections.Counter()
         self.samples = []
 
+    def keep_publishing(self, publish, rng):
+        """While floods leave no room for copies, a cut link rightly closes a publisher. It then connects again."""
+        while not self.over.is_set():
+            try:
+                with self.proxy.connect() as client:
+                    publish(client.channel(confirm=True), unique(), rng)
+            except (ConnectionClosed, ConnectionError) as error:
+                if not self.heavy.is_set() or getattr(error, "code", 320) != 320:
+                    raise
+                self.over.wait(0.2)
+
     def publish(self, channel, name, rng):
         while not self.over.wait(0.05):
             labels = {}
@@ -82,10 +93,10 @@ class Soak:
             settled = channel.confirms()
             self.confirmed.update(label for number, label in labels.items() if settled[number])
 
-    def publish_large(self, channel, rng):
+    def publish_large(self, channel, name, rng):
         self.heavy.wait()
         while not self.over.wait(0.5):
-            label = f"large:{channel.published}".encode()
+            label = f"{name}:{channel.published}".encode()
             channel.publish_confirmed(self.work, label + b" " + bytes(rng.randrange(MIB, LARGEST // 2)))
             self.confirmed.add(label)
             self.counts["large"] += 1
@@ -193,17 +204,18 @@ def test_soak(start_proxy, relay, node, make_queue):
     proxy = start_proxy(config, workers=2, memory_cap=CAP)
     unused_descriptors = proxy.descriptors()
     soak = Soak(proxy, relay, make_queue(), make_queue(arguments={"x-max-length": 10}))
-    large, *publishers = [proxy.connect().channel(confirm=True) for _ in range(1 + PUBLISHERS)]
     consumers = [proxy.connect().channel() for _ in range(CONSUMERS)]
     for channel in consumers:
         channel.consume(soak.work, prefetch=100)
 
     with ThreadPoolExecutor(max_workers=32) as pool:
         readers = [pool.submit(soak.consume, channel) for channel in consumers]
-        jobs = [pool.submit(soak.publish, channel, name, rng()) for name, channel in enumerate(publishers)]
+        publishers = [soak.publish] * PUBLISHERS + [soak.publish_large]
+        jobs = [pool.submit(soak.keep_publishing, publish, rng()) for publish in publishers]
+        proxy.wait_for_metric("amqplug_channels", CONSUMERS + len(publishers))
         jobs += [pool.submit(soak.vanish, rng()) for _ in range(VANISHERS)]
         jobs += [pool.submit(soak.cut_links, rng()), pool.submit(soak.swap_plugins), pool.submit(soak.watch)]
-        jobs += [pool.submit(soak.publish_large, large, rng()), pool.submit(soak.cause_outages, rng())]
+        jobs += [pool.submit(soak.cause_outages, rng())]
         try:
             end = time.monotonic() + SECONDS
             while time.monotonic() < end:
@@ -228,7 +240,7 @@ def test_soak(start_proxy, relay, node, make_queue):
             soak.drained.set()
     raise_failures(readers)
 
-    for channel in [large, *publishers, *consumers]:
+    for channel in consumers:
         assert channel.count(soak.junk) <= 10
         channel.client.close()
     for gauge in ["clients", "channels", "consumers", "held_clients", "links", "buffered_bytes"]:

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 const BUFFERS: usize = 0;
 const STATE: usize = 1;
-const BACKLOG: usize = 2;
+const TO_BROKER: usize = 2;
 
 thread_local! {
     static HELD: [Cell<usize>; 3] = const { [const { Cell::new(0) }; 3] };
@@ -19,8 +19,8 @@ pub struct Count<const ACCOUNT: usize>(usize);
 pub type Charge = Count<BUFFERS>;
 /// For what lasts as long as a client, a channel or a consumer does.
 pub type StateCharge = Count<STATE>;
-/// For those buffers that wait for a broker. They have a `Charge` as well.
-pub type BacklogCount = Count<BACKLOG>;
+/// For those buffers that only a broker can take, and that an alarm or an outage keeps. They have a `Charge` as well.
+pub type ToBrokerCount = Count<TO_BROKER>;
 
 impl<const ACCOUNT: usize> Count<ACCOUNT> {
     pub fn of(bytes: usize) -> Self {
@@ -61,13 +61,13 @@ impl<const ACCOUNT: usize> Drop for Count<ACCOUNT> {
 pub struct Held {
     pub buffers: usize,
     pub state: usize,
-    pub backlog: usize,
+    pub to_broker: usize,
 }
 
 /// The sums of this thread's charges.
 #[inline]
 pub fn held() -> Held {
-    HELD.with(|held| Held { buffers: held[BUFFERS].get(), state: held[STATE].get(), backlog: held[BACKLOG].get() })
+    HELD.with(|held| Held { buffers: held[BUFFERS].get(), state: held[STATE].get(), to_broker: held[TO_BROKER].get() })
 }
 
 /// What the allocator hands out for this many bytes: it has four sizes for each doubling.
@@ -92,9 +92,9 @@ pub fn shrink<T>(queue: &mut VecDeque<T>) {
 
 /// Lets the simulator run several workers on one thread.
 #[cfg(test)]
-pub fn swap_held(Held { buffers, state, backlog }: Held) -> Held {
+pub fn swap_held(Held { buffers, state, to_broker }: Held) -> Held {
     let before = held();
-    HELD.with(|held| held.iter().zip([buffers, state, backlog]).for_each(|(cell, bytes)| cell.set(bytes)));
+    HELD.with(|held| held.iter().zip([buffers, state, to_broker]).for_each(|(cell, bytes)| cell.set(bytes)));
     before
 }
 
@@ -106,7 +106,7 @@ mod tests {
     fn each_charge_counts_in_its_own_account_until_it_is_dropped() {
         let (mut buffer, state) = (Charge::of(100), StateCharge::of(7));
         buffer.remove(40);
-        assert_eq!(held(), Held { buffers: 60, state: 7, backlog: 0 });
+        assert_eq!(held(), Held { buffers: 60, state: 7, to_broker: 0 });
         drop((buffer, state));
         assert_eq!(held(), Held::default());
     }

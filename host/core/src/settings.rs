@@ -134,6 +134,13 @@ impl Default for Limits {
     }
 }
 
+impl Limits {
+    /// One message may be as large as its own limit allows; those on a client's other channels share the rest.
+    pub(crate) fn most_unfinished(&self) -> usize {
+        (self.message_size.min(self.buffer_total as u64) as usize).saturating_add(self.buffer_per_client)
+    }
+}
+
 impl Settings {
     pub fn group(&self, name: &str) -> Option<&Group> {
         self.groups.iter().find(|group| &*group.name == name)

@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::BytesMut;
 
 use crate::buffer::Outbox;
-use crate::charge::Charge;
+use crate::charge::{Charge, ToBrokerCount};
 use crate::frame::{self, FRAME_END, Frame, Kind, Method, OVERHEAD, PREFIX_LEN};
 use crate::id::{Endpoint, LinkId, Time};
 use crate::message::{Content, Unfinished};
@@ -37,6 +37,8 @@ pub struct Socket {
     /// The start of a frame whose end has not arrived.
     partial: BytesMut,
     partial_charge: Charge,
+    /// A client's input, or a link's output.
+    to_broker: ToBrokerCount,
     frame_max: u32,
     /// These two wrap.
     received_in_all: u32,
@@ -58,6 +60,7 @@ impl Socket {
             outbox: Outbox::default(),
             partial: BytesMut::new(),
             partial_charge: Charge::default(),
+            to_broker: ToBrokerCount::default(),
             received_in_all: 0,
             sent_in_all: 0,
             frame_max,
@@ -78,6 +81,18 @@ impl Socket {
         self.frame_max = frame_max;
     }
 
+    #[inline]
+    pub fn weight_to_broker(&self) -> usize {
+        if matches!(self.endpoint, Endpoint::Link(_)) { self.outbox.weight() } else { self.partial_charge.bytes() }
+    }
+
+    #[inline]
+    fn note_weight(&mut self) {
+        if self.weight_to_broker() != self.to_broker.bytes() {
+            self.to_broker.set(self.weight_to_broker());
+        }
+    }
+
     /// False if nothing is to be written.
     #[inline(always)]
     fn start_write(&self, actions: &mut Actions) -> bool {
@@ -91,6 +106,7 @@ impl Socket {
     fn write(&mut self, actions: &mut Actions, need: usize, fill: impl FnOnce(&mut BytesMut)) {
         if self.start_write(actions) {
             self.outbox.write(need, fill);
+            self.note_weight();
         }
     }
 
@@ -112,6 +128,7 @@ impl Socket {
     pub fn send_content(&mut self, actions: &mut Actions, channel: u16, content: Content) {
         if self.start_write(actions) {
             content.write_to(&mut self.outbox, channel, self.frame_max);
+            self.note_weight();
         }
     }
 
@@ -133,6 +150,7 @@ impl Socket {
     pub fn sent(&mut self, count: usize) {
         self.sent_in_all = self.sent_in_all.wrapping_add(count as u32);
         self.outbox.consume(count);
+        self.note_weight();
     }
 
     pub fn sent_in_all(&self) -> u32 {
@@ -169,6 +187,7 @@ impl Socket {
     pub fn stop_writing(&mut self) {
         self.writable = false;
         self.outbox.clear();
+        self.note_weight();
     }
 
     /// The bytes stay charged until `keep_partial`.
@@ -181,6 +200,7 @@ impl Socket {
     pub fn keep_partial(&mut self, partial: BytesMut) {
         self.partial_charge.set(partial.capacity());
         self.partial = partial;
+        self.note_weight();
     }
 
     pub fn drop_partial(&mut self) {

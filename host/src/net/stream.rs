@@ -15,8 +15,9 @@ const READ_SIZE: usize = 256 * 1024;
 /// Leaves room among the plain text for what rustls kept of earlier reads.
 const ENCRYPTED_READ_SIZE: usize = READ_SIZE / 2;
 
-/// The keys, and a record that has begun to arrive.
-const TLS_SESSION_BYTES: usize = 24 * 1024;
+/// The keys, and the least that rustls keeps for reading.
+const TLS_SESSION_BYTES: usize = 10 * 1024;
+const TLS_RECORD_BYTES: usize = 16 * 1024;
 
 /// Turns off Nagle's delay, and finds a dead peer that has no heartbeats in about two minutes.
 pub(super) fn tune_tcp(socket: &SockRef) -> io::Result<()> {
@@ -94,7 +95,7 @@ impl Transport {
 pub(super) struct Stream {
     transport: Transport,
     tls: Option<Box<rustls::Connection>>,
-    _charge: StateCharge,
+    charge: StateCharge,
 }
 
 impl Stream {
@@ -106,12 +107,12 @@ impl Stream {
         }
     }
     pub fn plain(transport: Transport) -> Self {
-        Self { transport, tls: None, _charge: StateCharge::default() }
+        Self { transport, tls: None, charge: StateCharge::default() }
     }
 
     /// `session` has finished its handshake.
     pub fn encrypted(transport: Transport, session: impl Into<rustls::Connection>) -> Self {
-        Self { transport, tls: Some(Box::new(session.into())), _charge: StateCharge::of(TLS_SESSION_BYTES) }
+        Self { transport, tls: Some(Box::new(session.into())), charge: StateCharge::of(TLS_SESSION_BYTES) }
     }
 
     /// Takes no more than `most` from the socket.
@@ -121,7 +122,13 @@ impl Stream {
             return (&buffer.plain[..count], next);
         };
         let (count, next) = self.transport.fill(cx, &mut buffer.encrypted[..most.min(ENCRYPTED_READ_SIZE)]);
+        let taken = count;
         let (count, end) = decrypt(session, &buffer.encrypted[..count], &mut buffer.plain);
+        if taken > 0 {
+            // rustls keeps a record until it is whole, and the room for it until the next read.
+            let before = if count == 0 { self.charge.bytes() - TLS_SESSION_BYTES } else { 0 };
+            self.charge.set(TLS_SESSION_BYTES + (before + taken.max(count)).min(TLS_RECORD_BYTES));
+        }
         (&buffer.plain[..count], end.unwrap_or(next))
     }
 

@@ -54,10 +54,10 @@ impl Copies {
         if self.losses < MOST_LOSSES { self.by_number.len() as u64 } else { 0 }
     }
 
-    /// Keeps nothing while memory is short. No client is made to wait for copies.
+    /// Keeps little while memory is short. No client is made to wait for copies.
     #[inline]
     pub fn keep(&mut self, number: u64, content: &Content, cx: &Context) {
-        if cx.budget.levels().has_room_for_copy(BOOKKEEPING + packed_len(content)) {
+        if cx.budget.has_room_for_copy(BOOKKEEPING + packed_len(content), self.charge.bytes()) {
             let copy = Packed::of(content);
             self.charge.add(copy.weight());
             self.by_number.insert(number, copy);
@@ -131,6 +131,9 @@ mod tests {
         let (fixture, mut copies) = (Fixture::connected(Settings { limits, ..settings() }), Copies::default());
         (1..=5).for_each(|number| keep(&mut copies, number, &[0; 3500], &fixture));
         assert_eq!(copies.len(), 2);
+        let (mut modest, _flood) = (Copies::default(), Charge::of(15_000));
+        (1..=5).for_each(|number| keep(&mut modest, number, &[0; 100], &fixture));
+        assert_eq!(modest.len(), 2, "its share");
     }
 
     #[test]

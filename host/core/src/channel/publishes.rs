@@ -160,21 +160,20 @@ impl Publishes {
     }
 
     pub fn start_arriving(&mut self, method: &[u8], usage: &mut Usage) {
-        usage.unfinished_mut().add(self.arriving.insert(Assembly::start(method)).unfinished());
+        usage.add_unfinished(self.arriving.insert(Assembly::start(method)).unfinished());
     }
 
     pub fn take_arriving(&mut self, usage: &mut Usage) -> Option<Box<Assembly>> {
-        self.arriving.take().inspect(|assembly| usage.unfinished_mut().remove(assembly.unfinished()))
+        self.arriving.take().inspect(|assembly| usage.remove_unfinished(assembly.unfinished()))
     }
 
     /// Puts back a message that is not whole yet.
     pub fn keep_arriving(&mut self, assembly: Box<Assembly>, usage: &mut Usage, limits: &Limits) -> Checked {
-        // One message may be as large as its own limit allows; those on other channels share the rest.
-        if usage.unfinished().held as u64 > limits.message_size.saturating_add(limits.buffer_per_client as u64) {
-            let detail = "unfinished messages exceed limits.message_size plus limits.buffer_per_client";
+        if usage.unfinished().held > limits.most_unfinished() {
+            let detail = "unfinished messages exceed limits.buffer_per_client plus the lesser of limits.message_size and limits.buffer_total";
             return Err(CloseReason::general(code::RESOURCE_ERROR, detail));
         }
-        usage.unfinished_mut().add(self.arriving.insert(assembly).unfinished());
+        usage.add_unfinished(self.arriving.insert(assembly).unfinished());
         Ok(())
     }
 

@@ -117,8 +117,7 @@ impl Client {
             Phase::ClosedByClient | Phase::ClosedByProxy | Phase::Done => true,
             Phase::Open | Phase::ClosedByShutdown => {
                 let is_last_call = self.session.recovery().is_some_and(Recovery::is_reading_last);
-                self.session.usage().has_room(cx.limits(), is_last_call, cx.budget.share())
-                    && !links.is_stalling(&self.session, cx)
+                self.session.usage().has_room(cx.limits(), is_last_call) && !links.is_stalling(&self.session, cx)
             }
         }
     }

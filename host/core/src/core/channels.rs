@@ -10,7 +10,8 @@ use crate::client::input::{self, Input};
 use crate::close_reason::CloseReason;
 use crate::frame::{Publish, code};
 use crate::id::{ChannelId, ClientId, Task};
-use crate::message::{Content, Message};
+use crate::memory::Need;
+use crate::message::{Content, Message, Unfinished};
 use crate::policy::Direction;
 use crate::session::Phase;
 
@@ -51,6 +52,8 @@ impl<P: Policy> Core<P> {
         if (session.flow().is_blocked() || session.is_held())
             && session.usage().backlog() == 0
             && self.cx.budget.levels().is_full_of_publishes()
+// One that has had a turn was counted before it came.
+&& !Need(Unfinished { held: message.weight() / 2, missing: 0 }).is_under_way(self.cx.budget.even_share())
         {
             let detail = "the publishes that wait for the broker fill limits.buffer_total";
             return self.close(client, &CloseReason::general(code::RESOURCE_ERROR, detail));

@@ -42,18 +42,24 @@ impl<P: Policy> Core<P> {
     /// The charges add up to what everything that can be reached holds.
     fn check_memory(&self) {
         let (channels, links) = (self.clients.channels(), self.pools.links());
-        let mut found = Held { buffers: self.lines.reserved(), state: self.pools.recount(), backlog: 0 };
+        let mut found = Held {
+            buffers: self.lines.reserved(),
+            state: self.pools.recount(),
+            to_broker: self.lines.reserved_for_publishes(),
+        };
         for (_, client) in self.clients.iter() {
             found.buffers += client.recount();
+            found.to_broker += client.session().socket().weight_to_broker();
             found.state += client.state_weight(channels);
         }
         for (_, channel) in channels.iter() {
             found.buffers += channel.recount();
-            found.backlog += channel.backlog().weight();
+            found.to_broker += channel.backlog().weight() + channel.publishes().arriving().map_or(0, |it| it.recount());
         }
         for (id, link) in links.iter() {
             found.buffers += link.socket().recount();
             found.state += Link::WEIGHT;
+            found.to_broker += link.socket().weight_to_broker();
             let mut arriving = Unfinished::default();
             link.lanes().iter().filter_map(|lane| links[lane].assembly()).for_each(|it| arriving.add(it.unfinished()));
             assert_eq!(

@@ -1,9 +1,11 @@
 //! How much each socket may be read for while memory is short.
 
 use super::{Core, Policy};
+use crate::buffer::LARGE;
 use crate::id::{ClientId, Endpoint, LinkId, Task};
 use crate::link::Role;
 use crate::memory::{Line, Need, Pressure, Use};
+use crate::message::Unfinished;
 use crate::recovery::Recovery;
 use crate::session::LinkClass;
 
@@ -27,6 +29,12 @@ impl<P: Policy> Core<P> {
         }
         if self.lines.join(from, line, need, self.cx.now) {
             self.cx.metrics().memory_waits.inc();
+            if self.lines.is_news(self.cx.now) {
+                tracing::warn!(
+                    limit = self.cx.limits().buffer_total,
+                    "connections wait for memory; limits.buffer_total may be too low"
+                );
+            }
             if let (Line::Blocked, Endpoint::Client(id)) = (line, from) {
                 self.with_client(id, |client, env| client.wait_as_publisher(env));
             }
@@ -38,24 +46,34 @@ impl<P: Policy> Core<P> {
     fn ration_without_turn(&mut self, from: Endpoint) -> Result<usize, (Line, Need)> {
         let (budget, need) = (&self.cx.budget, self.need(from));
         let (share, role) = (budget.share(), |link: LinkId| self.pools.links()[link].role());
-        let is_small = need.0.missing == 0 || (need.0.missing <= share && !need.is_under_way(share));
+        let even_share = budget.even_share();
+        let is_small = !budget.needs_turn(need)
+            || need.0.missing == 0
+            || (need.0.missing <= even_share && !need.is_under_way(even_share));
         let most = match from {
             // A dial that timed out unread would count against the broker.
             Endpoint::Link(id) if self.pools.links()[id].is_dialling() => share,
-            Endpoint::Client(id) if budget.is_tight() && self.clients[id].has_input_waiting() => {
+            Endpoint::Client(id)
+                if budget.is_tight()
+                    && (self.clients[id].has_input_waiting()
+                        || self.clients[id].session().usage().unread_replies() > share) =>
+            {
                 return Err((Line::Backlog, Need::default()));
             }
             Endpoint::Link(id) if is_small && role(id) != Role::Shared(LinkClass::Consumers) => {
                 if matches!(role(id), Role::Private(_)) { budget.delivery_window() } else { share }
             }
             _ if is_small && budget.pressure() == Pressure::Full => return Err((Line::Share, Need::default())),
-            _ if is_small || !budget.is_tight() => share,
-            Endpoint::Link(_) => return Err((need.line(Use::Delivery, share), need)),
+            _ if is_small => share,
+            Endpoint::Link(_) => return Err((need.line(Use::Delivery, even_share), need)),
             Endpoint::Client(id) if self.awaits_broker(id) => return Err((Line::Blocked, need)),
             Endpoint::Client(id) if self.clients[id].is_in_handshake() => {
-                return Err((need.line(Use::Login, share), need));
+                return Err((need.line(Use::Login, even_share), need));
             }
-            Endpoint::Client(_) => return Err((need.line(Use::Publish, share), need)),
+            Endpoint::Client(id) if self.clients[id].session().socket().unsent() > 0 => {
+                return Err((need.line(Use::PublishBeforeRead, even_share), need));
+            }
+            Endpoint::Client(_) => return Err((need.line(Use::Publish, even_share), need)),
         };
         self.lines.leave(from);
         Ok(most)
@@ -63,7 +81,14 @@ impl<P: Policy> Core<P> {
 
     pub(super) fn need(&self, of: Endpoint) -> Need {
         Need(match of {
-            Endpoint::Client(id) => self.clients[id].unfinished(),
+            Endpoint::Client(id) => {
+                // Headers on many channels can announce more than the client will be allowed to send.
+                let Unfinished { held, missing } = self.clients[id].unfinished();
+                Unfinished {
+                    held,
+                    missing: missing.min(self.cx.limits().most_unfinished().saturating_sub(held).max(LARGE)),
+                }
+            }
             Endpoint::Link(id) => self.pools.links()[id].unfinished(),
         })
     }

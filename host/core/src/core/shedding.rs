@@ -6,7 +6,7 @@ use super::{Core, Policy};
 use crate::charge;
 use crate::client::Client;
 use crate::id::{ClientId, Endpoint, Task};
-use crate::memory::{self, Holder, Line, Need, Patience, Pressure, REVIEW_EVERY, Stall, Stalls, Survey};
+use crate::memory::{self, Holder, Line, Need, Patience, Pressure, REVIEW_EVERY, Stall, Stalls, Survey, Use};
 
 /// A shorter pause says nothing of a peer.
 const STALLED_AFTER: Duration = Duration::from_millis(400);
@@ -14,16 +14,27 @@ const STALLED_AFTER: Duration = Duration::from_millis(400);
 impl<P: Policy> Core<P> {
     #[inline]
     pub(super) fn is_short_of_memory(&self) -> bool {
-        self.cx.budget.is_tight() || !self.lines.is_empty() || self.cx.budget.levels().excess_state() > 0
+        self.cx.budget.is_tight() || !self.lines.is_empty() || self.cx.budget.excess_state() > 0
     }
 
     pub(super) fn review_memory(&mut self) {
         self.cx.budget.refresh();
         self.lines.end_idle_turns();
+        self.cx.budget.review_largest();
         for endpoint in self.lines.endpoints() {
             match (endpoint, self.lines.place(endpoint)) {
                 _ if !self.is_connected(endpoint) => self.lines.leave(endpoint),
-                (Endpoint::Client(id), Some((Line::Blocked, _))) if !self.awaits_broker(id) => self.resume(endpoint),
+                // It asks again, and is put in the line that suits it now.
+                (Endpoint::Client(id), Some((line, _)))
+                    if line.is_for_publishes() && (line == Line::Blocked) != self.awaits_broker(id) =>
+                {
+                    self.resume(endpoint)
+                }
+                (Endpoint::Client(_), Some((Line::Turn { of: Use::Publish, .. }, _)))
+                    if self.output_len(endpoint) > 0 =>
+                {
+                    self.resume(endpoint)
+                }
                 _ => {}
             }
         }
@@ -36,17 +47,18 @@ impl<P: Policy> Core<P> {
 
         let (mut own, holders) = self.survey_buffers();
         let levels = self.cx.budget.levels();
-        let hoarders = if levels.excess_state() > 0 { self.survey_state(&mut own) } else { Vec::new() };
+        let hoarders = if self.cx.budget.excess_state() > 0 { self.survey_state(&mut own) } else { Vec::new() };
         let surveys = [own, self.cx.budget.exchange_survey(own)];
         // With no memory at all, even heartbeats wait.
         let patience =
             Patience(self.cx.limits().memory_wait / if levels.pressure() == Pressure::Full { 10 } else { 1 });
         for holder in memory::choose_stalled(holders, surveys, levels.harmless(), patience, self.cx.now) {
             (own.stuck, own.stalled) = (own.stuck.saturating_sub(holder.bytes), own.stalled - holder.bytes);
+            own.unfinished -= if holder.stall == Stall::Sending { holder.bytes } else { 0 };
             self.lines.leave(Endpoint::Client(holder.client));
             self.with_client(holder.client, |client, env| client.shed(Some(holder.stall), env));
         }
-        for (bytes, id) in memory::choose_hoarders(hoarders, surveys, levels.excess_state()) {
+        for (bytes, id) in memory::choose_hoarders(hoarders, surveys, self.cx.budget.excess_state()) {
             own.leaving_state += bytes;
             self.with_client(id, |client, env| client.shed(None, env));
         }
@@ -79,7 +91,8 @@ impl<P: Policy> Core<P> {
         let sizes = || holders.iter().map(|it: &Holder| it.bytes);
         let (stalled, most_stalled) = (sizes().sum(), sizes().max().unwrap_or(0));
         let stuck = charge::held().buffers.saturating_sub(moving);
-        (Survey { stuck, stalled, most_stalled, waiting_since, demand, ..Survey::default() }, holders)
+        let unfinished = holders.iter().filter(|it| it.stall == Stall::Sending).map(|it| it.bytes).sum();
+        (Survey { stuck, stalled, unfinished, most_stalled, waiting_since, demand, ..Survey::default() }, holders)
     }
 
     /// Adds what is on its way to `moving`, and returns the rest if closing the client would free it.
@@ -102,15 +115,17 @@ impl<P: Policy> Core<P> {
         let waited = places.filter(|(line, _)| line.is_for_memory_alone()).map(|(_, since)| self.cx.now - since).max();
         let longest_wait = Patience(self.cx.limits().memory_wait).with(Stall::Waiting).0;
 
-        let (stall, still_for, bytes) = match (reading, sending, waited) {
-            (Some(still_for), ..) => {
-                (Stall::Reading, still_for, socket.output_weight() + from_link + sending.map_or(0, |_| input))
-            }
+        // It may be stuck in a write that we do not read.
+        let is_made_to_wait = self.lines.place(endpoint).is_some_and(|(line, _)| line.is_for_memory_alone());
+        let output = reading.map_or(0, |_| socket.output_weight());
+
+        let (stall, still_for, bytes) = match (reading.filter(|_| !is_made_to_wait), sending, waited) {
+            (Some(still_for), ..) => (Stall::Reading, still_for, output + from_link + sending.map_or(0, |_| input)),
             (_, Some(still_for), _) if Need(client.unfinished()).is_under_way(self.cx.budget.share()) => {
                 (Stall::Sending, still_for, input)
             }
             (.., Some(waited)) if waited >= longest_wait => {
-                (Stall::Waiting, waited, input + from_link + self.backlog_behind_delivery(id))
+                (Stall::Waiting, waited, input + output + from_link + self.backlog_behind_delivery(id))
             }
             _ => return None,
         };

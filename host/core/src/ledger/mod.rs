@@ -4,7 +4,7 @@ mod runs;
 
 use std::collections::BTreeSet;
 
-use runs::{RUN_BYTES, Runs};
+use runs::Runs;
 
 use crate::charge::{StateCharge, tree_entry};
 use crate::id::ConsumerId;
@@ -47,7 +47,7 @@ impl Run {
 /// Runs in rising order on both sides.
 #[derive(Debug, Default)]
 pub struct Ledger {
-    runs: Runs,
+    runs: Runs<Run>,
     last: u64,
     open: u64,
     /// Only while consumers' deliveries are being taken back.
@@ -79,7 +79,7 @@ impl Ledger {
     }
 
     pub fn weight(&self) -> usize {
-        self.runs.iter().count() * RUN_BYTES + self.by_consumer.as_ref().map_or(0, |it| it.weight())
+        self.runs.iter().count() * Runs::<Run>::RUN_BYTES + self.by_consumer.as_ref().map_or(0, |it| it.weight())
     }
 
     #[inline]

@@ -2,57 +2,63 @@
 
 use std::collections::VecDeque;
 
-use super::Run;
 use crate::charge::{self, StateCharge};
 
 const BLOCK: usize = 128;
-/// With the spare room in its block.
-pub const RUN_BYTES: usize = 2 * size_of::<Run>();
 
 /// A block, and a place in it.
 pub type Place = (usize, usize);
 
 /// No block is empty, unless it is the only one.
-#[derive(Debug, Default)]
-pub struct Runs {
-    blocks: VecDeque<VecDeque<Run>>,
+#[derive(Debug)]
+pub struct Runs<T> {
+    blocks: VecDeque<VecDeque<T>>,
     charge: StateCharge,
 }
 
-impl Runs {
+impl<T> Default for Runs<T> {
+    fn default() -> Self {
+        Self { blocks: VecDeque::new(), charge: StateCharge::default() }
+    }
+}
+
+impl<T: Copy> Runs<T> {
+    /// With the spare room in its block.
+    pub const RUN_BYTES: usize = 2 * size_of::<T>();
+
     #[inline]
     pub fn len(&self) -> usize {
-        self.charge.bytes() / RUN_BYTES
+        self.charge.bytes() / Self::RUN_BYTES
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Run> {
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
         self.blocks.iter().flatten().inspect(|_| crate::steps::count(1))
     }
 
     /// From the first that fails `is_before`.
-    pub fn iter_from(&self, is_before: impl Fn(&Run) -> bool) -> impl Iterator<Item = &Run> {
+    pub fn iter_from(&self, is_before: impl Fn(&T) -> bool) -> impl Iterator<Item = &T> {
         let (block, at) = self.find(is_before).map_or((self.blocks.len(), 0), |(place, _)| place);
         self.blocks.range(block..).flatten().skip(at).inspect(|_| crate::steps::count(1))
     }
 
     #[inline]
-    pub fn first(&self) -> Option<&Run> {
+    pub fn first(&self) -> Option<&T> {
         self.blocks.front()?.front()
     }
 
     #[inline]
-    pub fn last(&self) -> Option<&Run> {
+    pub fn last(&self) -> Option<&T> {
         self.blocks.back()?.back()
     }
 
     #[inline]
-    pub fn last_mut(&mut self) -> Option<&mut Run> {
+    pub fn last_mut(&mut self) -> Option<&mut T> {
         self.blocks.back_mut()?.back_mut()
     }
 
     /// The first that fails `is_before`.
     #[inline]
-    pub fn find(&self, is_before: impl Fn(&Run) -> bool) -> Option<(Place, Run)> {
+    pub fn find(&self, is_before: impl Fn(&T) -> bool) -> Option<(Place, T)> {
         if let Some(&first) = self.first().filter(|first| !is_before(first)) {
             return Some(((0, 0), first));
         }
@@ -62,12 +68,12 @@ impl Runs {
     }
 
     #[inline]
-    pub fn set(&mut self, (block, at): Place, run: Run) {
+    pub fn set(&mut self, (block, at): Place, run: T) {
         self.blocks[block][at] = run;
     }
 
     #[inline]
-    pub fn push(&mut self, run: Run) {
+    pub fn push(&mut self, run: T) {
         match self.blocks.back_mut().filter(|last| last.len() < BLOCK) {
             Some(last) => last.push_back(run),
             None => {
@@ -75,10 +81,10 @@ impl Runs {
                 self.blocks.push_back([run].into());
             }
         }
-        self.charge.add(RUN_BYTES);
+        self.charge.add(Self::RUN_BYTES);
     }
 
-    pub fn insert(&mut self, (block, at): Place, run: Run) {
+    pub fn insert(&mut self, (block, at): Place, run: T) {
         crate::steps::count(self.blocks[block].len());
         self.blocks[block].insert(at, run);
         if self.blocks[block].len() > BLOCK {
@@ -86,7 +92,7 @@ impl Runs {
             self.blocks[block].shrink_to(BLOCK);
             self.blocks.insert(block + 1, half);
         }
-        self.charge.add(RUN_BYTES);
+        self.charge.add(Self::RUN_BYTES);
     }
 
     #[inline]
@@ -98,6 +104,6 @@ impl Runs {
             self.blocks.remove(block);
             charge::shrink(&mut self.blocks);
         }
-        self.charge.remove(RUN_BYTES);
+        self.charge.remove(Self::RUN_BYTES);
     }
 }

@@ -94,7 +94,6 @@ impl Delayed {
     }
 
     #[cfg(test)]
-
     pub fn weight(&self) -> usize {
         self.frames.iter().map(DelayedFrame::weight).sum()
     }

@@ -11,7 +11,7 @@ use super::levels::{Levels, Line, Need, Pressure};
 use super::shedding::Survey;
 use super::totals::{Totals, WorkerReport};
 use crate::buffer;
-use crate::charge::{self, Charge, Held};
+use crate::charge::{self, Charge, Held, ToBrokerCount};
 use crate::id::Time;
 use crate::metrics::Metrics;
 use crate::settings::Limits;
@@ -20,6 +20,28 @@ use crate::settings::Limits;
 const UNREPORTED_BYTES: usize = 64 * 1024;
 /// How far a worker's line may get ahead of another's. Strict order would have them wait for each other's polls.
 const LEAD: Duration = Duration::from_millis(50);
+
+/// Memory that is set aside for a turn.
+pub(super) struct Reserved {
+    charge: Charge,
+    to_broker: Option<ToBrokerCount>,
+}
+
+impl Reserved {
+    pub fn bytes(&self) -> usize {
+        self.charge.bytes()
+    }
+
+    pub fn set(&mut self, bytes: usize) {
+        self.charge.set(bytes);
+        self.to_broker.iter_mut().for_each(|count| count.set(bytes));
+    }
+
+    #[cfg(test)]
+    pub fn is_for_publishes(&self) -> bool {
+        self.to_broker.is_some()
+    }
+}
 
 pub struct Budget {
     totals: Arc<Totals>,
@@ -32,6 +54,8 @@ pub struct Budget {
     /// As of the last `refresh`.
     pressure: Pressure,
     longest_read: usize,
+    /// The least state since the limit last changed.
+    inherited_state: usize,
 }
 
 impl Budget {
@@ -50,12 +74,16 @@ impl Budget {
             reported: Held::default(),
             pressure: Pressure::Ample,
             longest_read: 0,
+            inherited_state: 0,
         };
         budget.set_limits(limits);
         budget
     }
 
     pub fn set_limits(&mut self, limits: &Limits) {
+        if limits.buffer_total != self.limits.buffer_total {
+            self.inherited_state = self.levels().state();
+        }
         self.limits = limits.clone();
         self.gauges[2].set(limits.buffer_total as i64);
     }
@@ -67,7 +95,7 @@ impl Budget {
         let held = Held {
             buffers: (all.buffers + own.buffers).saturating_sub(reported.buffers),
             state: (all.state + own.state).saturating_sub(reported.state),
-            backlog: (all.backlog + own.backlog).saturating_sub(reported.backlog),
+            to_broker: (all.to_broker + own.to_broker).saturating_sub(reported.to_broker),
         };
         Levels::new(held, self.totals.largest.load(Relaxed), &self.limits)
     }
@@ -89,6 +117,12 @@ impl Budget {
         }
     }
 
+    /// A message comes on top of the room only for as long as it is there. A header's word must not keep that open.
+    pub fn review_largest(&self) {
+        let _granting = self.totals.workers();
+        self.totals.largest.fetch_min(self.levels().excess_buffers(), Relaxed);
+    }
+
     pub fn report(&mut self) {
         let (after, before) = (charge::held(), std::mem::replace(&mut self.reported, charge::held()));
         self.totals.replace(before, after);
@@ -105,6 +139,7 @@ impl Budget {
     pub fn keep_house(&mut self) {
         buffer::limit_spares(Levels::for_spares(&self.limits) / self.totals.workers().len());
         buffer::trim();
+        self.inherited_state = self.inherited_state.min(self.levels().state());
         self.report();
     }
 
@@ -123,14 +158,35 @@ impl Budget {
         self.longest_read
     }
 
+    /// For more than a share.
+    pub fn needs_turn(&self, need: Need) -> bool {
+        self.is_tight() || (self.pressure == Pressure::Moderate && need.is_large())
+    }
+
     fn sockets(&self) -> usize {
         (self.gauges[3].get() + self.gauges[4].get()).unsigned_abs() as usize
+    }
+
+    /// A channel that `has` few copies goes on keeping them, so that another's flood does not cost it its recovery.
+    #[inline]
+    pub fn has_room_for_copy(&self, bytes: usize, has: usize) -> bool {
+        let levels = self.levels();
+        levels.has_room_for_copy(bytes, || has + bytes <= levels.share(self.sockets()))
+    }
+
+    pub fn excess_state(&self) -> usize {
+        self.levels().excess_state(self.inherited_state)
+    }
+
+    /// Whether memory is short or not.
+    pub fn even_share(&self) -> usize {
+        self.levels().share(self.sockets())
     }
 
     /// What a socket may be read for, or have waiting, without a turn.
     #[inline]
     pub fn share(&self) -> usize {
-        if self.is_tight() { self.levels().share(self.sockets()) } else { usize::MAX }
+        if self.is_tight() { self.even_share() } else { usize::MAX }
     }
 
     /// The same for deliveries, which are held back sooner.
@@ -140,7 +196,7 @@ impl Budget {
     }
 
     /// Sets memory aside for a socket that is first in this worker's line, and has waited `since`.
-    pub(super) fn reserve(&mut self, line: Line, need: Need, since: Time, is_alone: bool) -> Option<Charge> {
+    pub(super) fn reserve(&mut self, line: Line, need: Need, since: Time, is_alone: bool) -> Option<Reserved> {
         let totals = self.totals.clone();
         let workers = totals.workers();
         let is_behind = |(worker, other): (usize, &WorkerReport)| {
@@ -154,7 +210,9 @@ impl Budget {
         if line != Line::Blocked {
             totals.largest.fetch_max(need.in_all(), Relaxed);
         }
-        let reserved = Charge::of(need.to_reserve());
+        let mut reserved =
+            Reserved { charge: Charge::default(), to_broker: line.is_for_publishes().then(ToBrokerCount::default) };
+        reserved.set(need.to_reserve());
         self.report();
         Some(reserved)
     }

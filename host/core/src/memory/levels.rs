@@ -13,8 +13,13 @@ const COPIES: usize = 4;
 const UNRATIONED: usize = 8;
 const WAITING_PUBLISHES: usize = 10;
 /// By `Use`, then by size. A message that is under way gets one more.
-const TURNS: [[usize; 3]; 3] = [[12, 11, 11], [13, 12, 11], [14, 14, 13]];
-/// The lowest of those.
+const TURNS: [[usize; 3]; 4] = [[12, 11, 11], [13, 12, 11], [13, 12, 11], [14, 14, 13]];
+/// A broker may block at any publish, and then only deliveries end the alarm. So publishes that are not small stay
+/// this far below their levels, whatever else is held.
+const LEFT_FOR_DELIVERIES: usize = 2;
+/// With no more than this of others, a publish of any size is read.
+const FEW_PUBLISHES: usize = 3;
+/// The lowest of `TURNS`.
 const EVERY_TURN: usize = 11;
 /// For one message at a time that is under way. A crowd's shares can fill the sixteenth that it was left.
 const LAST_TURN: usize = 15;
@@ -30,7 +35,7 @@ const LEAST_FAST_READ: usize = 16 * 1024;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Pressure {
     Ample,
-    /// Clients that do not read are sent less.
+    /// Clients that do not read are sent less, and large messages need turns, so that their parts do not fill the room.
     Moderate,
     /// A socket may hold its share, and needs a turn for more.
     Tight,
@@ -59,6 +64,8 @@ impl Growth {
 pub enum Use {
     Login,
     Publish,
+    /// Of a client that has output waiting, which it may not read until its write is through.
+    PublishBeforeRead,
     Delivery,
 }
 
@@ -75,7 +82,7 @@ pub enum Line {
     },
     /// A turn for a publish that would then wait for a broker.
     Blocked,
-    /// The end of rationing, since it has commands waiting.
+    /// The end of rationing, since it has commands or answers waiting.
     Backlog,
 }
 
@@ -83,6 +90,10 @@ impl Line {
     /// Those go by how little they lack. The last to have had a turn still fits, so the first of them does.
     pub fn is_under_way(self) -> bool {
         matches!(self, Self::Turn { is_under_way: true, .. })
+    }
+
+    pub fn is_for_publishes(self) -> bool {
+        matches!(self, Self::Blocked | Self::Turn { of: Use::Publish | Use::PublishBeforeRead, .. })
     }
 
     /// The others wait for a broker as well, and nobody is closed for them.
@@ -116,11 +127,21 @@ impl Need {
         self.0.held.saturating_sub(2 * LEAST_SHARE) / 2 > share
     }
 
+    pub fn is_large(self) -> bool {
+        self.0.missing > 0 && self.0.held.saturating_add(self.0.missing) > MEDIUM_MESSAGE
+    }
+
     pub fn line(self, of: Use, share: usize) -> Line {
-        let bytes = self.0.held.saturating_add(self.0.missing);
-        let size = u8::from(bytes > SMALL_MESSAGE) + u8::from(bytes > MEDIUM_MESSAGE);
+        let size = u8::from(self.0.held.saturating_add(self.0.missing) > SMALL_MESSAGE) + u8::from(self.is_large());
         Line::Turn { of, size, is_under_way: self.is_under_way(share) }
     }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Harmless {
+    pub stuck: usize,
+    /// In publishes whose senders have stopped.
+    pub unfinished: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -163,7 +184,7 @@ impl Levels {
             bytes if bytes <= self.level(UNRATIONED) => Pressure::Moderate,
             bytes if bytes <= self.room.saturating_add(self.largest) => Pressure::Tight,
             // Commands that wait are freed by reading: answers, and the acks that end an alarm.
-            bytes if bytes.saturating_sub(self.held.backlog) <= self.level(AMPLE) => Pressure::Tight,
+            bytes if bytes.saturating_sub(self.held.to_broker) <= self.level(AMPLE) => Pressure::Tight,
             _ => Pressure::Full,
         }
     }
@@ -190,6 +211,18 @@ impl Levels {
         let fits = |level| after <= self.level(level).saturating_add(self.largest.max(need.in_all()));
         match line {
             Line::Share => self.pressure() < Pressure::Full,
+            Line::Turn { of: Use::Publish | Use::PublishBeforeRead, size: size @ 1.., is_under_way }
+                if !self.leaves_room_for_deliveries(need, size, is_under_way, is_alone) =>
+            {
+                false
+            }
+            Line::Turn { of: Use::PublishBeforeRead, .. } if is_alone => fits(16),
+            // What comes on top is left for the publish that a worker makes before it reads on, if these can do without.
+            Line::Turn { of: Use::Delivery, size: 2, is_under_way } => {
+                let [usual, least] =
+                    [TURNS[Use::Delivery as usize][2], EVERY_TURN].map(|it| self.level(it + usize::from(is_under_way)));
+                after <= usual + self.largest.min(self.held.to_broker) || after <= least.saturating_add(need.in_all())
+            }
             Line::Turn { is_under_way: true, .. } if is_alone => fits(LAST_TURN),
             Line::Turn { of, size, is_under_way } => {
                 fits(TURNS[of as usize][usize::from(size)] + usize::from(is_under_way))
@@ -199,14 +232,24 @@ impl Levels {
         }
     }
 
+    fn leaves_room_for_deliveries(&self, need: Need, size: u8, is_under_way: bool, is_alone: bool) -> bool {
+        let level = |sixteenths| self.level(sixteenths + usize::from(is_under_way));
+        let most = level(TURNS[Use::Publish as usize][usize::from(size)] - LEFT_FOR_DELIVERIES);
+        self.held.to_broker.saturating_add(need.to_reserve()) <= most
+            || self.held.to_broker.saturating_sub(need.0.held) <= level(FEW_PUBLISHES)
+            || (is_under_way && is_alone && (!need.is_large() || need.to_reserve() <= need.0.held / 8))
+    }
+
     #[inline]
-    pub fn has_room_for_copy(&self, bytes: usize) -> bool {
-        self.held.buffers + bytes <= self.level(COPIES)
+    pub fn has_room_for_copy(&self, bytes: usize, is_within_share: impl FnOnce() -> bool) -> bool {
+        let after = self.held.buffers + bytes;
+        after <= self.level(COPIES)
+            || (after <= self.level(LAST_TURN).saturating_add(self.largest) && is_within_share())
     }
 
     /// Any more publishes that wait for a broker would take what consumers need.
     pub fn is_full_of_publishes(&self) -> bool {
-        self.held.backlog > self.level(WAITING_PUBLISHES).saturating_add(self.largest)
+        self.held.to_broker > self.level(EVERY_TURN).saturating_add(self.largest)
     }
 
     /// More state leaves less room, of which the publishes that wait must not come to fill all.
@@ -214,7 +257,7 @@ impl Levels {
     pub fn admits(&self, growth: Growth) -> bool {
         self.held.state == 0
             || (self.held.state <= self.limit / 16 * growth as usize
-                && self.held.backlog <= self.level(EVERY_TURN + 1).saturating_add(self.largest))
+                && self.held.to_broker <= self.level(EVERY_TURN + 1).saturating_add(self.largest))
     }
 
     /// One that is not admitted is kept for long enough to be told so.
@@ -223,12 +266,23 @@ impl Levels {
     }
 
     /// How much memory may stay where it is without keeping anyone from a turn.
-    pub fn harmless(&self) -> usize {
-        self.level(EVERY_TURN)
+    pub fn harmless(&self) -> Harmless {
+        Harmless { stuck: self.level(EVERY_TURN), unfinished: self.level(FEW_PUBLISHES) }
     }
 
-    pub fn excess_state(&self) -> usize {
-        self.held.state.saturating_sub(self.limit / 16 * STATE_OVERRUN)
+    pub fn excess_buffers(&self) -> usize {
+        self.held.buffers.saturating_sub(self.level(UNRATIONED))
+    }
+
+    pub fn state(&self) -> usize {
+        self.held.state
+    }
+
+    /// `inherited` was there before the limit was lowered, and may stay.
+    pub fn excess_state(&self, inherited: usize) -> usize {
+        self.held
+            .state
+            .saturating_sub((self.limit / 16 * STATE_OVERRUN).max(inherited + self.limit / 16 * (16 - STATE_OVERRUN)))
     }
 }
 
@@ -240,7 +294,7 @@ mod tests {
 
     fn levels(buffers: usize, state: usize, largest: usize) -> Levels {
         let limits = Limits { buffer_total: 64 * MIB, uncounted_state: 0, ..Limits::default() };
-        Levels::new(Held { buffers: buffers * MIB, state: state * MIB, backlog: 0 }, largest * MIB, &limits)
+        Levels::new(Held { buffers: buffers * MIB, state: state * MIB, to_broker: 0 }, largest * MIB, &limits)
     }
 
     fn need(missing: usize) -> Need {
@@ -260,8 +314,30 @@ mod tests {
         assert!(serves(levels(41, 0, 0), Use::Publish, 200 * MIB));
         let during = levels(242, 0, 201);
         assert!(!serves(during, Use::Publish, 2 * MIB));
-        assert!(serves(during, Use::Delivery, 2 * MIB) && serves(during, Use::Publish, 50_000));
+        assert!(serves(during, Use::Delivery, MIB) && serves(during, Use::Publish, 50_000));
+        let in_alarm = Levels { held: Held { to_broker: 200 * MIB, ..during.held }, ..during };
+        assert!(serves(in_alarm, Use::Delivery, 2 * MIB));
         assert_eq!(during.pressure(), Pressure::Tight);
+    }
+
+    #[test]
+    fn large_deliveries_leave_memory_for_a_worker_that_publishes_before_it_reads_on() {
+        let serves = |buffers, of| levels(buffers, 0, 9).serves(need(8 * MIB).line(of, 0), need(8 * MIB), true);
+        let fullest = (0..100).rfind(|&buffers| serves(buffers, Use::Delivery)).unwrap() + 9;
+        assert!(!serves(fullest, Use::Publish) && serves(fullest, Use::PublishBeforeRead));
+    }
+
+    #[test]
+    fn publishes_of_up_to_half_the_room_leave_memory_for_a_delivery_of_any_size() {
+        for size in [1, 2, 10, 20, 26] {
+            let with = |held: usize| {
+                let levels = levels(held, 0, size);
+                Levels { held: Held { to_broker: held * MIB, ..levels.held }, ..levels }
+            };
+            let serves = |held, of, size| with(held).serves(need(size * MIB).line(of, 0), need(size * MIB), true);
+            let fullest = (0..100).rfind(|&held| serves(held, Use::Publish, size)).unwrap() + size;
+            assert!(serves(fullest, Use::Delivery, 100), "{fullest} MiB of publishes of {size} MiB");
+        }
     }
 
     #[test]

@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::budget::Budget;
+use super::budget::{Budget, Reserved};
 use super::levels::{Line, Need};
 use super::shedding::PROGRESS;
-use crate::charge::Charge;
+
 use crate::id::{Endpoint, Time};
 
 /// Those that are woken without a turn take memory only when they are read, so few go at once.
 const MOST_WOKEN: usize = 64;
+/// A turn that would take longer at its pace ends.
+const MOST_REVIEWS: usize = 16;
 /// No worker tells the others when it frees memory.
 const LEAST_POLL: Duration = Duration::from_millis(1);
 const LONGEST_POLL: Duration = Duration::from_millis(100);
@@ -29,7 +31,7 @@ struct Turn {
     left: usize,
     /// Since the last review, if it has had one.
     read: Option<usize>,
-    reserved: Charge,
+    reserved: Reserved,
 }
 
 #[derive(Default)]
@@ -42,6 +44,7 @@ pub struct Lines {
     moved_at: Time,
     /// The other workers know of waiters here.
     is_reported: bool,
+    next_warning: Time,
 }
 
 impl Lines {
@@ -76,6 +79,15 @@ impl Lines {
         self.places.insert(endpoint, (line, rank));
         self.waiting.entry(line).or_default().insert(rank, Waiter { endpoint, need, since: now });
         true
+    }
+
+    /// True once a minute at most.
+    pub fn is_news(&mut self, now: Time) -> bool {
+        let is_due = now >= self.next_warning;
+        if is_due {
+            self.next_warning = now + Duration::from_secs(60);
+        }
+        is_due
     }
 
     /// Gives up its place or its turn.
@@ -126,7 +138,7 @@ impl Lines {
             {
                 let needs_turn = match line {
                     Line::Share | Line::Backlog => false,
-                    Line::Blocked => budget.is_tight(),
+                    Line::Blocked => budget.needs_turn(need),
                     Line::Turn { .. } => true,
                 };
                 if needs_turn && self.start_turn(endpoint, (line, need), since, budget).is_some() {
@@ -160,14 +172,20 @@ impl Lines {
         }
     }
 
-    /// A header alone must not keep memory from others. Whoever loses a turn asks again when more comes.
+    /// Neither a header alone nor a slow sender may keep memory from others. Whoever loses a turn asks again when more comes.
     pub fn end_idle_turns(&mut self) {
-        self.turns.retain(|_, turn| turn.read.replace(0).is_none_or(|read| read >= PROGRESS));
+        self.turns
+            .retain(|_, turn| turn.read.replace(0).is_none_or(|read| read >= PROGRESS.max(turn.left / MOST_REVIEWS)));
     }
 
     /// What turns have set aside and not yet used.
     pub fn reserved(&self) -> usize {
         self.turns.values().map(|turn| turn.reserved.bytes()).sum()
+    }
+
+    #[cfg(test)]
+    pub fn reserved_for_publishes(&self) -> usize {
+        self.turns.values().filter(|turn| turn.reserved.is_for_publishes()).map(|turn| turn.reserved.bytes()).sum()
     }
 
     /// Of those who wait for memory alone: since when the first has, and how much all need.
@@ -185,13 +203,13 @@ impl Lines {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::charge;
+    use crate::charge::{self, Charge};
     use crate::message::Unfinished;
     use crate::settings::Limits;
     use crate::testing::{id, ms, shared};
 
     const MIB: usize = 1 << 20;
-    const LINE: Line = Line::Turn { of: crate::memory::Use::Publish, size: 2, is_under_way: false };
+    const LINE: Line = Line::Turn { of: crate::memory::Use::Login, size: 2, is_under_way: false };
 
     fn budgets<const N: usize>() -> [Budget; N] {
         let (shared, limits) = (shared(), Limits { buffer_total: 64 * MIB, ..Limits::default() });
@@ -218,18 +236,29 @@ mod tests {
     }
 
     #[test]
-    fn a_turn_that_is_not_used_ends() {
+    fn a_turn_that_is_hardly_used_ends() {
         let ([mut budget], mut lines) = (budgets(), Lines::default());
         for number in [1, 2] {
             lines.start_turn(client(number), (LINE, need(MIB)), ms(0), &mut budget).unwrap();
         }
         lines.end_idle_turns();
-        lines.note_read(client(1), 1, need(MIB - 1));
-        lines.note_read(client(2), PROGRESS, need(MIB - PROGRESS));
+        lines.note_read(client(1), 2 * PROGRESS, need(MIB - 2 * PROGRESS));
+        lines.note_read(client(2), MIB / 8, need(MIB - MIB / 8));
         lines.end_idle_turns();
         assert!(lines.turn(client(1)).is_none() && lines.turn(client(2)).is_some());
         lines.end_idle_turns();
         assert_eq!(charge::held().buffers, 0);
+    }
+
+    #[test]
+    fn a_message_that_was_only_announced_leaves_no_room_on_top() {
+        let ([mut budget], mut lines, _held) = (budgets(), Lines::default(), Charge::of(31 * MIB));
+        lines.start_turn(client(1), (LINE, need(60 * MIB)), ms(0), &mut budget).unwrap();
+        lines.leave(client(1));
+        budget.review_largest();
+        (2..100).for_each(|number| _ = lines.join(client(number), LINE, need(MIB), ms(0)));
+        lines.serve(&mut budget, ms(0));
+        assert!(charge::held().buffers < 44 * MIB);
     }
 
     #[test]

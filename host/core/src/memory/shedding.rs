@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::levels::Harmless;
 use crate::id::{ClientId, Endpoint, Time};
 
 pub const REVIEW_EVERY: Duration = Duration::from_millis(200);
@@ -63,6 +64,8 @@ pub struct Survey {
     /// The part of those that closing clients would free, and the most that one client has.
     pub stalled: usize,
     pub most_stalled: usize,
+    /// The part of `stalled` whose senders have stopped.
+    pub unfinished: usize,
     pub waiting_since: Option<Time>,
     /// What those who wait need.
     pub demand: usize,
@@ -76,6 +79,7 @@ impl Survey {
         Self {
             stuck: self.stuck + other.stuck,
             stalled: self.stalled + other.stalled,
+            unfinished: self.unfinished + other.unfinished,
             most_stalled: self.most_stalled.max(other.most_stalled),
             waiting_since: self.waiting_since.into_iter().chain(other.waiting_since).min(),
             demand: self.demand.saturating_add(other.demand),
@@ -105,13 +109,18 @@ impl Patience {
 pub fn choose_stalled(
     mut holders: Vec<Holder>,
     [own, others]: [Survey; 2],
-    harmless: usize,
+    harmless: Harmless,
     patience: Patience,
     now: Time,
 ) -> Vec<Holder> {
     let all = own.with(others);
-    let excess = all.stuck.saturating_sub(harmless);
-    let Some(since) = all.waiting_since.filter(|_| (1..=all.stalled).contains(&excess)) else { return Vec::new() };
+    let excess = Some(all.stuck.saturating_sub(harmless.stuck)).filter(|&excess| excess <= all.stalled).unwrap_or(0);
+    let Some(since) = all.waiting_since else { return Vec::new() };
+    let of_senders = if excess > 0 {
+        excess.saturating_add(all.demand)
+    } else {
+        all.unfinished.saturating_sub(harmless.unfinished).min(all.demand)
+    };
     holders.sort_unstable_by_key(|holder| std::cmp::Reverse(holder.bytes));
     let (mut freed, mut spared) = (0, others.most_stalled / 2);
     holders.retain(|holder| {
@@ -119,7 +128,7 @@ pub fn choose_stalled(
         let is_due = holder.still_for >= still_for && now.saturating_sub(since) >= waited;
         let is_needed = match holder.stall {
             // Those who wait behind it may have stalled too, and each round of them takes time to find.
-            Stall::Sending => freed < excess.saturating_add(all.demand),
+            Stall::Sending => freed < of_senders,
             // It may have done nothing wrong, so it does not go in place of a larger one whose time is not up.
             Stall::Reading | Stall::Waiting => freed < excess && holder.bytes >= spared,
         };
@@ -158,8 +167,13 @@ mod tests {
         let holder = |&(bytes, stall, still_for)| Holder { client: id(1), bytes, stall, still_for: ms(still_for) };
         let stalled = holders.iter().map(|it| it.0).sum();
         let own = Survey { stuck: stalled, stalled, waiting_since: Some(ms(0)), ..Survey::default() };
-        let chosen =
-            choose_stalled(holders.iter().map(holder).collect(), [own, others], 100, Patience(ms(20_000)), ms(waited));
+        let chosen = choose_stalled(
+            holders.iter().map(holder).collect(),
+            [own, others],
+            Harmless { stuck: 100, unfinished: 30 },
+            Patience(ms(20_000)),
+            ms(waited),
+        );
         chosen.iter().map(|it| it.bytes).collect()
     }
 

@@ -14,7 +14,7 @@ use crate::id::Time;
 pub struct Totals {
     buffers: AtomicUsize,
     state: AtomicUsize,
-    backlog: AtomicUsize,
+    to_broker: AtomicUsize,
     /// See `Levels`.
     pub(super) largest: AtomicUsize,
     /// A turn is granted under this lock, so that two workers never give out the same memory.
@@ -31,15 +31,15 @@ pub(super) struct WorkerReport {
 impl Totals {
     #[inline]
     pub fn held(&self) -> Held {
-        let [buffers, state, backlog] = [&self.buffers, &self.state, &self.backlog].map(|it| it.load(Relaxed));
-        Held { buffers, state, backlog }
+        let [buffers, state, to_broker] = [&self.buffers, &self.state, &self.to_broker].map(|it| it.load(Relaxed));
+        Held { buffers, state, to_broker }
     }
 
     /// One worker's part has changed.
     pub(super) fn replace(&self, before: Held, after: Held) {
         self.buffers.fetch_add(after.buffers.wrapping_sub(before.buffers), Relaxed);
         self.state.fetch_add(after.state.wrapping_sub(before.state), Relaxed);
-        self.backlog.fetch_add(after.backlog.wrapping_sub(before.backlog), Relaxed);
+        self.to_broker.fetch_add(after.to_broker.wrapping_sub(before.to_broker), Relaxed);
     }
 
     pub(super) fn workers(&self) -> MutexGuard<'_, Vec<WorkerReport>> {

@@ -1,6 +1,6 @@
 //! The bytes that the proxy holds for one client, apart from its socket's.
 
-use crate::charge::BacklogCount;
+use crate::charge::ToBrokerCount;
 use crate::message::Unfinished;
 use crate::settings::Limits;
 
@@ -9,9 +9,10 @@ const SOCKET_BUFFERS: usize = 10 * 1024 * 1024;
 
 #[derive(Default)]
 pub struct Usage {
-    backlog: BacklogCount,
+    backlog: ToBrokerCount,
     /// Publishes that are still arriving.
     unfinished: Unfinished,
+    unfinished_count: ToBrokerCount,
     /// What its lanes hold back for a plugin.
     delayed: usize,
     /// The output that its own requests and publishes caused, as opposed to deliveries.
@@ -45,8 +46,14 @@ impl Usage {
         self.backlog.remove(bytes);
     }
 
-    pub fn unfinished_mut(&mut self) -> &mut Unfinished {
-        &mut self.unfinished
+    pub fn add_unfinished(&mut self, message: Unfinished) {
+        self.unfinished.add(message);
+        self.unfinished_count.set(self.unfinished.held);
+    }
+
+    pub fn remove_unfinished(&mut self, message: Unfinished) {
+        self.unfinished.remove(message);
+        self.unfinished_count.set(self.unfinished.held);
     }
 
     pub fn add_delayed(&mut self, bytes: usize) {
@@ -71,10 +78,14 @@ impl Usage {
         self.unread_replies > limits.buffer_per_client
     }
 
-    /// Whether the client may be read. `share` is what memory allows it.
-    pub fn has_room(&self, limits: &Limits, is_last_call: bool, share: usize) -> bool {
+    pub fn unread_replies(&self) -> usize {
+        self.unread_replies
+    }
+
+    /// Whether the client may be read.
+    pub fn has_room(&self, limits: &Limits, is_last_call: bool) -> bool {
         self.backlog() <= limits.buffer_per_client.saturating_add(if is_last_call { SOCKET_BUFFERS } else { 0 })
-            && self.unread_replies <= limits.buffer_per_client.min(share)
+            && !self.has_too_many_replies(limits)
     }
 }
 
@@ -87,13 +98,12 @@ mod tests {
     }
 
     #[test]
-    fn a_client_is_not_read_with_many_commands_waiting_or_more_replies_than_its_share() {
+    fn a_client_with_many_commands_waiting_is_read_only_for_the_last_time() {
         let (mut usage, limits) = (Usage::default(), small(Limits::default()));
         usage.add_backlog(100);
-        usage.add_reply(50);
-        assert!(usage.has_room(&limits, false, 50) && !usage.has_room(&limits, false, 49));
+        assert!(usage.has_room(&limits, false));
         usage.add_backlog(1);
-        assert!(!usage.has_room(&limits, false, 50) && usage.has_room(&limits, true, 50));
+        assert!(!usage.has_room(&limits, false) && usage.has_room(&limits, true));
     }
 
     #[test]

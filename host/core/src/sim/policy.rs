@@ -328,12 +328,13 @@ impl Hooks for TestPolicy {
     fn setback(&mut self, client: &Arc<ClientInfo>, setback: &Setback) -> SetbackVerdict {
         trace!("    the policy hears, of client {}: {setback:?}", client.id);
         let (is_worthwhile, what) = match setback {
-            Setback::LinkLost(stake) if stake.request_age.is_some() => (self.rng.bool(), "told of a lost reply"),
-            Setback::LinkLost(stake) if stake.unrepeatable > 0 => (self.rng.bool(), "told of an unknown outcome"),
             // There may have been no memory for their fingerprints.
             Setback::LinkLost(stake) if stake.untracked_deliveries > 0 && self.scenario.tight_limits => {
                 (true, "told of a loss")
             }
+            Setback::LinkLost(stake) if stake.request_age.is_some() => (self.rng.bool(), "told of a lost reply"),
+            Setback::LinkLost(stake) if stake.unrepeatable > 0 => (self.rng.bool(), "told of an unknown outcome"),
+
             Setback::LinkLost(stake) => {
                 (stake.uncopied_unconfirmed > 0 && self.scenario.terms.resend_unconfirmed, "told of a loss")
             }

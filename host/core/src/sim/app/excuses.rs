@@ -80,7 +80,9 @@ impl App {
             code::RESOURCE_ERROR if says("limits.links") => had(&[LinkLimit]),
             code::RESOURCE_ERROR if says("limits.buffer_total") => had(&[BufferLimit]),
             code::RESOURCE_ERROR if says("unread deliveries") => self.is_overrun(oracle),
-            code::RESOURCE_ERROR if says("unfinished messages") => self.most_unfinished > oracle.limits.message_size,
+            code::RESOURCE_ERROR if says("unfinished messages") => {
+                self.most_unfinished > oracle.limits.message_size.min(oracle.limits.buffer_total as u64 / 2)
+            }
             code::NOT_ALLOWED if says("channel_max") || says("channels opened") => self.met_channel_max(oracle),
             code::NOT_ALLOWED => says("limit") && had(&[BrokerLimit]),
             code::INTERNAL_ERROR => had(&[InternalError]),

@@ -16,7 +16,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import MIB, Client, Closed, ConnectionClosed, Disconnected, content_frames, eventually, method_frame, unique
+from harness import (
+    MIB,
+    Client,
+    Closed,
+    ConnectionClosed,
+    Disconnected,
+    content_frames,
+    eventually,
+    method_frame,
+    unique,
+)
 from harness.codec import PROTOCOL_HEADER
 from harness.memory import check_peak, closed_for_memory
 

@@ -93,7 +93,7 @@ def test_a_channel_with_more_deliveries_than_are_tracked_is_told(start_proxy, no
 def test_a_client_with_more_durable_topology_than_is_kept_is_told(proxy, relay, queue):
     channel = proxy.connect().channel()
     channel.declare(queue, durable=True)
-    for number in range(75):
+    for number in range(150):
         channel.call("queue.bind", queue=queue, exchange="amq.direct", arguments={"padding": f"{number:60000}"})
     lose_for_good(relay)
     told(proxy, channel.client, "topology")

@@ -3,6 +3,7 @@
 mod admin;
 mod cli;
 mod config;
+mod crypto;
 mod logging;
 mod net;
 mod plugin;

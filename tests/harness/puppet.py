@@ -20,15 +20,20 @@ ROUTE = {"properties": False, "body": False}
 WHOLE = {"properties": True, "body": True}
 
 
+def toolchain() -> dict[str, str]:
+    """The variables with which cargo builds for wasm."""
+    folder = subprocess.run([ROOT / "plugins/toolchain"], stdout=subprocess.PIPE, text=True, check=True).stdout
+    return {"PATH": f"{folder.strip()}:{os.environ['PATH']}"}
+
+
 @functools.cache
 def _built() -> Path:
-    toolchain = subprocess.run([ROOT / "plugins/toolchain"], stdout=subprocess.PIPE, text=True, check=True).stdout
     # Shared with the other Rust guests, so that the bindings generator is compiled once.
     output = ROOT / "plugins/target"
     subprocess.run(
         ["cargo", "build", "--quiet", "--release", "--locked", "--target", TARGET, "--target-dir", output],
         cwd=ROOT / "tests/guests",
-        env=os.environ | {"PATH": f"{toolchain.strip()}:{os.environ['PATH']}"},
+        env=os.environ | toolchain(),
         check=True,
     )
     return output / TARGET / "release"

@@ -96,7 +96,6 @@ def test_sighup_makes_the_chain_what_the_file_says_or_changes_nothing(start_prox
     steady = table(script(), "steady")
     proxy = start_proxy(steady + table(stamping(1)))
     channel = proxy.connect().channel(confirm=True)
-    load(proxy, script(), "--name", "by-hand")
     proxy.reload(steady + table(stamping(2)) + '[[plugin]]\nname = "close-dedup"\nenabled = false\n')
     proxy.wait_for_metric("amqplug_reloads_total", 1, outcome="ok")
     assert (list(chain(proxy)), stamp_of(channel)) == (["steady", "puppet", *DEFAULTS[1:]], 2)

@@ -123,7 +123,12 @@ impl Clients {
 
     /// Those that are logged in and have not closed.
     pub fn clients_after(&self, after: u64, limit: usize) -> Vec<&Arc<ClientInfo>> {
-        self.after(after).map(Client::session).filter(|it| it.is_open()).take(limit).map(Session::info).collect()
+        self.after(after)
+            .map(Client::session)
+            .filter(|it| it.is_open() && !it.info().is_caller)
+            .take(limit)
+            .map(Session::info)
+            .collect()
     }
 
     pub fn consumers(&self, now: Time, query: ConsumerQuery) -> Vec<ConsumerView> {
@@ -135,7 +140,7 @@ impl Clients {
             now,
         });
         let is_stalled = |it: &Observed, least: Duration| it.consumer.unacked() > 0 && it.stalled_for() >= least;
-        all.filter(|it| query.all_holders || it.is_consuming())
+        all.filter(|it| (query.all_holders || it.is_consuming()) && !it.session.info().is_caller)
             .filter(|it| query.least_stall(it.consumer.traits()).is_none_or(|least| is_stalled(it, least)))
             .filter(|it| query.status.is_none_or(|status| it.status() == status))
             .take(query.limit)

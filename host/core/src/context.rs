@@ -9,7 +9,7 @@ use crate::id::{Task, Time};
 use crate::loss_log::LossLog;
 use crate::memory::{Budget, Growth};
 use crate::metrics::{MessageCounts, Metrics};
-use crate::policy::{Hooks, Interests};
+use crate::policy::{Deferral, Hooks, Interests, Ticket};
 use crate::settings::{Limits, Settings};
 use crate::shared::Shared;
 use crate::socket::Actions;
@@ -116,6 +116,10 @@ impl<P: ?Sized> Context<P> {
     /// The end of a wait that a plugin has asked for.
     pub fn after_hold(&self, wait: Duration) -> Time {
         self.after(wait.min(self.limits().max_hold))
+    }
+
+    pub(crate) fn defer(&self, ticket: Ticket) -> Box<Deferral> {
+        Deferral::new(ticket, self.now, self.limits().max_hold)
     }
 
     #[inline]

@@ -5,6 +5,7 @@
 //! `docs/architecture.md` in the repository shows how the modules fit together.
 
 mod buffer;
+mod caller;
 mod channel;
 mod charge;
 mod client;
@@ -23,11 +24,13 @@ mod loss_log;
 mod memory;
 mod message;
 mod metrics;
+pub mod names;
 pub mod policy;
 mod pool;
 mod rabbitmq;
 mod recovery;
 pub mod report;
+mod returns;
 mod session;
 mod settings;
 mod shared;

@@ -204,6 +204,15 @@ pub struct Edit {
 }
 
 impl Edit {
+    #[cold]
+    pub fn mapping(content: &Content, names: crate::names::Translator) -> Result<Self, String> {
+        names.message(content.method, content.properties).map(|(method, properties)| Self {
+            method,
+            properties,
+            body: None,
+        })
+    }
+
     /// Translates a queue's name where a message can hold one. None if it holds none.
     #[cold]
     pub fn renaming<'a>(content: &'a Content, translate: impl Fn(&[u8]) -> Option<&'a [u8]>) -> Option<Self> {

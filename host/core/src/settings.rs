@@ -156,12 +156,13 @@ impl Settings {
     }
 
     pub(crate) fn group_name_for(&self, vhost: &str) -> &str {
-        let route = self.routes.iter().find(|route| matches(&route.vhost, vhost));
+        let route = self.routes.iter().find(|route| matches_pattern(&route.vhost, vhost));
         route.map_or(DEFAULT_GROUP, |route| &route.group)
     }
 }
 
-fn matches(pattern: &str, text: &str) -> bool {
+/// `*` stands for any run of characters.
+pub fn matches_pattern(pattern: &str, text: &str) -> bool {
     let mut parts = pattern.split('*');
     let Some(mut rest) = parts.next().and_then(|head| text.strip_prefix(head)) else {
         return false;
@@ -180,7 +181,7 @@ fn matches(pattern: &str, text: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::matches;
+    use super::matches_pattern as matches;
 
     #[test]
     fn a_star_matches_any_run() {

@@ -1,5 +1,6 @@
 //! The life of the process: start, signals and shutdown.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use tracing::{error, info, warn};
 use super::brokers::Brokers;
 use super::control::{self, ControlSocket};
 use super::metrics::AdminMetrics;
-use super::plugins::PluginAdmin;
+use super::plugins::{Handover, PluginAdmin, Predecessor};
 use super::proxy::{Current, Proxy};
 use super::sockets::{BindOptions, Bound, Listening};
 use super::{http, tls};
@@ -37,7 +38,7 @@ pub fn check(config: &Config) -> Result<()> {
     for settings in config.listeners.iter().filter_map(|listen| listen.tls.as_ref()) {
         tls::toward_clients(settings)?;
     }
-    PluginAdmin::start(config.plugins.clone(), 1, &Registry::new(), Instant::now())
+    PluginAdmin::start(config.plugins.clone(), 1, &Registry::new(), Instant::now(), None)
         .map(drop)
         .map_err(|error| config.locate(error))
 }
@@ -53,14 +54,15 @@ pub fn serve(flags: Flags) -> Result<ExitCode> {
     let brokers = Brokers::new(&config, &[])?;
     let (registry, epoch) = (Registry::new(), Instant::now());
     let shared = Arc::new(Shared::new(Metrics::register(&registry)?));
+    let reuse_port = config.listeners.iter().any(|listen| listen.reuse_port);
+    let predecessor = reuse_port.then(|| ask_predecessor(&config)).flatten();
     // Before listening, so that no client waits for a compiler and a broken plugin takes no port.
-    let (plugins, chains) = PluginAdmin::start(config.plugins.clone(), config.workers, &registry, epoch)
+    let (plugins, chains) = PluginAdmin::start(config.plugins.clone(), config.workers, &registry, epoch, predecessor)
         .map_err(|error| config.locate(error))?;
 
     let outcome = LocalSet::new().block_on(&runtime, async {
         let stop =
             StopSignals { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? };
-        let reuse_port = config.listeners.iter().any(|listen| listen.reuse_port);
         let (listening, http_sockets) = listen(&config, reuse_port)?;
         let port = listening.port().or(http_sockets.port()).unwrap_or_default();
         let control = ControlSocket::open(config.control_socket.clone(), port, reuse_port)?;
@@ -75,23 +77,35 @@ pub fn serve(flags: Flags) -> Result<ExitCode> {
         announce(&proxy, &control);
 
         spawn_local(reload_on(hangup, proxy.clone()));
-        tokio::select! {
-            status = run(&proxy, &control, stop, http) => Ok(status),
+        let status = tokio::select! {
+            status = run(&proxy, &control, stop, http) => status,
             never = control.serve(&proxy) => match never {},
-        }
+        };
+        proxy.successors.send_last(&proxy.plugins).await;
+        Ok(status)
     });
     // A name lookup or a compilation may still be running.
     runtime.shutdown_background();
     outcome
 }
 
-fn listen(config: &Config, reuse_port: bool) -> Result<(Listening, Bound)> {
+/// Where a process with the same configuration has its control socket.
+fn predecessor_path(config: &Config) -> Option<PathBuf> {
     let addresses = config.listeners.iter().map(|listen| &listen.address).chain([&config.http]);
     let mut ports = addresses.filter_map(|address| match address {
         Address::Tcp { port, .. } => Some(*port),
         Address::Unix(_) => None,
     });
-    let predecessor = config.control_socket.clone().or_else(|| control::default_path(ports.next()?).ok());
+    config.control_socket.clone().or_else(|| control::default_path(ports.next()?).ok())
+}
+
+fn ask_predecessor(config: &Config) -> Option<(Predecessor, Handover)> {
+    let (predecessor, handover) = Predecessor::ask(&predecessor_path(config)?)?;
+    Some((predecessor, if config.reload_resets_plugins { handover.stores_only() } else { handover }))
+}
+
+fn listen(config: &Config, reuse_port: bool) -> Result<(Listening, Bound)> {
+    let predecessor = predecessor_path(config);
     let predecessor = predecessor.as_deref();
     let listening = Listening::new(config, &[], predecessor)?;
     let http = Bound::new(&config.http, BindOptions { reuse_port, predecessor, ..BindOptions::default() });
@@ -123,7 +137,7 @@ fn raise_descriptor_limit() {
 async fn reload_on(mut hangup: Signal, proxy: Rc<Proxy>) {
     while hangup.recv().await.is_some() {
         // It logs its own outcome.
-        let _ = proxy.reload().await;
+        let _ = proxy.reload(false).await;
     }
 }
 

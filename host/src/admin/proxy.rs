@@ -15,6 +15,7 @@ use super::metrics::AdminMetrics;
 use super::plugins::PluginAdmin;
 use super::readiness::Readiness;
 use super::sockets::{Bound, Listening};
+use super::successors::Successors;
 use crate::config::{Config, Flags, redact};
 use crate::logging;
 use crate::net::{WorkerConfig, WorkerHandle};
@@ -37,7 +38,18 @@ pub struct Proxy {
     pub http: RefCell<Option<Bound>>,
     pub started: Instant,
     pub stopping: Cell<bool>,
+    pub successors: Successors,
+    /// Held by the one recording that can run.
+    pub recording: tokio::sync::Mutex<()>,
     reloading: tokio::sync::Mutex<()>,
+}
+
+/// The field names are part of `--json` output.
+#[derive(serde::Serialize)]
+pub struct Reloaded {
+    needs_restart: Vec<&'static str>,
+    /// The plugins that stay as they were loaded by hand.
+    kept_plugins: Vec<String>,
 }
 
 /// What a reload replaces.
@@ -76,6 +88,8 @@ impl Proxy {
             http: RefCell::new(Some(http)),
             started: Instant::now(),
             stopping: Cell::new(false),
+            successors: Successors::default(),
+            recording: tokio::sync::Mutex::default(),
             reloading: tokio::sync::Mutex::default(),
         }
     }
@@ -88,13 +102,13 @@ impl Proxy {
         self.http.borrow().iter().flat_map(Bound::names).collect()
     }
 
-    /// Reads the configuration again, and returns the changed settings that need a restart.
-    /// After an error everything is as it was.
-    pub async fn reload(&self) -> Result<Vec<&'static str>> {
+    /// Reads the configuration again. After an error everything is as it was.
+    pub async fn reload(&self, reset_plugins: bool) -> Result<Reloaded> {
         let _turn = self.reloading.lock().await;
-        let outcome = self.replace_settings().await.map_err(|error| anyhow!(redact(&format!("{error:#}"))));
+        let outcome =
+            self.replace_settings(reset_plugins).await.map_err(|error| anyhow!(redact(&format!("{error:#}"))));
         self.metrics.count_reload(outcome.is_ok());
-        match &outcome {
+        match outcome.as_ref().map(|reloaded| &reloaded.needs_restart) {
             Ok(ignored) if ignored.is_empty() => info!(upstream = self.brokers().names(), "reloaded"),
             Ok(ignored) => warn!(needs_restart = ignored.join(","), "reloaded, but for some settings"),
             Err(error) => error!("reload failed, and the old settings stay: {error}"),
@@ -102,7 +116,7 @@ impl Proxy {
         outcome
     }
 
-    async fn replace_settings(&self) -> Result<Vec<&'static str>> {
+    async fn replace_settings(&self, reset_plugins: bool) -> Result<Reloaded> {
         ensure!(!self.stopping.get(), "the proxy is shutting down");
         // A file that was found by its name must be there again.
         let flags = Flags { config: self.current.borrow().config.file.clone(), ..self.flags.clone() };
@@ -115,7 +129,9 @@ impl Proxy {
             anyhow::Ok(Current { config, brokers, listening })
         })
         .await??;
-        self.plugins.reload(next.config.plugins.clone()).await.map_err(|error| next.config.locate(error))?;
+        let plugins =
+            self.plugins.reload(next.config.plugins.clone(), reset_plugins || next.config.reload_resets_plugins);
+        let kept_plugins = plugins.await.map_err(|error| next.config.locate(error))?;
         ensure!(!self.stopping.get(), "the proxy is shutting down");
 
         let mut ignored = keep_what_needs_a_restart(&self.current.borrow().config, &mut next.config);
@@ -129,7 +145,7 @@ impl Proxy {
         // Only now, so that their clients have somewhere to go.
         removed.iter().for_each(|upstream| upstream.draining.store(true, Relaxed));
         self.on_each_worker(Core::drain_upstreams).await;
-        Ok(ignored)
+        Ok(Reloaded { needs_restart: ignored, kept_plugins })
     }
 
     pub async fn stop_accepting(&self) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rustls::client::WebPkiServerVerifier;
-use rustls::crypto::{CryptoProvider, ring};
+
 use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
@@ -14,6 +14,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::verifier::BrokerVerifier;
 use crate::config::{ClientTls, ServerTls};
+use crate::crypto::provider;
 
 pub fn toward_clients(tls: &ServerTls) -> Result<TlsAcceptor> {
     let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
@@ -42,11 +43,6 @@ pub fn toward_brokers(tls: &ClientTls) -> Result<Arc<ClientConfig>> {
         }
         _ => builder.with_no_client_auth(),
     }))
-}
-
-#[allow(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc-rs adds a large C build")]
-fn provider() -> Arc<CryptoProvider> {
-    Arc::new(ring::default_provider())
 }
 
 fn unusable(cert: &Path, key: &Path) -> String {

@@ -58,7 +58,11 @@ impl ControlArgs {
             ),
             _ => anyhow!("cannot open the control socket {}: {error}", path.display()),
         })?;
-        let timeout = if matches!(request, Request::Plugin(_) | Request::Reload) { COMPILE_TIMEOUT } else { TIMEOUT };
+        let timeout = if matches!(request, Request::Plugin(_) | Request::Reload | Request::ReloadResettingPlugins) {
+            COMPILE_TIMEOUT
+        } else {
+            TIMEOUT
+        };
         Ok((connection.call(request, timeout)?, connection))
     }
 

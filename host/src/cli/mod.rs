@@ -63,7 +63,7 @@ enum Command {
     /// Take an upstream out of rotation and move its clients
     Drain(drain::Args),
     /// Make it read its configuration again, as SIGHUP does, and report the outcome
-    Reload(ControlArgs),
+    Reload(reload::Args),
     /// Write, try, load and unload plugins
     #[command(subcommand)]
     Plugin(plugin::Command),

@@ -70,6 +70,7 @@ pub struct Http {
 #[serde(deny_unknown_fields, expecting = "a [control] table")]
 pub struct Control {
     pub socket: Option<PathBuf>,
+    pub reload_resets_plugins: Option<Switch>,
 }
 
 #[derive(Default, Deserialize)]

@@ -38,6 +38,7 @@ pub struct Config {
     pub listeners: Vec<Listen>,
     pub http: Address,
     pub control_socket: Option<PathBuf>,
+    pub reload_resets_plugins: bool,
     pub log_level: logging::Level,
     pub log_format: logging::Format,
     /// The default group comes first.

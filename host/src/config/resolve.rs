@@ -63,6 +63,7 @@ pub fn resolve(flags: Flags, mut file: File, path: Option<PathBuf>) -> Result<Co
         listeners,
         http,
         control_socket: control_socket.map(socket_path).transpose()?,
+        reload_resets_plugins: file.control.reload_resets_plugins.is_some_and(|switch| switch.0),
         log_level: if flags.debug { level.max(Level::DEBUG) } else { level },
         log_format: file.log.format.unwrap_or_default(),
         routes: file.route.0.into_iter().map(|table| route(table, &groups)).collect::<Result<_>>()?,

@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::str::FromStr;
 
 use ipnet::IpNet;
+use serde::Serialize;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer, StrDeserializer};
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 
@@ -22,6 +23,9 @@ pub struct Count(pub u64);
 #[derive(Clone, Copy, Debug)]
 pub struct Switch(pub bool);
 
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Percent(pub u8);
+
 /// A name or an IP address, without brackets.
 #[derive(Clone, Debug)]
 pub struct Host(pub String);
@@ -31,7 +35,7 @@ pub struct Host(pub String);
 pub struct Network(pub IpNet);
 
 /// A list, or its only item.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub struct OneOrMany<T>(pub Vec<T>);
 
 impl FromStr for Port {
@@ -48,6 +52,15 @@ impl FromStr for Count {
     fn from_str(text: &str) -> Result<Self, String> {
         let digits = text.trim().replace('_', "");
         digits.parse().map(Self).map_err(|_| format!("{text:?} is not a whole number of 0 or more"))
+    }
+}
+
+impl FromStr for Percent {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let number = text.trim().trim_end_matches('%').trim_end().parse().ok().filter(|number| *number <= 100);
+        number.map(Self).ok_or_else(|| format!("{text:?} is not a whole percentage from 0 to 100"))
     }
 }
 
@@ -93,6 +106,7 @@ deserialize_from_text! {
     Port: "a port",
     Count: "a whole number",
     Switch: "true or false",
+    Percent: "a percentage",
     Host: "a host name or IP address",
     Network: "a network such as \"10.0.0.0/8\"",
     UpstreamUrl: "a URL such as \"amqp://localhost:5672\"",

@@ -29,6 +29,8 @@ use self::worker::Worker;
 /// Plugins run on the worker's stack.
 const STACK_SIZE: usize = 8 << 20;
 const QUEUED_COMMANDS: usize = 64;
+/// More than `http.in_flight` lets all plugins take, so that a broker's name is looked up at once.
+const BLOCKING_THREADS: usize = 1 << 16;
 
 /// Starts one thread for each policy. The core's `Time` counts from `epoch`.
 pub fn spawn_workers<P: Policy + Send + 'static>(
@@ -42,7 +44,8 @@ pub fn spawn_workers<P: Policy + Send + 'static>(
     let mut balancer = Some(balancer);
     let mut handles = Vec::new();
     for (index, (policy, assignments)) in policies.into_iter().zip(assignments).enumerate() {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().thread_name("resolver").build()?;
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        let runtime = builder.enable_all().thread_name("resolver").max_blocking_threads(BLOCKING_THREADS).build()?;
         let acceptor = {
             let _context = runtime.enter();
             balancer.take().map(|balancer| Acceptor::new(balancer, &config.listeners)).transpose()?

@@ -69,6 +69,8 @@ impl<P: Policy> Worker<P> {
     }
 
     pub async fn run(mut self) {
+        let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+        self.sockets.core.change_policy(|policy| policy.set_waker(waker));
         // A turn is bounded by its own rules. Tokio's budget would cut it short after 128 sockets.
         tokio::task::coop::unconstrained(poll_fn(|cx| self.turn(cx))).await;
     }

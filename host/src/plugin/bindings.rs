@@ -5,15 +5,35 @@ use wasmtime::component::{ComponentType, Lower};
 mod generated {
     wasmtime::component::bindgen!({
         path: "wit",
-        inline: "package amqplug:host; world all { include amqplug:plugin/plugin@0.1.0; export amqplug:plugin/outages@0.1.0; }",
-        imports: { "amqplug:plugin/actions": trappable },
+        inline: "package amqplug:host; world all { include amqplug:plugin/plugin@0.1.0; export amqplug:plugin/outages@0.1.0;
+                export amqplug:plugin/outcomes@0.1.0;
+                export amqplug:plugin/results@0.1.0;
+                import amqplug:plugin/verdicts@0.1.0;
+                import amqplug:plugin/broker@0.1.0;
+                import amqplug:plugin/http@0.1.0;
+                import amqplug:plugin/names@0.1.0;
+                import amqplug:plugin/passwords@0.1.0;
+            }",
+        imports: {
+            "amqplug:plugin/actions": trappable,
+            "amqplug:plugin/verdicts": trappable,
+            "amqplug:plugin/calls": trappable,
+            "amqplug:plugin/broker": trappable,
+            "amqplug:plugin/http": trappable,
+            "amqplug:plugin/names": trappable,
+            "amqplug:plugin/random.secure-bytes": trappable,
+        },
         additional_derives: [PartialEq],
     });
 }
 
 pub use generated::All as World;
-pub use generated::amqplug::plugin::{actions, clock, log, metrics, random, store, types, views};
-pub use generated::exports::amqplug::plugin::{channels, clients, frames, lifecycle, links, messages, outages};
+pub use generated::amqplug::plugin::{
+    actions, broker, calls, clock, http, log, metrics, names, passwords, random, store, types, verdicts, views,
+};
+pub use generated::exports::amqplug::plugin::{
+    channels, clients, frames, lifecycle, links, messages, outages, outcomes,
+};
 
 pub const PACKAGE: &str = "amqplug:plugin";
 pub const VERSION: &str = "0.1.0";

@@ -5,6 +5,9 @@
 //! two connections. A delivery that faulted is not offered again until then, whomever it goes to. With
 //! half of the budget spent the plugin is called only for clients that it has served since their last
 //! fault, and with all of it spent for nobody.
+//!
+//! The extra time that a large message brings is not drawn from the budget, which one such fault would
+//! empty. Instead its user and address go without extra time for ten times as long as they wasted.
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
@@ -46,6 +49,8 @@ pub struct Breaker {
     faulted: VecDeque<(u64, Identity)>,
     /// The size and digest of each delivery that has faulted since then.
     poison: VecDeque<(u64, [u8; 32])>,
+    /// Who gets no extra time, and until when.
+    wasteful: VecDeque<(Identity, Time)>,
     /// Connected clients whose last method or message the plugin handled without a fault.
     served: foldhash::HashSet<u64>,
     /// Saves a lookup for each message of a burst.
@@ -59,6 +64,7 @@ impl Breaker {
             full_at: None,
             faulted: VecDeque::new(),
             poison: VecDeque::new(),
+            wasteful: VecDeque::new(),
             served: foldhash::HashSet::default(),
             last_served: None,
         }
@@ -114,6 +120,18 @@ impl Breaker {
         if self.faulted.iter().all(|(id, _)| *id != client.id) {
             self.faulted.truncate(MAX_RECENT_FAULTS - 1);
             self.faulted.push_front((client.id, identity(client)));
+        }
+    }
+
+    pub fn grants_extra_time(&self, now: Time, client: &ClientInfo) -> bool {
+        let mut withheld = self.wasteful.iter().filter(|(_, until)| *until > now);
+        withheld.clone().count() < MAX_RECENT_FAULTS && !withheld.any(|(other, _)| *other == identity(client))
+    }
+
+    pub fn record_wasted_extra_time(&mut self, now: Time, took: Duration, client: &ClientInfo) {
+        self.wasteful.retain(|(_, until)| *until > now);
+        if !took.is_zero() {
+            self.wasteful.push_back((identity(client), now + took * REFILL_DIVISOR));
         }
     }
 
@@ -191,6 +209,14 @@ mod tests {
             assert!(breaker.admits(now, Some(1)));
         }
         assert!(busy < HOUR / 9, "{busy:?}");
+    }
+
+    #[test]
+    fn extra_time_is_withheld_only_from_whoever_wasted_it() {
+        let (mut breaker, second) = (breaker(), Duration::from_secs(1));
+        breaker.record_wasted_extra_time(Time::ZERO, second, &client(1));
+        assert_eq!([9, 10].map(|seconds| breaker.grants_extra_time(second * seconds, &client(2))), [false, true]);
+        assert!(breaker.grants_extra_time(second, &ClientInfo { user: "other".into(), ..client(3) }));
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
 use prometheus::core::{Collector, Desc};
-use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
+use prometheus::proto::{Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType};
 
 use super::host::metrics::Reading;
 use super::shared::{SharedState, lock};
@@ -125,6 +125,21 @@ impl Families {
                 gauge.set_value(value);
                 metric.set_gauge(gauge);
                 MetricType::GAUGE
+            }
+            Reading::Histogram(sum, bounds, counts) => {
+                let buckets = bounds.iter().zip(counts).scan(0, |so_far, (&bound, count)| {
+                    let mut bucket = Bucket::default();
+                    *so_far += count;
+                    bucket.set_upper_bound(bound);
+                    bucket.set_cumulative_count(*so_far);
+                    Some(bucket)
+                });
+                let mut histogram = Histogram::default();
+                histogram.set_bucket(buckets.collect());
+                histogram.set_sample_count(counts.iter().sum());
+                histogram.set_sample_sum(sum);
+                metric.set_histogram(histogram);
+                MetricType::HISTOGRAM
             }
         };
         let family = self.0.entry(name.into()).or_insert_with(|| {

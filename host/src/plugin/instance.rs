@@ -9,7 +9,8 @@ use wasmtime::component::{self, ComponentNamedList, Lift, Lower, TypedFunc};
 use wasmtime::{Store, UpdateDeadline};
 
 use super::bindings::{
-    Delivery, Message, PackedRoute, VERSION, channels, clients, frames, lifecycle, links, messages, outages, types,
+    Delivery, Message, PackedRoute, VERSION, calls, channels, clients, frames, lifecycle, links, messages, outages,
+    outcomes, types,
 };
 use super::fault::Fault;
 use super::host::{Host, wasi};
@@ -39,6 +40,9 @@ pub struct Exports {
     pub restored: Export<(links::Restoration,), ()>,
     pub choose_terms: Export<(&'static types::Client,), (Option<outages::Terms>,)>,
     pub on_setback: Export<(&'static types::Client, &'static outages::Setback), (outages::SetbackVerdict,)>,
+    pub on_settlement: Export<(&'static outcomes::Settlement,), (calls::Disposition,)>,
+    pub on_outcome: Export<(&'static outcomes::Report,), ()>,
+    pub on_result: Export<(&'static calls::Context, &'static calls::CallResult), ()>,
 }
 
 pub struct Instance {
@@ -49,10 +53,15 @@ pub struct Instance {
 
 impl Instance {
     /// Instantiates the plugin and calls `configure`, all within `limit`.
-    pub fn start(version: &Arc<Version>, limit: Duration) -> Result<(Self, lifecycle::Subscriptions), Fault> {
+    pub fn start(
+        version: &Arc<Version>,
+        limit: Duration,
+        is_on_trial: bool,
+    ) -> Result<(Self, lifecycle::Subscriptions), Fault> {
         let (spec, code) = (&version.spec, &version.code);
         let mut store = Store::new(code.linked.engine(), Host::new(version.clone()));
         store.data_mut().timer.limit = limit;
+        store.data_mut().is_on_trial = is_on_trial;
         store.limiter(|host| &mut host.memory);
         store.set_hostcall_fuel(MAX_TRANSFER as usize);
         store.set_max_component_handles(wasi::MAX_HANDLES);
@@ -70,12 +79,14 @@ impl Instance {
         }?;
         let exports = Exports::find(&mut store, guest)?;
         let mut instance = Self { store, uses_wasi: code.uses_wasi, exports };
-        let answer = instance.call(instance.exports.configure, (&spec.settings,));
+        let answer = instance.call(instance.exports.configure, (&version.settings.json,));
         let host = instance.host();
         host.timer.stop();
         host.timer.limit = spec.deadline;
+        host.is_on_trial = false;
         // No client is there to act on yet.
         host.actions.clear();
+        host.requests = None;
         match answer {
             Ok((Ok(subscriptions),)) => Ok((instance, subscriptions)),
             Ok((Err(reason),)) => Err(Fault::new(Cause::Invalid, format!("it refused its settings: {reason}"))),
@@ -108,7 +119,10 @@ impl Instance {
             return function.call(&mut self.store, params);
         }
         let answer = without_waiting(function.call_async(&mut self.store, params));
-        self.host().wasi.flush();
+        let printed = self.host().wasi.end_call();
+        if answer.is_err() && !printed.is_empty() {
+            self.host().note_error(&Vec::from(printed).join(" | "));
+        }
         answer
     }
 
@@ -176,6 +190,9 @@ impl Exports {
             restored: export(store, guest, "links", "restored")?,
             choose_terms: export(store, guest, "outages", "choose-terms")?,
             on_setback: export(store, guest, "outages", "on-setback")?,
+            on_settlement: export(store, guest, "outcomes", "on-settlement")?,
+            on_outcome: export(store, guest, "outcomes", "on-outcome")?,
+            on_result: export(store, guest, "results", "on-result")?,
         })
     }
 }

@@ -1,23 +1,26 @@
 //! One plugin on one worker: calls it, counts, and deals with its faults.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use amqplug_core::Time;
-use amqplug_core::policy::{ActionKind, ClientInfo, MessageEvent, PluginAction};
+use amqplug_core::policy::{ActionKind, PluginAction, Reply};
 use anyhow::{Result, anyhow};
 
 use super::breaker::Breaker;
+use super::context::CallContext;
 use super::convert::GuestVerdict;
 use super::deadline::cpu_time;
+use super::effects::{Author, Effects, Progress, Quotas, Requests, State, Ticket, Wish};
 use super::fault::Fault;
-use super::host::log::clip;
+
 use super::host::views::ViewSource;
 use super::instance::Instance;
+use super::scope::Audience;
 use super::shared::lock;
 use super::spec::{Mode, OnError};
-use super::stats::{Action, Event, Stats};
+use super::stats::{Action, Cause, Event, Stats, Verdict};
 use super::version::{Subscribed, Version};
 
 /// The least time that a first `configure` gets. It runs off the data path.
@@ -31,33 +34,8 @@ const UNTIL_NEXT_TURN: Duration = Duration::from_millis(1);
 /// A tick is followed by this many times its length for traffic.
 const IDLE_PER_TICK: u32 = 4;
 
-/// The actions that a chain's plugins have asked for, until the core takes them.
-pub type ActionQueue = VecDeque<PluginAction>;
-
-/// What a call is about.
-#[derive(Clone, Copy)]
-pub struct CallContext<'a> {
-    pub event: Event,
-    pub client: Option<&'a Arc<ClientInfo>>,
-    pub delivery: Option<&'a MessageEvent<'a>>,
-    /// Details for the log.
-    pub about: &'a dyn Fn() -> String,
-}
-
-impl CallContext<'_> {
-    /// The client, if the event is one of its methods or messages.
-    #[inline]
-    fn traffic_client(&self) -> Option<u64> {
-        let is_traffic = matches!(self.event, Event::Method | Event::Publish | Event::Delivery);
-        self.client.filter(|_| is_traffic).map(|client| client.id)
-    }
-
-    fn describe(&self) -> String {
-        let client = self.client.map(|client| format!("of client {} (user {:?})", client.id, client.user));
-        let parts = [self.event.name().into(), (self.about)(), client.unwrap_or_default()];
-        parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(" ")
-    }
-}
+/// Less than this needs no more time than any call has.
+const LEAST_FOR_EXTRA_TIME: u64 = 4096;
 
 pub enum Answer<V> {
     Given(V),
@@ -65,6 +43,8 @@ pub enum Answer<V> {
     Ignored,
     /// It failed, and the operation must fail with it.
     Refused,
+    Absorbed,
+    Deferred(Arc<Ticket>),
 }
 
 impl<V> Answer<V> {
@@ -77,7 +57,9 @@ pub struct Slot {
     pub(super) version: Arc<Version>,
     /// As of the first `configure`. The core has been told, so later instances cannot change it.
     pub subscribed: Subscribed,
+    pub(super) audience: Audience,
     stats: Arc<Stats>,
+    quotas: Quotas,
     /// None after a rebuild that failed.
     instance: Option<Instance>,
     startup_time: Duration,
@@ -96,13 +78,16 @@ impl Slot {
     /// Instantiates and configures the plugin for a worker. It blocks, and may run on any thread.
     pub fn start(version: &Arc<Version>, worker: usize) -> Result<Self> {
         let before = cpu_time();
-        let started = Instance::start(version, version.spec.deadline.max(LOAD_DEADLINE));
-        let (instance, wanted) = started.map_err(|fault| anyhow!(clip(&fault.text)))?;
+        let started = Instance::start(version, version.spec.deadline.max(LOAD_DEADLINE), true);
+        let (instance, wanted) =
+            started.map_err(|fault| anyhow!(Fault { text: version.log.clean(&fault.text), ..fault }.in_full()))?;
         let mut slot = Self {
             version: version.clone(),
             subscribed: Subscribed::check(wanted, &version.code)?,
             stats: version.shared.stats[worker].clone(),
             instance: None,
+            quotas: Quotas::default(),
+            audience: Audience::default(),
             startup_time: cpu_time() - before,
             breaker: Breaker::new(version.spec.deadline),
             next_tick: None,
@@ -121,6 +106,7 @@ impl Slot {
         self.stats.nanos.add(self.startup_time.as_nanos() as u64);
         self.next_tick = self.subscribed.tick.map(|every| self.now() + every);
         let Some(old) = old else { return };
+        self.quotas = old.quotas.clone();
         // Frequent swaps must not put the tick off for ever.
         self.next_tick = self.next_tick.map(|due| old.next_tick.map_or(due, |earlier| earlier.min(due)));
         if self.subscribed.clients {
@@ -139,12 +125,31 @@ impl Slot {
         &self.version.spec.name
     }
 
+    pub(super) fn exports(&self, interface: &str) -> bool {
+        self.version.code.exports.contains(&interface)
+    }
+
+    pub(super) fn imports(&self, interface: &str) -> bool {
+        self.version.code.imports_interface(interface)
+    }
+
+    /// A reply of the plugin's, as the proxy may log it.
+    pub(super) fn masked(&self, reply: &Reply) -> Reply {
+        Reply::new(reply.code, self.version.settings.mask.hide_in_reply(&reply.text))
+    }
+
+    fn extra_time(&self, context: &CallContext) -> Duration {
+        let is_granted = context.given >= LEAST_FOR_EXTRA_TIME
+            && context.client.is_some_and(|client| self.breaker.grants_extra_time(self.now(), client));
+        if is_granted { self.version.spec.extra_time(context.given) } else { Duration::ZERO }
+    }
+
     pub(super) fn now(&self) -> Time {
         self.version.shared.clock.now()
     }
 
     fn set_instance(&mut self, mut instance: Instance) {
-        if self.subscribed.wants_bodies() {
+        if self.subscribed.wants_bodies() || self.imports("broker") {
             instance.allow_bodies(self.version.spec.memory);
         }
         self.instance = Some(instance);
@@ -154,18 +159,26 @@ impl Slot {
     #[inline]
     pub(super) fn ask<W: GuestVerdict, V>(
         &mut self,
-        actions: &mut ActionQueue,
+        effects: &mut Effects,
         context: &CallContext,
         call: impl FnOnce(&mut Instance) -> wasmtime::Result<W>,
         check: impl FnOnce(&mut W) -> Result<V, Fault>,
     ) -> Answer<V> {
+        let resumed = match context.progress.map(|progress| self.take_up(progress, context)) {
+            Some(Err(answer)) => return answer,
+            Some(Ok(note)) => note,
+            None => None,
+        };
         let is_healthy = self.breaker.is_full() && self.instance.is_some();
         if !is_healthy && !self.try_recover(context) {
             self.stats.skipped.add(1);
             return self.failure();
         }
+        let limit = self.version.spec.deadline + self.extra_time(context);
         let Some(instance) = &mut self.instance else { return self.failure() };
         let host = instance.host();
+        host.timer.limit = limit;
+        host.resumed = resumed;
         if host.client.as_ref().map(Arc::as_ptr) != context.client.map(Arc::as_ptr) {
             host.client = context.client.cloned();
         }
@@ -173,7 +186,7 @@ impl Slot {
         let started = (self.until_sample == 0).then(Instant::now);
         let mut answer = call(instance);
         let checked_in = instance.host().timer.stop();
-        let has_actions = !instance.host().actions.is_empty();
+        let (has_actions, requests) = (!instance.host().actions.is_empty(), instance.host().requests.take());
         match started {
             Some(started) => self.note_time(started.elapsed(), answer.is_ok()),
             None => {
@@ -183,60 +196,97 @@ impl Slot {
             }
         }
         if self.turn_used >= TURN {
-            self.end_turn(actions, context);
+            self.end_turn(effects, context);
         }
         let returned = match answer {
             Ok(ref mut returned) => returned,
-            Err(error) => return self.fail(actions, context, error.into(), checked_in),
+            Err(error) => return self.fail(effects, context, error.into(), checked_in),
         };
-        let verdict = match check(returned) {
-            Ok(verdict) => verdict,
-            Err(fault) => return self.fail(actions, context, fault, checked_in),
+        let wish = requests.as_ref().and_then(|requests| requests.wish);
+        let checked = wish.is_none().then(|| check(returned)).transpose();
+        let (verdict, ticket) = match (checked, requests) {
+            (Ok(verdict), None) => (verdict, None),
+            (Ok(verdict), Some(requests)) => match self.carry_out(*requests, effects, context) {
+                Ok(ticket) => (verdict, ticket),
+                Err(fault) => return self.fail(effects, context, fault, checked_in),
+            },
+            (Err(fault), _) => return self.fail(effects, context, fault, checked_in),
         };
         if let Some(client) = context.traffic_client() {
             self.breaker.record_success(client);
         }
         let mode = self.version.spec.mode;
         if has_actions {
-            self.queue_actions(actions);
+            self.queue_actions(effects);
         }
-        if let Some(kind) = returned.kind() {
+        let wished = wish.map(|wish| if let Wish::Absorb = wish { Verdict::Absorb } else { Verdict::Defer });
+        if let Some(kind) = wished.or_else(|| returned.kind()) {
             self.stats.verdicts[mode as usize][kind as usize].add(1);
             if mode == Mode::Shadow && kind.has_effect() {
-                self.version
-                    .shared
-                    .log
-                    .shadow(|| format!("{}: {} {}", context.describe(), kind.name(), returned.detail()));
+                let detail = || if wish.is_none() { returned.detail() } else { String::new() };
+                self.version.log.shadow(|| format!("{}: {} {}", context.describe(), kind.name(), detail()));
             }
         }
-        if mode == Mode::Shadow { Answer::Ignored } else { Answer::Given(verdict) }
+        match (verdict, ticket) {
+            _ if mode == Mode::Shadow => Answer::Ignored,
+            (Some(verdict), _) => Answer::Given(verdict),
+            (None, Some(ticket)) => Answer::Deferred(ticket),
+            (None, None) => Answer::Absorbed,
+        }
     }
 
-    pub(super) fn tick(&mut self, actions: &mut ActionQueue, now: Time, view_source: &mut Option<Box<ViewSource>>) {
-        let (before, mut failed) = (cpu_time(), false);
+    /// For an event that has been deferred. Returns the note to call the plugin with, or the answer if it is not to be called.
+    #[cold]
+    fn take_up<V>(&self, progress: &Progress, context: &CallContext) -> Result<Option<Vec<u8>>, Answer<V>> {
+        if !Arc::ptr_eq(&progress.ticket.plugin, &self.version.shared) {
+            return if progress.has_passed(&self.version) { Err(Answer::Ignored) } else { Ok(None) };
+        }
+        match std::mem::replace(&mut *lock(&progress.ticket.state), State::Withdrawn) {
+            State::Resumed(note) => return Ok(Some(note)),
+            State::Withdrawn => return Ok(None),
+            State::Failed => {}
+            State::Open => {
+                self.report(&Fault::new(Cause::Deadline, "it did not resume its ticket in time"), &context.describe())
+            }
+        }
+        Err(self.failure())
+    }
+
+    #[cold]
+    fn carry_out(
+        &self,
+        requests: Requests,
+        effects: &mut Effects,
+        context: &CallContext,
+    ) -> Result<Option<Arc<Ticket>>, Fault> {
+        requests.carry_out(
+            &Author { version: &self.version, quotas: &self.quotas, stats: &self.stats },
+            context,
+            effects,
+        )
+    }
+
+    pub(super) fn tick(&mut self, effects: &mut Effects, now: Time, view_source: &mut Option<Box<ViewSource>>) {
+        let (before, mut failed, audience) = (cpu_time(), false, self.audience.clone());
         let call = |instance: &mut Instance| {
+            instance.host().audience = audience;
             instance.host().view_source = view_source.take();
             let answer = instance.call(instance.exports.tick, ());
             *view_source = instance.host().view_source.take();
             failed = answer.is_err();
             answer
         };
-        self.ask(
-            actions,
-            &CallContext { event: Event::Tick, client: None, delivery: None, about: &String::new },
-            call,
-            |()| Ok(()),
-        );
+        self.ask(effects, &CallContext::new(Event::Tick, None), call, |()| Ok(()));
         let rest = if failed { self.breaker.backoff(self.now()) } else { (cpu_time() - before) * IDLE_PER_TICK };
         // Counted from the end of the call, so that a slow tick leaves time for traffic.
         self.next_tick = self.subscribed.tick.map(|every| self.now().max(now) + every.max(rest));
     }
 
     #[cold]
-    fn end_turn(&mut self, actions: &mut ActionQueue, context: &CallContext) {
+    fn end_turn(&mut self, effects: &mut Effects, context: &CallContext) {
         self.turn_used = Duration::ZERO;
         if let Some(client) = context.traffic_client() {
-            actions.push_back(PluginAction { client, kind: ActionKind::Slow(UNTIL_NEXT_TURN) });
+            effects.actions.push_back(PluginAction { client, kind: ActionKind::Slow(UNTIL_NEXT_TURN) });
         }
     }
 
@@ -249,7 +299,7 @@ impl Slot {
         self.until_sample = self.sample_weight - 1;
     }
 
-    fn queue_actions(&mut self, actions: &mut ActionQueue) {
+    fn queue_actions(&mut self, effects: &mut Effects) {
         let requested = self.instance.as_mut().map(|instance| std::mem::take(&mut instance.host().actions));
         let mode = self.version.spec.mode;
         for action in requested.into_iter().flatten() {
@@ -259,14 +309,12 @@ impl Slot {
                 ActionKind::SetPrefetch { .. } => Action::SetPrefetch,
                 ActionKind::CloseChannel { .. } => Action::CloseChannel,
                 ActionKind::CloseClient { .. } => Action::CloseClient,
-                ActionKind::Slow(_) => continue,
+                ActionKind::Slow(_) | ActionKind::Wake { .. } => continue,
             };
             self.stats.actions[mode as usize][label as usize].add(1);
             match mode {
-                Mode::Enforce => actions.push_back(action),
-                Mode::Shadow => {
-                    self.version.shared.log.shadow(|| format!("client {}: {}", action.client, label.name()))
-                }
+                Mode::Enforce => effects.actions.push_back(action),
+                Mode::Shadow => self.version.log.shadow(|| format!("client {}: {}", action.client, label.name())),
             }
         }
     }
@@ -282,12 +330,13 @@ impl Slot {
     #[cold]
     fn fail<V>(
         &mut self,
-        actions: &mut ActionQueue,
+        effects: &mut Effects,
         context: &CallContext,
         fault: Fault,
         checked_in: Option<Duration>,
     ) -> Answer<V> {
         let since = checked_in.unwrap_or_else(cpu_time);
+        let extra_used = (cpu_time() - since).saturating_sub(self.version.spec.deadline).min(self.extra_time(context));
         let fault = match self.instance.take() {
             Some(mut instance) => instance.explain(fault),
             None => fault,
@@ -295,26 +344,29 @@ impl Slot {
         self.report(&fault, &context.describe());
         self.rebuild();
         let (now, client) = (self.now(), context.client.filter(|_| context.event != Event::Gone));
-        self.breaker.record_fault(now, cpu_time().saturating_sub(since), client.map(Arc::as_ref));
-        context.delivery.into_iter().for_each(|message| self.breaker.record_poison(message));
+        self.breaker.record_fault(now, (cpu_time() - since).saturating_sub(extra_used), client.map(Arc::as_ref));
+        client.into_iter().for_each(|client| self.breaker.record_wasted_extra_time(now, extra_used, client));
+        context.delivery().into_iter().for_each(|message| self.breaker.record_poison(message));
         if let (Some(client), Mode::Enforce) = (client, self.version.spec.mode) {
-            actions.push_back(PluginAction { client: client.id, kind: ActionKind::Slow(self.breaker.backoff(now)) });
+            effects
+                .actions
+                .push_back(PluginAction { client: client.id, kind: ActionKind::Slow(self.breaker.backoff(now)) });
         }
         self.failure()
     }
 
     fn report(&self, fault: &Fault, during: &str) {
-        let shared = &self.version.shared;
+        let version = &self.version;
         self.stats.faults[fault.cause as usize].add(1);
-        *lock(&shared.last_fault) = Some(clip(&fault.text));
-        shared.log.fault(&format!("fault ({}) in {during}: {fault}", fault.cause.name()));
+        *lock(&version.shared.last_fault) = Some(Fault { text: version.log.clean(&fault.text), ..fault.clone() });
+        version.log.fault(fault, during);
     }
 
     fn rebuild(&mut self) {
         let before = cpu_time();
         self.stats.calls[Event::Configure as usize].add(1);
         let limit = Duration::from_millis((self.version.spec.deadline + self.startup_time * 4).as_millis() as u64);
-        let started = Instance::start(&self.version, limit);
+        let started = Instance::start(&self.version, limit, false);
         self.stats.nanos.add((cpu_time() - before).as_nanos() as u64);
         match started {
             Ok((instance, _)) => self.set_instance(instance),
@@ -327,14 +379,11 @@ impl Slot {
     fn try_recover(&mut self, context: &CallContext) -> bool {
         let now = self.now();
         self.breaker.refill(now);
-        let is_poison = context.delivery.is_some_and(|message| self.breaker.is_poison(message));
+        let is_poison = context.delivery().is_some_and(|message| self.breaker.is_poison(message));
         if is_poison || !self.breaker.admits(now, context.client.map(|client| client.id)) {
             // Once, and then ever more rarely.
             if (self.stats.skipped.get() + 1).is_power_of_two() {
-                self.version
-                    .shared
-                    .log
-                    .fault(&format!("it keeps failing, so on_error decides the {}", context.describe()));
+                self.version.log.set_aside(&context.describe());
             }
             return false;
         }

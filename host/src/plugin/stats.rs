@@ -21,18 +21,18 @@ macro_rules! label {
 label!(Event {
     Configure "configure", Tick "tick", Login "login", Gone "gone", Method "method", Publish "publish",
     Delivery "delivery", Close "close", Cancel "cancel", Lost "lost", DialFailed "dial_failed", Restored "restored",
-    Terms "terms", Setback "setback",
+    Terms "terms", Setback "setback", Settlement "settlement", Outcome "outcome", Result "result",
 });
 
 label!(Verdict {
     Forward "forward", Allow "allow", Pass "pass", Delay "delay", Refuse "refuse", Route "route", Replace "replace",
     Change "change", Reject "reject", Hold "hold", Suppress "suppress", Answer "answer", Recover "recover",
-    Retry "retry", GiveUp "give_up", Keep "keep", Tell "tell", Wait "wait",
+    Retry "retry", GiveUp "give_up", Keep "keep", Tell "tell", Wait "wait", Absorb "absorb", Defer "defer",
 });
 
 label!(Action {
     CancelConsumer "cancel_consumer", ResubscribeConsumer "resubscribe_consumer", SetPrefetch "set_prefetch",
-    CloseChannel "close_channel", CloseClient "close_client",
+    CloseChannel "close_channel", CloseClient "close_client", Broker "broker_call", Http "http_request", MapNames "map_names",
 });
 
 label!(Cause { Trap "trap", Deadline "deadline", Memory "memory", Stack "stack", Sleep "sleep", Invalid "invalid" });

@@ -1,6 +1,6 @@
 //! One compiled file with its settings, and what it subscribes to.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use amqplug_core::frame::MethodId;
@@ -9,25 +9,72 @@ use anyhow::{Result, bail, ensure};
 
 use super::bindings::lifecycle::{MessageParts, Subscriptions};
 use super::bindings::types;
+use super::callout::HttpClient;
 use super::convert::span;
+use super::host::log::Log;
 use super::load::Code;
-use super::shared::SharedState;
-use super::spec::PluginSpec;
+use super::secrets::Mask;
+use super::shared::{SharedState, lock};
+use super::spec::{PluginSpec, to_json};
+use super::store::Draft;
 
 const MIN_TICK: Duration = Duration::from_millis(10);
 const MAX_METHOD_FILTERS: usize = 256;
 
+/// What `configure` is given. It holds the secrets, so it cannot be printed.
+#[derive(Clone)]
+pub struct Settings {
+    pub(super) json: String,
+    pub(super) mask: Mask,
+}
+
+impl Settings {
+    /// Reads the secrets.
+    pub fn of(spec: &PluginSpec) -> Result<Self> {
+        let mut settings = to_json(&spec.config.clone().into());
+        let mask = spec.secrets.fill_in(&mut settings)?;
+        Ok(Self { json: settings.to_string(), mask })
+    }
+}
+
+impl PartialEq for Settings {
+    fn eq(&self, other: &Self) -> bool {
+        self.json == other.json
+    }
+}
+
 pub struct Version {
     pub spec: PluginSpec,
+    pub settings: Settings,
     pub code: Arc<Code>,
     pub shared: Arc<SharedState>,
+    pub(super) log: Log,
+    pub(super) http: Arc<HttpClient>,
     /// Rises with each version of its name.
     pub(super) serial: u64,
+    pub(super) draft: Mutex<Draft>,
 }
 
 impl Version {
-    pub fn new(spec: PluginSpec, code: Arc<Code>, shared: Arc<SharedState>) -> Arc<Self> {
-        Arc::new(Self { serial: shared.next_serial(), spec, code, shared })
+    pub fn new(spec: PluginSpec, settings: Settings, code: Arc<Code>, shared: Arc<SharedState>) -> Arc<Self> {
+        let log = Log::new(shared.sink.clone(), settings.mask.clone());
+        let http = HttpClient::new(&spec.http);
+        Arc::new(Self {
+            http,
+            serial: shared.next_serial(),
+            draft: Mutex::default(),
+            log,
+            spec,
+            settings,
+            code,
+            shared,
+        })
+    }
+
+    /// Once nothing can stop it from running, what it wrote while it was configured goes into the store.
+    pub fn accept(&self) {
+        let draft = std::mem::take(&mut *lock(&self.draft));
+        draft.commit(&mut lock(&self.shared.store), self.shared.clock.now());
     }
 }
 

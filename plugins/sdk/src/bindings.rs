@@ -2,7 +2,17 @@
 
 pub mod base {
     wit_bindgen::generate!({
-        world: "base",
+        path: "wit",
+        // A component imports only what it calls.
+        inline: "package sdk:base; world base {
+            include amqplug:plugin/base@0.1.0;
+            import amqplug:plugin/verdicts@0.1.0;
+            import amqplug:plugin/broker@0.1.0;
+            import amqplug:plugin/http@0.1.0;
+            import amqplug:plugin/names@0.1.0;
+            import amqplug:plugin/passwords@0.1.0;
+        }",
+        generate_all,
         additional_derives: [PartialEq],
         generate_unused_types: true,
         pub_export_macro: true,
@@ -11,12 +21,12 @@ pub mod base {
 }
 
 macro_rules! optional_interface {
-    ($module:ident, $export_macro:tt, $world:tt) => {
+    ($module:ident, $export_macro:tt, $world:tt $(, $interface:tt => $shared:ident)?) => {
         pub mod $module {
             wit_bindgen::generate!({
                 path: "wit",
                 inline: $world,
-                with: { "amqplug:plugin/types@0.1.0": crate::bindings::base::amqplug::plugin::types },
+                with: { "amqplug:plugin/types@0.1.0": crate::bindings::base::amqplug::plugin::types, $($interface: crate::bindings::base::amqplug::plugin::$shared,)? },
                 generate_all,
                 additional_derives: [PartialEq],
                 pub_export_macro: true,
@@ -51,4 +61,6 @@ optional_interface!(
     "export_outages",
     "package sdk:outages; world outages { export amqplug:plugin/outages@0.1.0; }"
 );
+optional_interface!(outcomes, "export_outcomes", "package sdk:outcomes; world outcomes { export amqplug:plugin/outcomes@0.1.0; }", "amqplug:plugin/calls@0.1.0" => calls);
+optional_interface!(results, "export_results", "package sdk:results; world results { export amqplug:plugin/results@0.1.0; }", "amqplug:plugin/calls@0.1.0" => calls);
 optional_interface!(links, "export_links", "package sdk:links; world links { export amqplug:plugin/links@0.1.0; }");

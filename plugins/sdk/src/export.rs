@@ -11,6 +11,8 @@ use crate::bindings::frames::exports::amqplug::plugin::frames;
 use crate::bindings::links::exports::amqplug::plugin::links;
 use crate::bindings::messages::exports::amqplug::plugin::{messages, screening};
 use crate::bindings::outages::exports::amqplug::plugin::outages;
+use crate::bindings::outcomes::exports::amqplug::plugin::outcomes;
+use crate::bindings::results::exports::amqplug::plugin::results;
 use crate::*;
 
 /// Makes a type the plugin of this crate, and exports the listed traits' interfaces and no others.
@@ -74,6 +76,12 @@ macro_rules! __export_interface {
     };
     (Links, $guest:ident) => {
         $crate::bindings::links::export_links!($guest with_types_in $crate::bindings::links);
+    };
+    (Outcomes, $guest:ident) => {
+        $crate::bindings::outcomes::export_outcomes!($guest with_types_in $crate::bindings::outcomes);
+    };
+    (Results, $guest:ident) => {
+        $crate::bindings::results::export_results!($guest with_types_in $crate::bindings::results);
     };
     (Outages, $guest:ident) => {
         $crate::bindings::outages::export_outages!($guest with_types_in $crate::bindings::outages);
@@ -186,6 +194,22 @@ impl<S: Slot<Plugin: Outages>> outages::Guest for Guest<S> {
 
     fn on_setback(client: Client, setback: outages::Setback) -> outages::SetbackVerdict {
         S::with(|plugin| plugin.on_setback(client, setback))
+    }
+}
+
+impl<S: Slot<Plugin: Outcomes>> outcomes::Guest for Guest<S> {
+    fn on_settlement(settlement: outcomes::Settlement) -> calls::Disposition {
+        S::with(|plugin| plugin.on_settlement(settlement))
+    }
+
+    fn on_outcome(report: outcomes::Report) {
+        S::with(|plugin| plugin.on_outcome(report))
+    }
+}
+
+impl<S: Slot<Plugin: Results>> results::Guest for Guest<S> {
+    fn on_result(context: calls::Context, result: calls::CallResult) {
+        S::with(|plugin| plugin.on_result(context, result))
     }
 }
 

@@ -35,15 +35,22 @@
 //! The event and verdict types are generated from the WIT package, whose records and variants never change.
 
 pub mod actions;
+pub mod broker;
+pub mod calls;
 pub mod clock;
+pub mod http;
 pub mod log;
 pub mod metrics;
+pub mod names;
 pub mod outages;
+pub mod outcomes;
+pub mod passwords;
 pub mod random;
 pub mod settings;
 pub mod store;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod testing;
+pub mod verdicts;
 pub mod views;
 
 #[doc(hidden)]
@@ -78,4 +85,4 @@ pub use bindings::links::exports::amqplug::plugin::links::{
 pub use bindings::messages::exports::amqplug::plugin::messages::{
     Change, Delivery, Message, MessageVerdict, Metadata, Properties, Rejection,
 };
-pub use plugin::{Channels, Clients, Frames, Links, Messages, Outages, Plugin};
+pub use plugin::{Channels, Clients, Frames, Links, Messages, Outages, Outcomes, Plugin, Results};

@@ -16,6 +16,11 @@ pub fn gauge(name: &str, labels: &[(&str, &str)], value: f64) {
     host::metrics::gauge(name, &owned(labels), value);
 }
 
+/// Adds a value to a histogram. `bounds` are the rising upper ends of its buckets, 32 at most.
+pub fn observe(name: &str, labels: &[(&str, &str)], bounds: &[f64], value: f64) {
+    host::metrics::observe(name, &owned(labels), bounds, value);
+}
+
 fn owned(labels: &[(&str, &str)]) -> Vec<Label> {
     labels.iter().map(|&(name, value)| Label { name: name.into(), value: value.into() }).collect()
 }

@@ -2,7 +2,9 @@
 
 use serde::de::DeserializeOwned;
 
+use crate::calls::{CallResult, Context, Disposition};
 use crate::outages::{Setback, SetbackVerdict, Terms};
+use crate::outcomes::{Report, Settlement};
 use crate::{
     CancelEvent, CancelVerdict, Client, ClientId, CloseEvent, CloseVerdict, Delivery, DialFailure, DialVerdict,
     LoginVerdict, Loss, Message, MessageVerdict, MethodEvent, MethodVerdict, Recovery, Restoration, Subscriptions,
@@ -48,6 +50,23 @@ pub trait Messages: Plugin {
     fn on_delivery(&mut self, message: Message, delivery: Delivery) -> MessageVerdict {
         MessageVerdict::Forward
     }
+}
+
+/// What became of the messages that the plugin marked with [`verdicts::mark`](crate::verdicts::mark).
+#[allow(unused_variables)]
+pub trait Outcomes: Plugin {
+    /// A client settles a marked delivery. Returns what the broker is to be told. It can be deferred.
+    fn on_settlement(&mut self, settlement: Settlement) -> Disposition {
+        settlement.disposition
+    }
+
+    /// Called once for each mark.
+    fn on_outcome(&mut self, report: Report) {}
+}
+
+/// The results of the plugin's [`calls`](crate::calls).
+pub trait Results: Plugin {
+    fn on_result(&mut self, context: Context, result: CallResult);
 }
 
 /// The ends of channels and consumers. Subscribe with [`Subscriptions::closes`] and [`Subscriptions::cancels`].

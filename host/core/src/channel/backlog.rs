@@ -13,16 +13,17 @@ use super::request::Request;
 use crate::frame::{Method, MethodId, Publish};
 use crate::id::Time;
 use crate::message::Message;
+use crate::policy::{Deferral, Filtering};
 use crate::session::Usage;
 
 pub enum Command {
-    /// `is_filtered` if plugins have seen it.
     Publish {
         message: Box<Message>,
-        is_filtered: bool,
+        filtering: Filtering,
     },
     Request(Request),
-    Settle(Settlement),
+    /// With the tag on which a plugin has deferred its verdict.
+    Settle(Settlement, Option<(u64, Box<Deferral>)>),
     /// Always the last.
     Release,
 }
@@ -32,7 +33,16 @@ impl Command {
         match self {
             Self::Publish { message, .. } => message.weight(),
             Self::Request(request) => size_of::<Self>() + request.weight(),
-            Self::Settle(_) | Self::Release => size_of::<Self>(),
+            Self::Settle(..) | Self::Release => size_of::<Self>(),
+        }
+    }
+
+    pub fn deferral(&self) -> Option<&Deferral> {
+        match self {
+            Self::Publish { filtering, .. } => filtering.deferral(),
+            Self::Request(request) => request.deferral(),
+            Self::Settle(_, deferred) => deferred.as_ref().map(|(_, deferral)| &**deferral),
+            Self::Release => None,
         }
     }
 
@@ -239,7 +249,7 @@ impl Backlog {
         let own = |command: &Command| match command {
             Command::Publish { message, .. } => message.recount(),
             Command::Request(request) => request.weight(),
-            Command::Settle(_) | Command::Release => 0,
+            Command::Settle(..) | Command::Release => 0,
         };
         self.own_weight() + self.commands.iter().map(own).sum::<usize>() + self.in_flight().map_or(0, Request::weight)
     }
@@ -257,7 +267,7 @@ mod tests {
     use crate::testing::{consume, declare, ms, with_publish};
 
     fn publish() -> Command {
-        Command::Publish { message: with_publish(|content| content.into_owned()), is_filtered: false }
+        Command::Publish { message: with_publish(|content| content.into_owned()), filtering: Filtering::NEW }
     }
 
     fn request(method: Method) -> Command {

@@ -44,6 +44,7 @@ pub struct Consumers {
     held_until: BTreeSet<(Time, ConsumerId)>,
     /// False only if none reads a stream.
     may_read_stream: bool,
+    has_read_stream: bool,
     /// Some consumer may have to be attached or cancelled.
     has_changes: bool,
     /// A consume or cancel of our own awaits its answer.
@@ -131,6 +132,12 @@ impl Consumers {
     #[inline]
     pub fn note_stream(&mut self, stream: Stream) {
         self.may_read_stream |= stream != Stream::No;
+        self.has_read_stream |= self.may_read_stream;
+    }
+
+    /// The client may hold a stream's deliveries for longer than their consumer lasts.
+    pub fn has_read_stream(&self) -> bool {
+        self.has_read_stream
     }
 
     pub fn weight(&self) -> usize {

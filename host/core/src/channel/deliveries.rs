@@ -10,6 +10,7 @@ use crate::fingerprint::Fingerprint;
 use crate::frame::{Method, MethodId, code, flag};
 use crate::id::{ConsumerId, LaneId, Time};
 use crate::ledger::{Ledger, Run, Side};
+use crate::policy::Disposition;
 use crate::rabbitmq::errors;
 
 /// More than any prefetch allows one consumer.
@@ -36,9 +37,37 @@ pub struct Settlement {
     flags: u8,
     /// The last tag that the client had been given when it sent this, which is as far as tag 0 reaches.
     last_given: u64,
+    /// Its tag was found good, and may since have been settled apart from the rest.
+    is_checked: bool,
 }
 
 impl Settlement {
+    /// Of one delivery, in the client's place.
+    pub fn of(tag: u64, disposition: Disposition) -> Self {
+        let id = if disposition == Disposition::Ack { MethodId::BASIC_ACK } else { MethodId::BASIC_REJECT };
+        Self { id, tag, flags: (disposition == Disposition::Requeue).into(), last_given: tag, is_checked: false }
+    }
+
+    pub fn checked(self) -> Self {
+        Self { is_checked: true, ..self }
+    }
+
+    pub fn tags(self) -> RangeInclusive<u64> {
+        match (self.is_multiple(), self.tag) {
+            (true, 0) => 0..=self.last_given,
+            (true, tag) => 0..=tag,
+            (false, tag) => tag..=tag,
+        }
+    }
+
+    pub fn disposition(self) -> Disposition {
+        match self.outcome() {
+            Some(Outcome::Acked) => Disposition::Ack,
+            Some(Outcome::Discarded) => Disposition::Discard,
+            None => Disposition::Requeue,
+        }
+    }
+
     #[inline]
     pub fn id(self) -> MethodId {
         self.id
@@ -218,10 +247,20 @@ impl Deliveries {
             Method::BasicAck { delivery_tag: tag, flags }
             | Method::BasicNack { delivery_tag: tag, flags }
             | Method::BasicReject { delivery_tag: tag, flags } => {
-                Some(Settlement { id: method.id(), tag, flags, last_given: self.unacked.last() })
+                Some(Settlement { id: method.id(), tag, flags, last_given: self.unacked.last(), is_checked: false })
             }
             _ => None,
         }
+    }
+
+    pub fn holds(&self, tag: u64) -> bool {
+        self.unacked.contains(Side::Client, tag) || self.carryover().is_some_and(|it| it.contains(tag))
+    }
+
+    /// It names a tag that the client may settle.
+    pub fn knows(&self, settlement: Settlement) -> bool {
+        let Settlement { tag, is_checked, .. } = settlement;
+        is_checked || (settlement.is_multiple() && tag == 0) || self.holds(tag) || (1..=self.stale_up_to).contains(&tag)
     }
 
     /// `settled` is told how many of whose deliveries that ends. Nothing is sent for what has been requeued already.
@@ -236,9 +275,9 @@ impl Deliveries {
         let everything = multiple && settlement.tag == 0;
         let tag = if everything { settlement.last_given } else { settlement.tag };
         let names_carried = self.carryover().is_some_and(|it| it.contains(tag) || (multiple && it.holds_up_to(tag)));
-        let is_stale = !everything
-            && !self.unacked.contains(Side::Client, tag)
-            && !self.carryover().is_some_and(|it| it.contains(tag));
+        // A plugin may have had its last delivery settled ahead of the rest.
+        let was_held = multiple && settlement.is_checked && tag > self.stale_up_to;
+        let is_stale = !(everything || self.holds(tag) || was_held);
         if is_stale && !(1..=self.stale_up_to).contains(&tag) {
             return Err(errors::unknown_delivery_tag(settlement.id, tag));
         }

@@ -8,8 +8,8 @@ use crate::context::Context;
 use crate::frame::{ContentHeader, Method, MethodId, Properties, code};
 use crate::message::{Content, Edit};
 use crate::policy::{
-    ChannelState, CloseEvent, CloseOrigin, CloseVerdict, Delivery, Direction, MessageEvent, MessageVerdict,
-    MethodEvent, MethodVerdict, Reply, Rewrite,
+    ChannelState, CloseEvent, CloseOrigin, CloseVerdict, Delivery, Direction, Filtering, MessageEvent, MessageVerdict,
+    MethodEvent, MethodVerdict, Reply, Resumed, Rewrite, local_answer,
 };
 use crate::rabbitmq::errors;
 use crate::session::Session;
@@ -17,8 +17,9 @@ use crate::settings::Limits;
 
 /// The plugins' verdict on a message, once it has been checked.
 pub enum Verdict {
-    /// Possibly with other contents, and possibly later.
-    Pass(Option<Box<Edit>>, Duration),
+    /// Possibly with other contents, and possibly later. If it is deferred, its filtering is still due.
+    Pass(Option<Box<Edit>>, Duration, Filtering),
+    Absorb,
     Reject {
         reply: Reply,
         requeue: bool,
@@ -26,7 +27,7 @@ pub enum Verdict {
 }
 
 impl Verdict {
-    pub const PASS: Self = Self::Pass(None, Duration::ZERO);
+    pub const PASS: Self = Self::Pass(None, Duration::ZERO, Filtering::Done(None));
 }
 
 /// The channel that an event is about. It need not be open.
@@ -39,41 +40,50 @@ pub struct Subject<'a> {
 
 impl Subject<'_> {
     #[inline(always)]
-    fn ask(self, direction: Direction, payload: &[u8], cx: &mut Context) -> MethodVerdict {
-        if !cx.interests.wants(direction, MethodId::of(payload)) {
+    fn ask(self, direction: Direction, payload: &[u8], resumed: Resumed, cx: &mut Context) -> MethodVerdict {
+        if (resumed.is_none() && !cx.interests.wants(direction, MethodId::of(payload))) || self.session.info().is_caller
+        {
             return MethodVerdict::Forward;
         }
         let Self { session, channel, prefetch } = self;
-        cx.policy.method(&MethodEvent { client: session.info(), channel, direction, prefetch, payload })
+        cx.policy.method(&MethodEvent { client: session.info(), channel, direction, prefetch, payload }, resumed)
     }
 
     /// For the methods that can be refused and not replaced.
     #[inline(always)]
     pub fn filter_method(self, direction: Direction, payload: &[u8], cx: &mut Context) -> Checked {
-        match self.ask(direction, payload, cx) {
+        match self.ask(direction, payload, None, cx) {
             MethodVerdict::Refuse(reply) => Err(CloseReason::new(reply, MethodId::of(payload))),
-            MethodVerdict::Forward | MethodVerdict::Replace(_) => Ok(()),
+            MethodVerdict::Forward | MethodVerdict::Replace(_) | MethodVerdict::Absorb | MethodVerdict::Defer(..) => {
+                Ok(())
+            }
         }
     }
 
     /// For the methods of a channel's close, which nothing can stop.
     pub fn show_method(self, direction: Direction, payload: &[u8], cx: &mut Context) {
-        self.ask(direction, payload, cx);
+        self.ask(direction, payload, None, cx);
     }
 
-    pub fn filter_request(self, request: &mut Request, cx: &mut Context) -> Checked {
-        let about = request.id();
-        match self.ask(Direction::ToBroker, request.payload(), cx) {
-            MethodVerdict::Forward => request.mark_filtered(None),
+    /// True if a plugin has absorbed it.
+    pub fn filter_request(self, request: &mut Request, cx: &mut Context) -> Checked<bool> {
+        let (about, resumed) = (request.id(), request.resume());
+        let invalid =
+            |what| CloseReason::error(code::PRECONDITION_FAILED, about, format_args!("a plugin's {what} is not valid"));
+        let (replacement, ticket) = match self.ask(Direction::ToBroker, request.payload(), resumed, cx) {
+            MethodVerdict::Forward => (None, None),
             MethodVerdict::Refuse(reply) => return Err(CloseReason::new(reply, about)),
-            MethodVerdict::Replace(payload) => {
-                let invalid = "a plugin's replacement is not valid";
-                let method = check_replacement(about, &payload, cx.limits())
-                    .ok_or_else(|| CloseReason::error(code::PRECONDITION_FAILED, about, invalid))?;
-                request.mark_filtered(Some(method));
+            MethodVerdict::Replace(payload) => (Some(payload), None),
+            MethodVerdict::Defer(payload, ticket) => (payload, Some(ticket)),
+            MethodVerdict::Absorb => {
+                return request.method().and_then(local_answer).map(|_| true).ok_or_else(|| invalid("answer"));
             }
-        }
-        Ok(())
+        };
+        let method = replacement
+            .as_ref()
+            .map(|payload| check_replacement(about, payload, cx.limits()).ok_or_else(|| invalid("replacement")));
+        request.note_verdict(method.transpose()?, ticket.map(|ticket| cx.defer(ticket)));
+        Ok(false)
     }
 
     /// `delivery` is None for a publish.
@@ -83,21 +93,27 @@ impl Subject<'_> {
         content: &Content,
         (exchange, routing_key): (&[u8], &[u8]),
         delivery: Option<Delivery>,
+        resumed: Resumed,
         cx: &mut Context,
     ) -> Verdict {
-        if !(if delivery.is_some() { cx.interests.deliveries } else { cx.interests.publishes }) {
+        let is_wanted = if delivery.is_some() { cx.interests.deliveries } else { cx.interests.publishes };
+        if (resumed.is_none() && !is_wanted) || self.session.info().is_caller {
             return Verdict::PASS;
         }
         let (client, channel, properties, size) = (self.session.info(), self.channel, content.properties, content.size);
         let event =
             MessageEvent { client, channel, exchange, routing_key, properties, size, body: content.body(), delivery };
-        let (rewrite, hold) = match cx.policy.message(&event) {
+        let (rewrite, hold, filtering) = match cx.policy.message(&event, resumed) {
+            MessageVerdict::Absorb => return Verdict::Absorb,
+            MessageVerdict::Defer(rewrite, ticket) => (rewrite, Duration::ZERO, Filtering::Due(Some(cx.defer(ticket)))),
             MessageVerdict::Forward => return Verdict::PASS,
             MessageVerdict::Reject { reply, requeue } => return Verdict::Reject { reply, requeue },
-            MessageVerdict::Amend { rewrite, hold } => (rewrite, hold.min(cx.limits().max_hold)),
+            MessageVerdict::Amend { rewrite, hold, mark } => {
+                (rewrite, hold.min(cx.limits().max_hold), Filtering::Done(mark))
+            }
         };
         match rewrite.map(|rewrite| check_rewrite(content.method, *rewrite, cx.limits())).transpose() {
-            Ok(edit) => Verdict::Pass(edit, hold),
+            Ok(edit) => Verdict::Pass(edit, hold, filtering),
             Err(why) => {
                 let detail = format_args!("a plugin's change to the message is not valid: {why}");
                 Verdict::Reject { reply: CloseReason::general(code::PRECONDITION_FAILED, detail).reply, requeue: true }
@@ -106,7 +122,9 @@ impl Subject<'_> {
     }
 
     pub fn show_close(self, origin: CloseOrigin, state: ChannelState, reply: &Reply, cx: &mut Context) {
-        cx.policy.close(&CloseEvent { client: self.session.info(), channel: self.channel, origin, state, reply });
+        if !self.session.info().is_caller {
+            cx.policy.close(&CloseEvent { client: self.session.info(), channel: self.channel, origin, state, reply });
+        }
     }
 
     pub fn filter_stray_close(self, state: ChannelState, reply: &Reply, cx: &mut Context) -> CloseVerdict {

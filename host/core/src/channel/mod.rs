@@ -14,6 +14,7 @@ mod env;
 mod filter;
 pub mod handlers;
 mod holders;
+mod marks;
 mod pin;
 mod placement;
 mod publishes;
@@ -29,6 +30,7 @@ pub use consumers::Consumers;
 pub use deliveries::Deliveries;
 pub use env::{ConsumerIndex, Env, Escalation};
 pub use filter::Subject;
+use marks::Marks;
 pub use pin::Pin;
 pub use placement::Placement;
 use placement::{NoLane, Outstanding};
@@ -41,9 +43,12 @@ use crate::close_reason::CloseReason;
 use crate::frame::{Method, MethodId, code};
 use crate::id::{ClientId, LaneId, Name, PoolId, Time};
 use crate::link::{Lane, Links, Mode};
-use crate::policy::{ChannelState, CloseOrigin, Direction, Reply};
+use crate::names::Way;
+use crate::policy::{ChannelState, CloseOrigin, Direction, Reply, local_answer};
 use crate::session::{Phase, Session, Usage};
 use crate::turns::Turn;
+
+const STALE_MARKS_STAY: std::time::Duration = std::time::Duration::from_millis(50);
 
 /// What a channel that has been woken wants done.
 pub enum Next {
@@ -63,6 +68,7 @@ pub struct Channel {
     deliveries: Deliveries,
     surplus: Surplus,
     consumers: Consumers,
+    marks: Option<Box<Marks>>,
     last_queue: Option<Name>,
     /// Its client has had close-ok in an outage, and may have used the number again.
     turn: Option<Box<Turn>>,
@@ -84,6 +90,7 @@ impl Channel {
             deliveries: Deliveries::default(),
             surplus: Surplus::default(),
             consumers: Consumers::default(),
+            marks: None,
             last_queue: None,
             turn: None,
             _charge: StateCharge::of(Self::WEIGHT),
@@ -199,6 +206,14 @@ impl Channel {
     fn recount_deliveries(&mut self, env: &mut Env) {
         self.consumers.recount(self.deliveries.by_consumer(), env);
         self.surplus.review_all();
+        self.review_marks(env);
+    }
+
+    /// Deliveries have been taken from the client.
+    fn review_marks(&mut self, env: &mut Env) {
+        if self.marks.as_mut().is_some_and(|marks| marks.note_stale()) {
+            env.wake_at(env.cx.after(STALE_MARKS_STAY));
+        }
     }
 
     /// Nothing is queued, and no request or consumer awaits an answer.
@@ -262,11 +277,23 @@ impl Channel {
         env.session.send(self.number, method, env.cx);
     }
 
-    /// A refusal fails the channel.
-    pub fn filter_request(&mut self, request: &mut Request, env: &mut Env) {
-        self.last_queue.iter().for_each(|last| request.fill_in_queue(last));
-        let filtered = self.subject(env.session).filter_request(request, env.cx);
-        filtered.unwrap_or_else(|reason| self.fail(reason, CloseOrigin::Plugin, env));
+    /// None if that is the end of it: a plugin has absorbed it, or refused it and so failed the channel.
+    pub fn filter_request(&mut self, mut request: Request, env: &mut Env) -> Option<Request> {
+        self.last_queue
+            .iter()
+            .for_each(|last| request.fill_in_queue(last, env.session.info().translator(Way::ToBroker)));
+        let filtered = self.subject(env.session).filter_request(&mut request, env.cx);
+        if !filtered.map_err(|reason| self.fail(reason, CloseOrigin::Plugin, env)).ok()? {
+            return Some(request);
+        }
+        let answer = request.method().and_then(local_answer)?;
+        if let Method::QueueDeclareOk { queue, .. } = answer {
+            self.last_queue = Some(queue.into());
+        }
+        if request.wants_answer() {
+            self.send(&answer, env);
+        }
+        None
     }
 
     /// None if a plugin refuses the method, which closes the channel.
@@ -303,7 +330,10 @@ impl Channel {
     }
 
     fn nack_unconfirmed(&mut self, env: &mut Env) {
-        self.publishes.nack_all().for_each(|nack| self.send(&nack, env));
+        for nack in self.publishes.nack_all() {
+            self.marks.iter_mut().for_each(|marks| marks.note_confirm(&nack, false));
+            self.send(&nack, env);
+        }
     }
 
     /// Returns the request in flight, unless the channel has failed meanwhile.
@@ -379,7 +409,7 @@ impl Channel {
 
     /// Releases a channel whose backlog needs a link that it will not get.
     pub fn abandon_if_stranded(&mut self, reason: &str, env: &mut Env) {
-        let settles_next = matches!(self.backlog.front(), Some(Command::Settle(_)));
+        let settles_next = matches!(self.backlog.front(), Some(Command::Settle(..)));
         if self.placement.lane().is_some() || (settles_next && self.placement.consumer_lane().is_some()) {
             env.wake();
         } else {
@@ -394,7 +424,9 @@ impl Channel {
     }
 
     fn report_dropped_publishes(&self, reason: &str, env: &mut Env) {
-        for publish in self.backlog.publishes().skip(self.publishes.unconfirmed_resends()) {
+        // A caller repeats its own.
+        let dropped = self.backlog.publishes().skip(self.publishes.unconfirmed_resends());
+        for publish in dropped.take(if env.session.info().is_caller { 0 } else { usize::MAX }) {
             env.cx.metrics().dropped_publishes.inc();
             env.cx.losses.add_publish(env.session.info(), publish.exchange, publish.routing_key, reason);
         }
@@ -447,6 +479,7 @@ impl Channel {
         replies.close().into_iter().for_each(|reason| self.send_close_method(&reason.channel_close(), env));
         (0..replies.close_oks()).for_each(|_| self.send_close_method(&Method::ChannelCloseOk {}, env));
         self.consumers.clear(env);
+        self.marks = None;
         if env.session.is_open() && self.closing.awaits_close_ok() { Next::Wait } else { Next::Remove }
     }
 

@@ -10,7 +10,7 @@ use crate::frame::{Frame, Kind, Method, MethodId, Properties, code, flag};
 use crate::ledger::{Ledger, Side};
 use crate::link::{Lane, Mode, Pending};
 use crate::message::{Assembly, Content};
-use crate::policy::Terms;
+use crate::policy::{Filtering, Terms};
 use crate::rabbitmq::errors;
 use crate::session::Usage;
 use crate::settings::Limits;
@@ -106,7 +106,7 @@ impl Publishes {
         copies.iter().rev().for_each(|&(number, _)| self.resending.push_front(number));
         let messages = copies.into_iter().map(|(number, message)| {
             self.unconfirmed.settle(Side::Client, number, false, drop);
-            Command::Publish { message, is_filtered: true }
+            Command::Publish { message, filtering: Filtering::Done(None) }
         });
         messages.collect()
     }
@@ -122,6 +122,16 @@ impl Publishes {
 
     pub fn drop_copies(&mut self) {
         self.copies.clear();
+    }
+
+    /// The client's number for the latest publish that it awaits a confirm for.
+    pub fn last_number(&self) -> Option<u64> {
+        (self.mode == Mode::Confirm).then(|| self.unconfirmed.last())
+    }
+
+    /// For a publish that a plugin has taken over. Returns its confirm, if it gets one.
+    pub fn absorb(&mut self) -> Option<Method<'static>> {
+        (self.mode == Mode::Confirm).then(|| Method::BasicAck { delivery_tag: self.unconfirmed.skip(), flags: 0 })
     }
 
     /// For a publish that goes no further. Returns its nack, or None if only a close can tell the client.

@@ -3,6 +3,8 @@
 use crate::charge::{Charge, allocation};
 use crate::frame::{Method, MethodId, flag};
 use crate::id::Time;
+use crate::names::Translator;
+use crate::policy::{Deferral, Resumed};
 use crate::rabbitmq::FAILOVER_TIME;
 use crate::rabbitmq::hazards::REPLY_TO;
 use crate::recovery::retry;
@@ -17,6 +19,7 @@ pub struct Request {
     is_answered: bool,
     /// Plugins have seen it.
     is_filtered: bool,
+    deferral: Option<Box<Deferral>>,
     /// How often its link was lost before the answer came.
     losses: u8,
     /// When the broker first refused it, after a loss, for a lock.
@@ -37,6 +40,7 @@ impl Request {
             wants_answer,
             is_answered: false,
             is_filtered: false,
+            deferral: None,
             losses: 0,
             locked_since: None,
         }
@@ -80,21 +84,32 @@ impl Request {
         self.is_filtered
     }
 
-    /// Whether the client wants an answer is not a plugin's to change.
-    pub fn mark_filtered(&mut self, replacement: Option<Method>) {
-        self.is_filtered = true;
+    pub fn deferral(&self) -> Option<&Deferral> {
+        self.deferral.as_deref()
+    }
+
+    pub fn resume(&mut self) -> Resumed {
+        Deferral::resume(self.deferral.take())
+    }
+
+    /// Whether the client wants an answer is not a plugin's to change. With a `deferral`, they are to see it again.
+    pub fn note_verdict(&mut self, replacement: Option<Method>, deferral: Option<Box<Deferral>>) {
+        (self.is_filtered, self.deferral) = (deferral.is_none(), deferral);
         if let Some(method) = replacement {
             self.set_payload(Self::new(method).payload);
         }
     }
 
     /// The empty name means the channel's last declared queue, which the broker would forget in a move.
-    pub fn fill_in_queue(&mut self, last: &[u8]) {
+    pub fn fill_in_queue(&mut self, last: &[u8], names: Option<Translator>) {
+        let mapped_key = names.map(|names| names.key_for(last));
         let Some(mut method) = self.method() else { return };
         match &mut method {
             Method::QueueDeclare { .. } => return,
             Method::QueueBind { queue: [], routing_key: key @ [], .. }
-            | Method::QueueUnbind { queue: [], routing_key: key @ [], .. } => *key = last,
+            | Method::QueueUnbind { queue: [], routing_key: key @ [], .. } => {
+                *key = mapped_key.as_deref().unwrap_or(last)
+            }
             _ => {}
         }
         if let Some(queue @ []) = method.queue_mut() {
@@ -179,7 +194,7 @@ mod tests {
             (declare("", 0), declare("", 0)),
         ] {
             let mut request = Request::new(sent);
-            request.fill_in_queue(b"last");
+            request.fill_in_queue(b"last", None);
             assert_eq!(request.method(), Some(meant));
         }
     }

@@ -34,7 +34,7 @@ pub fn record(request: Method, answer: Method, env: &mut Env) {
         env.pool.declares_mut().insert(signature);
     }
 
-    let (shared, vhost) = (&env.cx.shared, &*env.session.info().vhost);
+    let (shared, vhost) = (&env.cx.shared, env.session.info().broker_vhost());
     if let (Method::QueueDeclare { flags, arguments, .. }, Method::QueueDeclareOk { queue, .. }) = (request, answer)
         && flags & (flag::PASSIVE | flag::QUEUE_EXCLUSIVE) == 0
     {
@@ -44,7 +44,7 @@ pub fn record(request: Method, answer: Method, env: &mut Env) {
         env.session.note_use(queue, 0, env.cx);
     }
     let Some((entry, status)) = status_after(request, answer) else { return };
-    let (shared, place) = (&env.cx.shared, (&*env.pool.login().group, &*env.session.info().vhost));
+    let (shared, place) = (&env.cx.shared, (&*env.pool.login().group, env.session.info().broker_vhost()));
     shared.topology.learn(place, &entry, status);
     let mut transient = TransientEnds::default();
     for end in entry.ends().filter(|_| status != Status::Removed) {

@@ -8,10 +8,11 @@ use super::registration::Registration;
 use crate::charge::{self, Charge};
 use crate::close_reason::{Checked, CloseReason};
 use crate::context::Context;
-use crate::frame::{Frame, Kind, MIN_FRAME_MAX, Method, PROTOCOL_HEADER, Parsed, Table, code};
+use crate::frame::{Frame, Kind, MIN_FRAME_MAX, Method, PROTOCOL_HEADER, Parsed, Table, TableBuilder, Value, code};
 use crate::id::{Task, Time};
 use crate::message::Unfinished;
-use crate::policy::{ClientInfo, Direction, LoginVerdict};
+use crate::names::Names;
+use crate::policy::{Admission, ClientInfo, Deferral, Direction, LoginVerdict};
 use crate::pool::{Login, PoolKey, Pools};
 use crate::rabbitmq::token::Claims;
 use crate::rabbitmq::{LOOPBACK_USER, OLD_PROTOCOL_HEADER, errors};
@@ -34,6 +35,8 @@ enum Step {
     Password,
     TuneOk,
     Open,
+    /// Waits for a verdict that a plugin has deferred.
+    Verdict,
     /// Waits for a plugin's delay to end at this time, and for the broker to accept the login.
     Login(Time),
 }
@@ -72,6 +75,7 @@ pub struct Handshake {
     heartbeat: u16,
     /// The answer to its connection.open, if that is already known.
     refusal: Option<Box<CloseReason>>,
+    deferral: Option<Box<Deferral>>,
 }
 
 impl Handshake {
@@ -91,7 +95,8 @@ impl Handshake {
 
     /// It has sent more than the handshake can take until a broker or a plugin has answered.
     pub fn has_input_waiting(&self) -> bool {
-        !self.input.is_empty() && matches!(self.step, Step::ServerProperties(_) | Step::Password | Step::Login(_))
+        !self.input.is_empty()
+            && matches!(self.step, Step::ServerProperties(_) | Step::Password | Step::Verdict | Step::Login(_))
     }
 
     pub fn unfinished(&self) -> Unfinished {
@@ -141,7 +146,9 @@ impl Handshake {
     fn read<'a>(&mut self, bytes: &'a [u8], with: &mut Parties) -> Checked<ControlFlow<Outcome, &'a [u8]>> {
         match self.step {
             Step::Header => return Ok(self.read_header(bytes, with)),
-            Step::ServerProperties(_) | Step::Password | Step::Login(_) => return Ok(Break(Outcome::Pending)),
+            Step::ServerProperties(_) | Step::Password | Step::Verdict | Step::Login(_) => {
+                return Ok(Break(Outcome::Pending));
+            }
             Step::StartOk | Step::TuneOk | Step::Open => {}
         }
         let parsed =
@@ -240,20 +247,27 @@ impl Handshake {
     /// The broker has shown that it does not ignore names.
     pub fn try_other_name(&mut self, with: &mut Parties) -> Checked {
         let (Some(name), Some(pool)) = (self.other_name.take(), with.pools.of(with.session)) else { return Ok(()) };
-        let (settings, Login { group, vhost, .. }) = (with.cx.settings.clone(), pool.login().clone());
+        let (settings, Login { group, vhost, .. }) = (with.cx.settings.clone(), Login::clone(pool.login()));
         with.session.set_user(&name);
         (self.user, self.has_changed_name) = (name, true);
         self.charge.set(self.weight());
         match (vhost, settings.group(&group)) {
-            (Some(vhost), _) => self.log_in(&vhost, with),
+            (Some(_), _) => {
+                with.session.set_names(Names::default());
+                self.ask_policy(with)
+            }
             (None, Some(group)) => self.join_pool(group, None, with),
             (None, None) => Err(CloseReason::general(code::CONNECTION_FORCED, "its upstream group was removed")),
         }
     }
 
     fn join_pool(&self, group: &Group, vhost: Option<&[u8]>, with: &mut Parties) -> Checked {
-        check_guest(with.session.info(), &self.user, group, &with.cx.settings)?;
-        let (user, password, vhost) = (self.user.clone(), self.password.clone(), vhost.map(<[u8]>::to_vec));
+        let (user, password) = match with.session.info().names.as_ref().and_then(|names| names.login.clone()) {
+            Some((user, password)) => (user.into(), password),
+            None => (self.user.clone(), self.password.clone()),
+        };
+        check_guest(with.session.info(), &user, group, &with.cx.settings)?;
+        let vhost = vhost.map(<[u8]>::to_vec);
         with.session.lifecycle_mut().suspend_deadline();
         with.pools.join(Login { group: group.name.clone(), vhost, user, password }, with.session, with.cx);
         with.cx.schedule(Task::Client(with.session.id()));
@@ -292,32 +306,71 @@ impl Handshake {
         if let Some(refusal) = self.refusal.take() {
             return Err(refusal);
         }
-        let (delay, routed) = match with.registration.announce(with.session.info(), with.cx) {
-            LoginVerdict::Allow { delay, group } => (delay, group),
-            LoginVerdict::Refuse(reply) => return Err(CloseReason::of(reply)),
-        };
-        let settings = with.cx.settings.clone();
-        let name = routed.as_deref().unwrap_or_else(|| settings.group_name_for(&with.session.info().vhost));
+        self.ask_policy(with)
+    }
+
+    fn ask_policy(&mut self, with: &mut Parties) -> Checked {
+        let resumed = Deferral::resume(self.deferral.take());
+        let Admission { delay, group: routed, names } =
+            match with.registration.announce(with.session.info(), &self.password, resumed, with.cx) {
+                LoginVerdict::Allow(admission) => admission,
+                LoginVerdict::Refuse(reply) => return Err(CloseReason::of(reply)),
+                LoginVerdict::Defer(ticket) => {
+                    (self.step, self.deferral) = (Step::Verdict, Some(with.cx.defer(ticket)));
+                    with.session.lifecycle_mut().suspend_deadline();
+                    with.cx.schedule(Task::Client(with.session.id()));
+                    return Ok(());
+                }
+            };
+        // The broker is not going to see the client's own login.
+        self.other_name.take_if(|_| names.login.is_some());
+        with.session.set_names(names);
+        let (settings, vhost) = (with.cx.settings.clone(), with.session.info().broker_vhost().to_owned());
+        let name = routed.as_deref().unwrap_or_else(|| settings.group_name_for(&vhost));
         let Some(group) = settings.group(name) else {
             return Err(CloseReason::general(code::NOT_ALLOWED, format!("there is no upstream group '{name}'")));
         };
-        self.join_pool(group, Some(vhost), with)?;
+        self.join_pool(group, Some(vhost.as_bytes()), with)?;
         self.step = Step::Login(with.cx.after_hold(delay));
         with.session.socket_mut().start_heartbeat(self.heartbeat, with.cx.now);
         Ok(())
     }
 
+    /// A caller says nothing before its first channel.open, and gets the pool of `login`.
+    pub fn log_in_as_caller(&mut self, for_client: u64, login: &Login, with: &mut Parties) -> Checked {
+        let name = format!("plugin calls for client {for_client}");
+        let properties = TableBuilder::default().with("connection_name", Value::Text(name.as_bytes()));
+        with.session.become_caller();
+        with.session.identify(&login.user, properties.table());
+        with.session.set_vhost(login.vhost.as_deref().unwrap_or_default());
+        self.tune_ok(0, 0, 0, with)?;
+        (self.user, self.password, self.step) = (login.user.clone(), login.password.clone(), Step::Login(with.cx.now));
+        self.charge.set(self.weight());
+        let settings = with.cx.settings.clone();
+        let group = settings
+            .group(&login.group)
+            .ok_or_else(|| CloseReason::general(code::NOT_ALLOWED, "its upstream group was removed"))?;
+        self.join_pool(group, login.vhost.as_deref(), with)
+    }
+
     /// Moves on a handshake that waits for the broker or for a time.
     pub fn advance(&mut self, with: &mut Parties) -> Outcome {
         let now = with.cx.now;
-        let is_admitted = with.pools.of(with.session).is_some_and(|pool| pool.admits(now))
-            || with.pools.admits_in_outage(with.session, with.cx);
+        // A caller's login is that of a client which has been admitted.
+        let is_caller = with.session.info().is_caller;
+        let is_admitted =
+            with.pools.of(with.session).is_some_and(|pool| pool.admits(now) || (is_caller && pool.open_links() > 0))
+                || with.pools.admits_in_outage(with.session, with.cx);
         match self.step {
             Step::ServerProperties(until) if now >= until || !with.pools.server_properties().are_coming() => {
                 self.send_start(with);
                 return self.receive(&[], with);
             }
             Step::ServerProperties(until) | Step::Login(until) if now < until => with.session.review_at(until, with.cx),
+            Step::Verdict => match self.deferral.as_ref().and_then(|deferral| deferral.waits_until(now)) {
+                Some(until) => with.session.review_at(until, with.cx),
+                None => return self.ask_policy(with).map_or_else(Outcome::Refused, |()| Outcome::Pending),
+            },
             Step::Password if is_admitted || self.refusal.is_some() => {
                 with.session.membership_mut().stop_waiting(Wait::Shared);
                 self.send_tune(with);

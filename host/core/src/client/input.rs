@@ -9,6 +9,7 @@ use crate::frame::{Frame, Kind, Method, MethodId, Parsed, code};
 use crate::id::{ChannelId, Task};
 use crate::memory::Growth;
 use crate::message::{Assembly, Content};
+use crate::names::Way;
 use crate::policy::{ChannelState, CloseOrigin, CloseVerdict, Direction, Reply};
 use crate::rabbitmq::errors;
 use crate::session::{Phase, Session};
@@ -110,6 +111,10 @@ fn connection_frame(client: &mut Client, frame: Frame, env: &mut Env) -> Checked
         }
         Method::ConnectionClose { .. } if phase.owes_close_ok() => client.send_close_ok(env),
         Method::ConnectionCloseOk {} if phase.owes_close_ok() => client.enter(Phase::Done, env),
+        // The broker knows neither the client's own login nor its secrets.
+        Method::UpdateSecret { .. } if phase.is_open() && client.session.info().has_other_login() => {
+            client.session.send(0, &Method::UpdateSecretOk {}, env.cx);
+        }
         Method::UpdateSecret { secret, reason } if phase.is_open() => {
             client.session.start_secret().update(secret, reason)?;
             client.pin_all_channels(env);
@@ -126,7 +131,7 @@ fn channel_method(client: &mut Client, id: Option<ChannelId>, frame: Frame, env:
     if let Some(id) = id
         && let Some(settlement) = env.channels[id].deliveries().settlement(method)
     {
-        return Ok(Input::Command(id, Command::Settle(settlement)));
+        return Ok(Input::Command(id, Command::Settle(settlement, None)));
     }
     match (method, id) {
         _ if !client.session.is_open() => {}
@@ -144,6 +149,19 @@ fn channel_method(client: &mut Client, id: Option<ChannelId>, frame: Frame, env:
         (_, Some(id)) if !env.channels[id].closing().is_open() => {}
         (_, Some(id)) => {
             errors::check_request(method)?;
+            let mapped =
+                match client.session.info().translator(Way::ToBroker).map(|names| names.method(method)).transpose() {
+                    Ok(mapped) => mapped,
+                    Err(why) => {
+                        let reason = CloseReason::error(code::PRECONDITION_FAILED, method.id(), why);
+                        client.with_channel(id, env, |channel, env| channel.close(reason, CloseOrigin::Plugin, env));
+                        return Ok(Input::Nothing);
+                    }
+                };
+            let method = match &mapped {
+                Some(payload) => errors::parse_method(payload, env.cx.limits().table_depth)?,
+                None => method,
+            };
             if method.id() == MethodId::BASIC_CANCEL && client.session.is_held() {
                 restore::note_ending(&mut client.session, Some(id), env);
                 env.cx.schedule(Task::Channel(id));

@@ -24,7 +24,7 @@ use crate::link::{Links, Owner};
 use crate::loss_log::Lost;
 use crate::memory::Stall;
 use crate::message::Unfinished;
-use crate::policy::{ClientInfo, CloseOrigin, Exposure, Peer};
+use crate::policy::{ClientInfo, CloseOrigin, Exposure, Login, Peer};
 use crate::pool::Pools;
 use crate::rabbitmq::{HEARTBEAT_TIMEOUT, crashes_on_forced_close_in_handshake};
 use crate::recovery::{Recovery, Replay};
@@ -227,6 +227,12 @@ impl Client {
         self.run_handshake(env, |handshake, with| handshake.receive(bytes, with));
     }
 
+    pub fn log_in_as_caller(&mut self, for_client: u64, login: &Login, env: &mut Env) {
+        self.run_handshake(env, |handshake, with| {
+            handshake.log_in_as_caller(for_client, login, with).map_or_else(Outcome::Refused, |()| Outcome::Pending)
+        });
+    }
+
     /// Once the connection is open, returns what the client has sent ahead of that.
     pub fn advance_handshake(&mut self, env: &mut Env) -> Option<Vec<u8>> {
         self.run_handshake(env, Handshake::advance)
@@ -304,7 +310,8 @@ impl Client {
             _ => {}
         }
         let (code, text, info) = (reason.reply.code, &reason.reply.text, self.session.info());
-        if code == code::CONNECTION_FORCED || (code == code::ACCESS_REFUSED && self.session.is_held()) {
+        if info.is_caller || code == code::CONNECTION_FORCED || (code == code::ACCESS_REFUSED && self.session.is_held())
+        {
             // Outages and shutdowns close clients by the thousand, and log for themselves.
             tracing::debug!(client = info.id, code, reason = %text, "closing a client");
         } else {
@@ -312,7 +319,7 @@ impl Client {
             tracing::warn!(client = info.id, address, user = %info.user, code, reason = %text, "closing a client");
         }
         let label = if (200..600).contains(&code) { code.to_string() } else { "other".into() };
-        env.cx.metrics().clients_closed.with_label_values(&[label]).inc();
+        env.cx.metrics().clients_closed.with_label_values(&[label]).inc_by((!info.is_caller).into());
         let would_crash =
             code == code::CONNECTION_FORCED && crashes_on_forced_close_in_handshake(self.session.property("product"));
         if self.handshake.as_ref().is_some_and(|handshake| !handshake.has_header() || would_crash) {
@@ -366,7 +373,9 @@ impl Client {
 
     /// Gives its confirms in flight until `deadline` to arrive.
     pub fn shut_down(&mut self, deadline: Time, env: &mut Env) {
-        if self.is_in_handshake() || self.session.is_held() {
+        if self.session.info().is_caller {
+            // What other clients have sent may wait for its calls. It leaves when those are over.
+        } else if self.is_in_handshake() || self.session.is_held() {
             self.give_up(&shutdown_reason(), env);
         } else if self.session.phase() == Phase::Open {
             self.session.lifecycle_mut().drain(deadline);

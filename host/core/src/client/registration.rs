@@ -8,7 +8,7 @@ use crate::context::Context;
 use crate::frame::MethodId;
 use crate::frame::code;
 use crate::memory::Growth;
-use crate::policy::{ClientInfo, LoginVerdict};
+use crate::policy::{ClientInfo, LoginVerdict, Resumed};
 use crate::rabbitmq::errors;
 
 #[derive(Default)]
@@ -33,9 +33,15 @@ impl Registration {
         Err(CloseReason::general(code::RESOURCE_ERROR, detail))
     }
 
-    pub fn announce(&mut self, client: &Arc<ClientInfo>, cx: &mut Context) -> LoginVerdict {
+    pub fn announce(
+        &mut self,
+        client: &Arc<ClientInfo>,
+        password: &[u8],
+        resumed: Resumed,
+        cx: &mut Context,
+    ) -> LoginVerdict {
         self.is_announced = true;
-        cx.policy.login(client)
+        cx.policy.login(client, password, resumed)
     }
 
     pub fn is_announced(&self) -> bool {

@@ -220,7 +220,7 @@ fn prune_journal(session: &mut Session, env: &Env) {
     let consumed = channels.iter().flat_map(|channel| channel.consumers().iter()).map(|(_, it)| it.queue());
     let used: BTreeSet<_> = consumed.chain(channels.iter().flat_map(|it| it.backlog().wanted_queues())).collect();
     journal.prune_foreign(|queue| used.contains(queue));
-    let place = (&*pool.login().group, &*info.vhost);
+    let place = (&*pool.login().group, info.broker_vhost());
     journal.prune_removed(|entry| env.cx.shared.topology.status(place, entry) == Status::Removed);
 }
 

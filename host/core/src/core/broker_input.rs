@@ -9,7 +9,7 @@ use crate::frame::{Frame, Kind, Method, MethodId, Parsed};
 use crate::id::{ChannelId, LaneId, LinkId, Task, Time};
 use crate::link::{DelayedFrame, LinkState, Owner, Requester};
 use crate::message::Content;
-use crate::policy::Cause;
+use crate::policy::{Cause, Filtering};
 use crate::pool::{dial, lifecycle};
 use crate::rabbitmq::LARGEST_PAYLOAD;
 
@@ -164,14 +164,14 @@ impl<P: Policy> Core<P> {
         let is_throttled = MethodId::of(content.method) != MethodId::BASIC_RETURN
             && lane.channel().is_some_and(|channel| self.throttled_until(channel) > self.cx.now);
         if lane.delayed().is_empty() && !is_throttled {
-            self.lane_message(id, content, Stage::New);
+            self.lane_message(id, content, Stage::New, Filtering::NEW);
         } else {
             self.delay(id, DelayedFrame::Message(content.into_owned()));
         }
     }
 
     #[inline]
-    fn lane_message(&mut self, id: LaneId, content: Content, stage: Stage) {
+    fn lane_message(&mut self, id: LaneId, content: Content, stage: Stage, filtering: Filtering) {
         let (lane, method) = (&mut self.pools.links_mut()[id], MethodId::of(content.method));
         if method == MethodId::BASIC_GET_OK && stage == Stage::New {
             lane.pending_mut().take_answer(method, self.cx.now);
@@ -182,24 +182,33 @@ impl<P: Policy> Core<P> {
             Some(channel) if method == MethodId::BASIC_RETURN => {
                 self.with_channel(channel, |channel, env| publish::pass_return(channel, content, env));
             }
-            Some(channel) => _ = self.deliver(channel, id, content, stage),
+            Some(channel) => _ = self.deliver(channel, id, content, stage, filtering),
         }
     }
 
     #[inline(always)]
-    fn deliver(&mut self, id: ChannelId, lane: LaneId, content: Content, stage: Stage) -> Option<()> {
+    fn deliver(
+        &mut self,
+        id: ChannelId,
+        lane: LaneId,
+        content: Content,
+        stage: Stage,
+        filtering: Filtering,
+    ) -> Option<()> {
         let method = Method::parse(content.method).ok()?;
-        let is_shown = self.cx.interests.deliveries || !self.cx.interests.methods.is_empty();
-        if !is_shown || matches!(stage, Stage::Filtered(_)) {
-            return self.with_channel(id, |channel, env| {
-                let (arrival, content) = deliver::accept(channel, lane, method, content, stage, env)?;
-                deliver::forward(channel, lane, arrival, content, env);
-                Some(())
-            });
-        }
+        let resumed = match filtering.asking(self.cx.interests.deliveries || !self.cx.interests.methods.is_empty()) {
+            Ok(resumed) => resumed,
+            Err(mark) => {
+                return self.with_channel(id, |channel, env| {
+                    let (arrival, content) = deliver::accept(channel, lane, method, content, stage, env)?;
+                    deliver::forward(channel, lane, arrival, content, mark, env);
+                    Some(())
+                });
+            }
+        };
         let (verdict, arrival, content) = self.with_channel(id, |channel, env| {
             let (arrival, content) = deliver::accept(channel, lane, method, content, stage, env)?;
-            Some((deliver::filter(channel, arrival, method, &content, env), arrival, content))
+            Some((deliver::filter(channel, arrival, method, &content, resumed, env), arrival, content))
         })?;
         if verdict.is_some() {
             self.apply_plugin_actions();
@@ -218,16 +227,18 @@ impl<P: Policy> Core<P> {
     pub(super) fn run_delayed(&mut self, id: LaneId) {
         while let Some(channel) = self.pools.links()[id].channel() {
             if let Some(mut message) = self.with_channel(channel, |it, env| redeliver::take_surplus(it, id, env)) {
-                self.lane_message(id, message.content(), Stage::Surplus);
+                self.lane_message(id, message.content(), Stage::Surplus, Filtering::NEW);
             } else {
                 match self.with_channel(channel, |_, env| deliver::take_delayed(id, env)) {
                     None => return,
                     Some(DelayedFrame::Method(payload)) => {
                         Method::parse(&payload).into_iter().for_each(|it| self.lane_method(id, it))
                     }
-                    Some(DelayedFrame::Message(mut it)) => self.lane_message(id, it.content(), Stage::New),
-                    Some(DelayedFrame::Filtered(mut it, fingerprint)) => {
-                        self.lane_message(id, it.content(), Stage::Filtered(fingerprint));
+                    Some(DelayedFrame::Message(mut it)) => {
+                        self.lane_message(id, it.content(), Stage::New, Filtering::NEW)
+                    }
+                    Some(DelayedFrame::Filtered(mut it, fingerprint, filtering)) => {
+                        self.lane_message(id, it.content(), Stage::Filtered(fingerprint), filtering);
                     }
                 }
             }

@@ -4,15 +4,16 @@
 //! before the next command, and for a request or a message before its verdict takes effect.
 
 use super::{Core, Policy};
-use crate::channel::handlers::{deliver, publish, request, run, stand_in};
-use crate::channel::{Channel, Command, Next};
+use crate::channel::handlers::{publish, request, run, settle, stand_in};
+use crate::channel::{Channel, Command, Next, Request};
 use crate::client::input::{self, Input};
 use crate::close_reason::CloseReason;
-use crate::frame::{Publish, code};
+use crate::frame::{MethodId, Publish, code};
 use crate::id::{ChannelId, ClientId, Task};
 use crate::memory::Need;
-use crate::message::{Content, Message, Unfinished};
-use crate::policy::Direction;
+use crate::message::{Content, Edit, Unfinished};
+use crate::names::Way;
+use crate::policy::{CloseOrigin, Direction, Filtering};
 use crate::session::Phase;
 
 impl<P: Policy> Core<P> {
@@ -37,30 +38,44 @@ impl<P: Policy> Core<P> {
             return;
         }
         session.tap(channel.number(), Direction::ToBroker, content.method, Some(content.size), &mut self.cx);
+        let mapped =
+            match session.info().translator(Way::ToBroker).map(|names| Edit::mapping(&content, names)).transpose() {
+                Ok(mapped) => mapped,
+                Err(why) => {
+                    let reason = CloseReason::error(code::PRECONDITION_FAILED, MethodId::BASIC_PUBLISH, why);
+                    return self.with_channel(id, |channel, env| channel.close(reason, CloseOrigin::Plugin, env));
+                }
+            };
+        let content = content.edited(mapped.as_ref());
         if !channel.is_ready(session, self.cx.now) {
             self.clients[client].session_mut().block_if_held(&mut self.cx);
-            self.queue_publish(client, id, content.into_owned(), false);
-        } else if let Some(message) = self.publish(id, content, false) {
-            self.queue_publish(client, id, message, true);
+            self.queue_publish(
+                client,
+                id,
+                Command::Publish { message: content.into_owned(), filtering: Filtering::NEW },
+                false,
+            );
+        } else if let Some(publish) = self.publish(id, content, Filtering::NEW) {
+            self.queue_publish(client, id, publish, true);
         }
     }
 
     /// Not reading bounds what one client has waiting, but in an alarm or an outage ever more clients
     /// bring a first publish. Those are closed while there is still room for consumers to work.
-    fn queue_publish(&mut self, client: ClientId, id: ChannelId, message: Box<Message>, is_filtered: bool) {
+    fn queue_publish(&mut self, client: ClientId, id: ChannelId, publish: Command, has_run: bool) {
         let session = self.clients[client].session();
         if (session.flow().is_blocked() || session.is_held())
             && session.usage().backlog() == 0
             && self.cx.budget.levels().is_full_of_publishes()
 // One that has had a turn was counted before it came.
-&& !Need(Unfinished { held: message.weight() / 2, missing: 0 }).is_under_way(self.cx.budget.even_share())
+&& !Need(Unfinished { held: publish.weight() / 2, missing: 0 }).is_under_way(self.cx.budget.even_share())
         {
             let detail = "the publishes that wait for the broker fill limits.buffer_total";
             return self.close(client, &CloseReason::general(code::RESOURCE_ERROR, detail));
         }
         // One that has been run, and has to wait, is ahead of whatever that has queued.
-        let queue = if is_filtered { Channel::put_back } else { Channel::enqueue };
-        self.with_channel(id, |it, env| queue(it, Command::Publish { message, is_filtered }, env.session.usage_mut()));
+        let queue = if has_run { Channel::put_back } else { Channel::enqueue };
+        self.with_channel(id, |it, env| queue(it, publish, env.session.usage_mut()));
     }
 
     #[inline]
@@ -110,19 +125,16 @@ impl<P: Policy> Core<P> {
     /// False if the command has to wait, as the channel's next. Whatever it waits for wakes the channel.
     #[inline]
     fn execute(&mut self, id: ChannelId, command: Command) -> bool {
+        let until = command.deferral().and_then(|deferral| deferral.waits_until(self.cx.now));
         let waiting = match command {
-            Command::Publish { mut message, is_filtered } => self
-                .publish(id, message.content(), is_filtered)
-                .map(|message| Command::Publish { message, is_filtered: true }),
-            Command::Request(mut request) => {
-                if !request.is_filtered() {
-                    self.with_channel(id, |channel, env| channel.filter_request(&mut request, env));
-                    self.apply_plugin_actions();
-                }
-                self.with_channel(id, |channel, env| request::forward(channel, request, env)).map(Command::Request)
+            command if let Some(until) = until => {
+                self.cx.timers.arm(Task::Channel(id), until);
+                Some(command)
             }
-            Command::Settle(settlement) => {
-                self.with_channel(id, |channel, env| deliver::settle(channel, settlement, env)).map(Command::Settle)
+            Command::Publish { mut message, filtering } => self.publish(id, message.content(), filtering),
+            Command::Request(request) => self.request(id, request).map(Command::Request),
+            Command::Settle(settlement, deferred) => {
+                self.with_channel(id, |channel, env| settle::settle(channel, settlement, deferred, env))
             }
             Command::Release => {
                 self.with_channel(id, Channel::release);
@@ -134,17 +146,39 @@ impl<P: Policy> Core<P> {
         false
     }
 
-    /// Returns the message if it has to wait.
-    #[inline(always)]
-    fn publish(&mut self, id: ChannelId, content: Content, is_filtered: bool) -> Option<Box<Message>> {
-        let publish = Publish::parse(content.method).ok()?;
-        if is_filtered || (!self.cx.interests.publishes && self.cx.interests.methods.is_empty()) {
-            return self.with_channel(id, |channel, env| publish::forward(channel, publish, content, env));
+    /// Returns the request if it has to wait.
+    fn request(&mut self, id: ChannelId, mut request: Request) -> Option<Request> {
+        let was_deferred = request.deferral().is_some();
+        if !request.is_filtered() {
+            let filtered = self.with_channel(id, |channel, env| channel.filter_request(request, env));
+            self.apply_plugin_actions();
+            request = filtered?;
         }
+        if request.deferral().is_some() {
+            self.cx.schedule(Task::Channel(id));
+            return Some(request);
+        }
+        self.with_channel(id, |channel, env| {
+            let request =
+                if was_deferred && env.session.is_held() { stand_in::answer(channel, request, env)? } else { request };
+            request::forward(channel, request, env)
+        })
+    }
+
+    /// Returns the publish if it has to wait.
+    #[inline]
+    fn publish(&mut self, id: ChannelId, content: Content, filtering: Filtering) -> Option<Command> {
+        let publish = Publish::parse(content.method).ok()?;
+        let resumed = match filtering.asking(self.cx.interests.publishes || !self.cx.interests.methods.is_empty()) {
+            Ok(resumed) => resumed,
+            Err(mark) => {
+                return self.with_channel(id, |channel, env| publish::forward(channel, publish, content, mark, env));
+            }
+        };
         let verdict = self.with_channel(
             id,
             #[inline(always)]
-            |channel, env| publish::filter(channel, publish, &content, env),
+            |channel, env| publish::filter(channel, publish, &content, resumed, env),
         )?;
         self.apply_plugin_actions();
         self.with_channel(id, |channel, env| publish::apply_verdict(channel, verdict, publish, content, env))

@@ -225,6 +225,7 @@ impl<P: Policy> Core<P> {
         vec![
             ("clients", self.clients.len()),
             ("channels", self.channel_count()),
+            ("callers", self.callers.entries()),
             ("indexed consumers", self.clients.channels().indexed_consumers()),
             ("lanes", links.lanes().count()),
             ("links", links.iter().count()),

@@ -15,7 +15,7 @@ use crate::link::LinkState;
 use crate::memory::Growth;
 use crate::policy::{Cause, Peer};
 use crate::session::Phase;
-use crate::socket::{Action, Socket};
+use crate::socket::Socket;
 
 /// Sockets past `limits.clients` that are kept for long enough to be told why they are refused.
 const REFUSAL_ROOM: usize = 1024;
@@ -27,8 +27,8 @@ impl<P: Policy> Core<P> {
         if !has_memory {
             tracing::warn!("dropping a new connection: limits.buffer_total leaves no memory for it");
         }
-        if self.cx.stopping || !has_memory || self.clients.len() > self.cx.limits().clients.saturating_add(REFUSAL_ROOM)
-        {
+        let sockets = self.clients.len().saturating_sub(self.callers.connected());
+        if self.cx.stopping || !has_memory || sockets > self.cx.limits().clients.saturating_add(REFUSAL_ROOM) {
             self.with_client(id, Client::hang_up);
             self.run();
         }
@@ -45,11 +45,6 @@ impl<P: Policy> Core<P> {
         if self.is_connected(Endpoint::Link(id)) {
             self.pools.links_mut()[id].connected(local_address, &mut self.cx);
         }
-    }
-
-    #[inline]
-    pub fn next_action(&mut self) -> Option<Action> {
-        self.cx.actions.pop_front()
     }
 
     #[inline]

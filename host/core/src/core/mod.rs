@@ -6,6 +6,7 @@
 //! has waited, in the task queue, a timer or the caller's hands, is checked once, in `exists`.
 
 mod broker_input;
+mod calls;
 mod channels;
 #[cfg(test)]
 mod invariants;
@@ -21,6 +22,7 @@ mod tests;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::caller::Callers;
 use crate::channel::handlers::{consume, run};
 use crate::channel::{self, Channel};
 use crate::client::{self, Client, restore};
@@ -42,6 +44,9 @@ pub trait Policy: Hooks + 'static {
         None
     }
 
+    /// For a policy that gets work from other threads, after which it has a tick due.
+    fn set_waker(&mut self, _waker: std::task::Waker) {}
+
     /// Runs the ticks that are due. The policy may swap `clients` away, but must put it back.
     fn tick(&mut self, _now: Time, _clients: &mut Clients) {}
 }
@@ -51,6 +56,7 @@ pub struct Core<P> {
     pools: Pools,
     lines: Lines,
     stalls: Stalls,
+    callers: Callers,
     cx: Context<P>,
 }
 
@@ -62,6 +68,7 @@ impl<P: Policy> Core<P> {
             pools: Pools::new(seed),
             lines: Lines::default(),
             stalls: Stalls::default(),
+            callers: Callers::default(),
             cx: Context::new(settings, shared, policy),
         }
     }
@@ -98,7 +105,8 @@ impl<P: Policy> Core<P> {
 
     pub fn next_deadline(&self) -> Option<Time> {
         let at_once = self.cx.has_deferred_tasks().then_some(self.cx.now);
-        at_once.or_else(|| self.cx.timers.next().into_iter().chain(self.cx.policy.next_tick()).min())
+        let others = [self.cx.timers.next(), self.cx.policy.next_tick(), self.callers.first_due().map(|(due, _)| due)];
+        at_once.or_else(|| others.into_iter().flatten().min())
     }
 
     /// Publishes counters and hands out the memory that has been freed. Call it before the turn's last actions.
@@ -254,6 +262,15 @@ impl<P: Policy> Core<P> {
                 self.with_channel(id, |channel, env| channel.close(CloseReason::of(reason), CloseOrigin::Plugin, env));
             }
             ActionKind::CloseClient { reason } => self.close(client, &CloseReason::of(reason)),
+            ActionKind::Wake { channel } => {
+                // A channel that was closed in an outage has given up its number.
+                if session.channels().has_kept() || channel == 0 {
+                    session.wake(&mut self.cx);
+                }
+                let id = session.channels().get(channel)?;
+                self.cx.schedule(Task::Channel(id));
+                channels[id].placement().lanes().for_each(|lane| self.cx.schedule(Task::Lane(lane)));
+            }
             ActionKind::Slow(wait) => self.clients[client].session_mut().throttle(wait, &mut self.cx),
         }
         Some(())

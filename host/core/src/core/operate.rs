@@ -90,6 +90,7 @@ impl<P: Policy> Core<P> {
         for id in self.clients.ids() {
             self.with_client(id, |client, env| client.shut_down(env.cx.after(timeout), env));
         }
+        self.serve_all_callers();
         for link in self.pools.links().select(|link| link.pool().is_none()) {
             lifecycle::close_link(&mut self.pools, link, &mut self.clients, &mut self.cx);
         }
@@ -112,6 +113,6 @@ impl<P: Policy> Core<P> {
 
     /// Shut down, with nothing left open.
     pub fn is_finished(&self) -> bool {
-        self.cx.stopping && self.clients.len() == 0 && self.pools.links().is_empty()
+        self.cx.stopping && self.clients.len() == 0 && self.callers.is_empty() && self.pools.links().is_empty()
     }
 }

@@ -1,5 +1,6 @@
 //! What becomes of the clients of a link that is lost, and of those that wait for a dial which fails.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use crate::close_reason::CloseReason;
 use crate::frame::{MethodId, code};
 use crate::id::{ClientId, LaneId, LinkId, PoolId, Task};
 use crate::link::{Pending, Role};
-use crate::policy::{Cause, DialFailure, DialPlan, DialVerdict, Exposure, Loss, Reply};
+use crate::policy::{Cause, DialFailure, DialPlan, DialVerdict, Exposure, Loss, RecoveryPlan, Reply};
 use crate::pool::dial::{self, Dial};
 use crate::pool::lifecycle;
 use crate::rabbitmq::replies;
@@ -191,7 +192,7 @@ impl<P: Policy> Core<P> {
     /// Holds the clients that the policy wants held and closes the rest. Returns its plan for the next dial.
     fn hold_or_close(&mut self, impact: &Impact, lanes: &[LaneId]) -> Option<DialPlan> {
         let reason = CloseReason::of(impact.reason());
-        let (mut ids, mut offered) = (Vec::new(), Vec::new());
+        let (mut ids, mut offered, mut callers) = (Vec::new(), Vec::new(), Vec::new());
         for (id, exposure) in impact.exposures() {
             let has_publishes = exposure.unconfirmed + exposure.awaiting_confirm > 0;
             if has_publishes && self.clients[id].session().phase() == Phase::ClosedByClient {
@@ -199,23 +200,18 @@ impl<P: Policy> Core<P> {
                 self.close(id, &reason);
             }
             let session = self.clients[id].session();
-            if session.is_open() || session.membership().is_waiting() || self.clients.channels().have_work_left(session)
+            if session.info().is_caller {
+                callers.push(id);
+            } else if session.is_open()
+                || session.membership().is_waiting()
+                || self.clients.channels().have_work_left(session)
             {
                 let exposure = if session.is_open() { exposure } else { Exposure::default() };
                 ids.push(id);
                 offered.push(Exposure { client: session.info().id, held: session.is_held(), ..exposure });
             }
         }
-        let mut plan = ids.first().filter(|_| !self.cx.stopping).and_then(|&first| {
-            let (login, upstream, cause) = (self.clients[first].session().info(), impact.upstream(), impact.cause());
-            self.cx.policy.link_lost(&Loss {
-                upstream,
-                user: &login.user,
-                vhost: &login.vhost,
-                cause,
-                clients: &offered,
-            })
-        });
+        let mut plan = if self.cx.stopping { None } else { self.ask_about_loss(impact, &ids, offered) };
         plan.iter_mut().for_each(|plan| plan.hold.sort_unstable());
         let (mut held, mut closed): (Vec<_>, Vec<_>) = ids.into_iter().partition(|&id| {
             let session = self.clients[id].session();
@@ -230,8 +226,9 @@ impl<P: Policy> Core<P> {
                 && !self.with_client(id, |it, env| setbacks::may_hold(it.session_mut(), is_planned, env))
         }));
         // They are closed before their lanes go, so that they hear of nothing else first.
-        closed.iter().for_each(|&id| self.with_client(id, |client, env| client.cut_off(&reason, env)));
+        closed.iter().chain(&callers).for_each(|&id| self.with_client(id, |client, env| client.cut_off(&reason, env)));
         self.lose_lanes(lanes, impact.cause().protocol_error().is_some());
+        callers.into_iter().for_each(|id| self.give_up(id, &reason));
         for id in closed {
             // Without a plan, nobody would tell a refused login from an outage, and end the dials for it.
             match plan {
@@ -249,7 +246,24 @@ impl<P: Policy> Core<P> {
         Some(plan.dial)
     }
 
+    /// Once for each login of the clients' own. There are several where a plugin has mapped them to one.
+    fn ask_about_loss(&mut self, impact: &Impact, ids: &[ClientId], offered: Vec<Exposure>) -> Option<RecoveryPlan> {
+        let mut by_login = BTreeMap::<_, Vec<_>>::new();
+        for (&id, exposure) in ids.iter().zip(offered) {
+            let info = self.clients[id].session().info();
+            by_login.entry((&*info.user, &*info.vhost)).or_default().push(exposure);
+        }
+        let (upstream, cause) = (impact.upstream(), impact.cause());
+        let plans = by_login.iter().filter_map(|(&(user, vhost), clients)| {
+            self.cx.policy.link_lost(&Loss { upstream, user, vhost, cause, clients })
+        });
+        plans.fold(None, |joint, plan| Some(RecoveryPlan::joined(joint, plan)))
+    }
+
     fn tell(&mut self, id: ClientId, reason: &Reply) {
+        if self.clients[id].session().info().is_caller {
+            return self.give_up(id, &CloseReason::of(reason.clone()));
+        }
         self.with_client(id, |client, env| restore::tell(client, reason, env));
     }
 
@@ -428,8 +442,12 @@ impl<P: Policy> Core<P> {
         let &Held { pool, id: first, .. } = held.first()?;
         let upstreams = self.pools[pool].upstreams(&self.cx);
         let candidates = upstreams.iter().map(|upstream| upstream.name.as_str()).collect();
-        let login = of_one_login.then(|| self.clients[first].session().info());
-        let (user, vhost) = login.map(|info| (&*info.user, &*info.vhost)).unzip();
+        let login_of = |id: ClientId| {
+            let info = self.clients[id].session().info();
+            (&*info.user, &*info.vhost)
+        };
+        let is_shared = of_one_login && held.iter().all(|it| login_of(it.id) == login_of(first));
+        let (user, vhost) = is_shared.then(|| login_of(first)).unzip();
         let failure = DialFailure { upstream, candidates, user, vhost, cause, attempt, held: held.len() as u32 };
         match self.cx.policy.dial_failed(&failure) {
             DialVerdict::Pass => {}

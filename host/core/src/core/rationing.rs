@@ -60,6 +60,10 @@ impl<P: Policy> Core<P> {
             {
                 return Err((Line::Backlog, Need::default()));
             }
+            // The memory may be full of messages that wait for its calls. Its plugin's quota bounds those.
+            Endpoint::Client(id) if self.clients[id].session().info().is_caller && !self.awaits_broker(id) => {
+                usize::MAX
+            }
             Endpoint::Link(id) if is_small && role(id) != Role::Shared(LinkClass::Consumers) => {
                 if matches!(role(id), Role::Private(_)) { budget.delivery_window() } else { share }
             }

@@ -28,7 +28,7 @@ impl Hooks for Watcher {
         Interests { methods: self.watches.into_iter().collect(), ..Interests::default() }
     }
 
-    fn method(&mut self, event: &MethodEvent) -> MethodVerdict {
+    fn method(&mut self, event: &MethodEvent, _: Resumed) -> MethodVerdict {
         let kind = ActionKind::CloseClient { reason: Reply::new(320, "seen") };
         self.actions.push_back(PluginAction { client: event.client.id, kind });
         MethodVerdict::Forward

@@ -1,6 +1,7 @@
 //! Methods as text, for people.
 
 use super::method::{Argument, Method};
+use super::secrets::{suggests_secret, url_login};
 use super::table::{Table, Value};
 
 /// The arguments that say something, as names and values. Secrets are masked, and so are the
@@ -22,24 +23,22 @@ pub fn describe(method: &Method) -> Vec<(&'static str, String)> {
 }
 
 const MASK: &str = "***";
-const SECRET_WORDS: [&str; 11] =
-    ["pass", "pwd", "secret", "token", "auth", "credential", "cookie", "jwt", "apikey", "accesskey", "privatekey"];
 
 /// With the login of a URL masked.
 fn describe_text(bytes: &[u8]) -> String {
-    let text = String::from_utf8_lossy(bytes);
-    match text.split_once("://").and_then(|(scheme, rest)| Some((scheme, rest.rsplit_once('@')?.1))) {
-        Some((scheme, place)) => format!("{scheme}://{MASK}@{place}"),
-        None => text.into_owned(),
+    let text = String::from_utf8_lossy;
+    match url_login(bytes) {
+        Some(login) => format!("{}{MASK}{}", text(&bytes[..login.start]), text(&bytes[login.end..])),
+        None => text(bytes).into_owned(),
     }
 }
 
 fn describe_table(table: Table) -> String {
     let entries = table.entries().map(|entry| {
         let name = String::from_utf8_lossy(entry.name);
-        let letters = name.to_lowercase().replace(['-', '_', '.'], "");
+
         let value = match entry.value {
-            _ if SECRET_WORDS.iter().any(|word| letters.contains(word)) => MASK.into(),
+            _ if suggests_secret(entry.name) => MASK.into(),
             Value::Void => "void".into(),
             Value::Bool(flag) => flag.to_string(),
             Value::Int(number) => number.to_string(),

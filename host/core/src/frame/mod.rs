@@ -4,6 +4,7 @@ mod content;
 mod describe;
 mod framing;
 mod method;
+mod secrets;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -13,6 +14,7 @@ pub use content::{Body, ContentHeader, Properties};
 pub use describe::describe;
 pub use framing::*;
 pub use method::*;
+pub use secrets::Masked;
 pub use table::{Table, TableBuilder, Value};
 pub use wire::Malformed;
 

@@ -80,15 +80,22 @@ impl<'a> Value<'a> {
         }
     }
 
+    /// An array's values, each also as on the wire.
+    pub fn elements(array: &'a [u8]) -> impl Iterator<Item = (Self, &'a [u8])> {
+        let mut reader = Reader(array);
+        std::iter::from_fn(move || {
+            let before = reader.0;
+            let value = Self::read(&mut reader).ok()?;
+            Some((value, &before[..before.len() - reader.0.len()]))
+        })
+    }
+
     /// At any depth, which `Table::check` must have bounded.
     pub fn holds_decimal(self) -> bool {
         match self {
             Self::Decimal(..) => true,
             Self::Table(table) => table.entries().any(|entry| entry.value.holds_decimal()),
-            Self::Array(bytes) => {
-                let mut reader = Reader(bytes);
-                std::iter::from_fn(|| Self::read(&mut reader).ok()).any(Self::holds_decimal)
-            }
+            Self::Array(bytes) => Self::elements(bytes).any(|(value, _)| value.holds_decimal()),
             _ => false,
         }
     }

@@ -7,21 +7,22 @@ use crate::fingerprint::Fingerprint;
 use crate::frame::MethodId;
 use crate::id::Time;
 use crate::message::Message;
+use crate::policy::Filtering;
 use crate::session::Usage;
 
 pub enum DelayedFrame {
     Method(Vec<u8>),
     /// Plugins have not seen it yet.
     Message(Box<Message>),
-    /// Plugins have seen it, and delayed it.
-    Filtered(Box<Message>, Option<Fingerprint>),
+    /// Plugins have seen it, and delayed or deferred it.
+    Filtered(Box<Message>, Option<Fingerprint>, Filtering),
 }
 
 impl DelayedFrame {
     fn weight(&self) -> usize {
         match self {
             Self::Method(_) => self.own_weight(),
-            Self::Message(message) | Self::Filtered(message, _) => message.weight(),
+            Self::Message(message) | Self::Filtered(message, ..) => message.weight(),
         }
     }
 
@@ -34,6 +35,8 @@ impl DelayedFrame {
 pub struct Delayed {
     frames: VecDeque<DelayedFrame>,
     until: Time,
+    /// A deferred delivery was dropped because the lane is ending, so none may follow it.
+    is_cut: bool,
     /// For its methods and places. Messages have their own.
     charge: Charge,
 }
@@ -54,8 +57,22 @@ impl Delayed {
         matches!(self.frames.front(), Some(DelayedFrame::Filtered(..)))
     }
 
-    pub fn until(&self) -> Time {
-        self.until
+    /// When the next frame is due.
+    pub fn until(&self, now: Time) -> Time {
+        match self.frames.front() {
+            Some(DelayedFrame::Filtered(.., Filtering::Due(Some(deferral)))) => {
+                deferral.waits_until(now).unwrap_or_default()
+            }
+            _ => self.until,
+        }
+    }
+
+    pub fn is_cut(&self) -> bool {
+        self.is_cut
+    }
+
+    pub fn cut(&mut self) {
+        self.is_cut = true;
     }
 
     pub fn delay_until(&mut self, until: Time) {
@@ -88,7 +105,7 @@ impl Delayed {
     pub fn recount(&self) -> usize {
         let message = |frame: &DelayedFrame| match frame {
             DelayedFrame::Method(_) => 0,
-            DelayedFrame::Message(message) | DelayedFrame::Filtered(message, _) => message.recount(),
+            DelayedFrame::Message(message) | DelayedFrame::Filtered(message, ..) => message.recount(),
         };
         self.frames.iter().map(|frame| frame.own_weight() + message(frame)).sum()
     }
@@ -108,7 +125,10 @@ mod tests {
     fn a_message_that_is_delayed_again_stays_ahead_of_what_came_after_it() {
         let (mut delayed, mut usage) = (Delayed::default(), Usage::default());
         delayed.push(DelayedFrame::Method(vec![0; 4]), &mut usage);
-        delayed.push(DelayedFrame::Filtered(with_publish(|content| content.into_owned()), None), &mut usage);
+        delayed.push(
+            DelayedFrame::Filtered(with_publish(|content| content.into_owned()), None, Filtering::Done(None)),
+            &mut usage,
+        );
         assert!(matches!(delayed.pop(&mut usage), Some(DelayedFrame::Filtered(..))));
         assert!(usage.delayed() > 0);
         delayed.clear(&mut usage);

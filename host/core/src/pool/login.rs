@@ -1,20 +1,11 @@
 //! What tells one pool from another.
 
 use std::hash::{Hash, Hasher};
-use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-/// Deliberately not `Debug`.
-#[derive(Clone)]
-pub struct Login {
-    pub group: Arc<str>,
-    /// None for an auth pool, which only checks a password before its client has named a vhost.
-    pub vhost: Option<Vec<u8>>,
-    pub user: Vec<u8>,
-    pub password: Vec<u8>,
-}
+pub use crate::policy::Login;
 
 /// A salted digest of a login, compared in constant time.
 #[derive(Clone, Copy, Eq)]

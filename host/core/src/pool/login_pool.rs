@@ -29,7 +29,7 @@ const CHANNEL_LIMIT_PAUSE: Duration = Duration::from_secs(300);
 pub struct Pool {
     id: PoolId,
     key: PoolKey,
-    login: Login,
+    login: Arc<Login>,
     /// The pool that checks this one's password.
     auth_pool: Option<PoolId>,
     /// For an auth pool, also the pools that use its password.
@@ -62,7 +62,7 @@ impl Pool {
             _charge: StateCharge::of(Self::weight(&login)),
             id,
             key,
-            login,
+            login: Arc::new(login),
             auth_pool,
             clients: 0,
             members: BTreeSet::new(),
@@ -108,7 +108,7 @@ impl Pool {
         &self.key
     }
 
-    pub fn login(&self) -> &Login {
+    pub fn login(&self) -> &Arc<Login> {
         &self.login
     }
 

@@ -111,6 +111,7 @@ impl Pools {
         let id = self.enter(login);
         self.part(session, cx);
         session.membership_mut().join(id);
+        session.set_login(Some(self.all[id].login().clone()).filter(|login| login.vhost.is_some()));
         self.all[id].members_mut().insert(session.id());
     }
 

@@ -90,7 +90,9 @@ pub fn names_unquotable(client: &ClientInfo, method: Method) -> bool {
                 Value::Text(text) | Value::Bytes(text) => Some(text),
                 _ => None,
             });
-            !texts.chain([name, client.vhost.as_bytes(), client.user.as_bytes()]).all(<[u8]>::is_ascii)
+            !texts
+                .chain([name, client.broker_vhost().as_bytes(), client.broker_user().as_bytes()])
+                .all(<[u8]>::is_ascii)
         }
         Method::QueueBind { queue: to, exchange: from, routing_key, arguments, .. }
         | Method::ExchangeBind { destination: to, source: from, routing_key, arguments, .. } => {
@@ -105,7 +107,7 @@ pub fn names_unquotable(client: &ClientInfo, method: Method) -> bool {
 /// may quote these parts, the vhost and the user.
 #[inline(always)]
 pub fn is_unquotable<const N: usize>(client: &ClientInfo, parts: [&[u8]; N]) -> bool {
-    let quoted = || parts.into_iter().chain([client.vhost.as_bytes(), client.user.as_bytes()]);
+    let quoted = || parts.into_iter().chain([client.broker_vhost().as_bytes(), client.broker_user().as_bytes()]);
     quoted().map(<[u8]>::len).sum::<usize>() > SAFE_TO_QUOTE && !quoted().all(<[u8]>::is_ascii)
 }
 

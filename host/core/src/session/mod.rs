@@ -26,7 +26,8 @@ use crate::id::{ClientId, Name, Task, Time};
 use crate::journal::Journal;
 use crate::memory::Growth;
 use crate::message::{Content, Edit};
-use crate::policy::{ClientInfo, Direction, QueueTraits, Terms};
+use crate::names::{Names, Way};
+use crate::policy::{ClientInfo, Direction, Login, QueueTraits, Terms};
 use crate::rabbitmq;
 use crate::rabbitmq::hazards::REPLY_TO;
 use crate::recovery::Recovery;
@@ -106,6 +107,7 @@ impl Session {
             + allocation(info.user.len())
             + allocation(info.vhost.len())
             + allocation(info.properties.len())
+            + info.names.as_ref().map_or(0, |names| names.weight())
     }
 
     /// Without its channels.
@@ -142,6 +144,21 @@ impl Session {
 
     pub fn set_user(&mut self, user: &[u8]) {
         self.change_info(|info| info.user = String::from_utf8_lossy(user).into());
+    }
+
+    pub fn set_names(&mut self, names: Names) {
+        let names = (names != Names::default()).then(|| Arc::new(names));
+        if names != self.info.names {
+            self.change_info(|info| info.names = names);
+        }
+    }
+
+    pub fn set_login(&mut self, login: Option<Arc<Login>>) {
+        self.change_info(|info| info.login = login);
+    }
+
+    pub fn become_caller(&mut self) {
+        self.change_info(|info| info.is_caller = true);
     }
 
     pub fn set_number(&mut self, number: u64) {
@@ -282,7 +299,7 @@ impl Session {
 
     /// As far as any client declared the queue.
     pub fn queue_traits(&self, queue: &[u8], cx: &Context) -> QueueTraits {
-        let (known, own) = (cx.shared.known_queues.get(&self.info.vhost, queue), self.own_queue_traits(queue));
+        let (known, own) = (cx.shared.known_queues.get(self.info.broker_vhost(), queue), self.own_queue_traits(queue));
         // What others declare can push a queue out of the shared record.
         let latest = if known == QueueTraits::default() { own } else { known };
         QueueTraits { auto_delete: known.auto_delete || own.auto_delete, exclusive: own.exclusive, ..latest }
@@ -290,7 +307,7 @@ impl Session {
 
     #[inline]
     pub fn terms(&mut self, cx: &mut Context) -> Terms {
-        if self.terms.1 != cx.policy_version {
+        if self.terms.1 != cx.policy_version && !self.info.is_caller {
             self.terms = (cx.policy.terms(&self.info), cx.policy_version);
         }
         self.terms.0
@@ -335,9 +352,9 @@ impl Session {
     /// A declare, a get, or a change in the number of its consumers, all of which put off `x-expires`.
     pub fn note_use(&mut self, queue: &[u8], consumers: i32, cx: &Context) {
         self.journal_mut().into_iter().for_each(|journal| journal.renew(queue, consumers, cx.now));
-        let expires = cx.shared.known_queues.get(&self.info.vhost, queue).expires;
+        let expires = cx.shared.known_queues.get(self.info.broker_vhost(), queue).expires;
         if expires || consumers != 0 {
-            cx.shared.queue_use.update(&self.info.vhost, queue, |before| {
+            cx.shared.queue_use.update(self.info.broker_vhost(), queue, |before| {
                 Some(before.renewed(consumers, cx.now)).filter(|it| expires || it.has_consumers()).unwrap_or_default()
             });
         }
@@ -349,7 +366,7 @@ impl Session {
             && self.terms(cx).redeclare_durable
             && let Some(journal) = &mut self.journal
         {
-            journal.forget_expired(at, |queue| cx.shared.queue_use.get(&self.info.vhost, queue));
+            journal.forget_expired(at, |queue| cx.shared.queue_use.get(self.info.broker_vhost(), queue));
         }
     }
 
@@ -462,6 +479,9 @@ impl Session {
 
     #[inline]
     pub fn send(&mut self, channel: u16, method: &Method, cx: &mut Context) {
+        let mapped = self.info.translator(Way::ToClient).and_then(|names| names.method(*method).ok());
+        let mapped = mapped.as_deref().and_then(|payload| Method::parse(payload).ok());
+        let method = mapped.as_ref().unwrap_or(method);
         if cx.tap.is_on() {
             self.tap(channel, Direction::ToClient, &method.to_vec(), None, cx);
         }
@@ -475,6 +495,8 @@ impl Session {
     pub fn send_content(&mut self, channel: u16, content: Content, cx: &mut Context) {
         let renamed = self.renames().and_then(|journal| Edit::renaming(&content, |name| journal.client_name(name)));
         let content = content.edited(renamed.as_ref());
+        let mapped = self.info.translator(Way::ToClient).and_then(|names| Edit::mapping(&content, names).ok());
+        let content = content.edited(mapped.as_ref());
         self.tap(channel, Direction::ToClient, content.method, Some(content.size), cx);
         self.start_write(cx.now);
         self.socket.send_content(&mut cx.actions, channel, content);

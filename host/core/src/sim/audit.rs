@@ -22,6 +22,10 @@ impl World {
         let outside = [
             ("open client sockets", self.apps.iter().filter(|app| !app.is_gone() || !app.wire.core_closed).count()),
             ("clients known to a policy", policies.sum()),
+            (
+                "tickets and marks",
+                self.workers.iter().map(|worker| worker.view(|core| core.policy().deferring.open())).sum(),
+            ),
             ("open link sockets", self.broker.connections.iter().filter(|it| !it.wire.core_closed).count()),
         ];
         let inside = self.workers.iter().flat_map(|worker| worker.view(Core::leftovers));

@@ -52,6 +52,8 @@ pub enum Cause {
     /// The policy closed it, or refused a method in a way that closes it.
     Refused,
     MessageRejected,
+    /// The policy took a message over, or settled it otherwise than its client.
+    Absorbed,
     Reaped,
     PrefetchSet,
     /// The broker cancelled a consumer, which the policy kept.

@@ -16,6 +16,8 @@ mod allocations;
 mod app;
 mod audit;
 mod broker;
+mod calls;
+mod deferring;
 mod faults;
 mod growth;
 mod held_publishes;

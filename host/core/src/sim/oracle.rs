@@ -65,6 +65,19 @@ pub const MUST_BE_SEEN: &[&str] = &[
     "told of a lock that another has",
     "refused step tried again",
     "close answered in an outage",
+    "ticket ran out",
+    "login resumed",
+    "request resumed",
+    "publish resumed",
+    "delivery resumed",
+    "settlement resumed",
+    "publish absorbed",
+    "delivery absorbed",
+    "settlement replaced",
+    "marked message lost",
+    "marked publish confirmed",
+    "marked publish returned",
+    "marked delivery settled",
 ];
 
 /// The header with a delivery's serial number. A broker changes it at each redelivery.
@@ -235,6 +248,21 @@ impl Oracle {
         self.had_rejected(self.deliveries[serial].to, &Scope::Delivery(serial))
     }
 
+    pub fn was_absorbed(&self, message: usize) -> bool {
+        self.had_absorbed(self.messages[message].author, &Scope::Publish(message))
+    }
+
+    /// For this delivery, or for one that it came in place of.
+    pub fn was_settled_by_policy(&self, serial: usize) -> bool {
+        let delivery = &self.deliveries[serial];
+        let mut twins = (0..self.deliveries.len()).filter(|&other| self.deliveries[other].is_twin_of(delivery));
+        self.scenario.acts && twins.any(|twin| self.had_absorbed(delivery.to, &Scope::Delivery(twin)))
+    }
+
+    fn had_absorbed(&self, ticket: Ticket, what: &Scope) -> bool {
+        self.incidents.find(self.app_of(ticket), &[Cause::Absorbed], Time::ZERO..=self.now, |scope| scope == what)
+    }
+
     fn had_rejected(&self, ticket: Ticket, what: &Scope) -> bool {
         self.incidents
             .find(self.app_of(ticket), &[Cause::MessageRejected], Time::ZERO..=self.now, |scope| scope == what)
@@ -299,6 +327,7 @@ impl Oracle {
     /// The tail of a link that the proxy has given up can arrive after what was sent on the next one.
     pub fn store(&mut self, id: usize, link_is_lost: bool) {
         let (Terms { resend_confirmed, resend_unconfirmed, .. }, message) = (self.scenario.terms, &self.messages[id]);
+        assert!(!self.was_absorbed(id), "message {id} reached the broker although it was absorbed");
         let (author, is_repeat) = (message.author, message.is_stored() || message.refused);
         if is_repeat {
             let was_lost = self.channel_had(
@@ -336,6 +365,7 @@ impl Oracle {
             return self.saw("settled by a redelivery");
         }
         let asked = &self.deliveries[serial].asked;
+        let by_policy = by_policy || self.was_settled_by_policy(serial);
         assert!(by_policy || asked.contains(&outcome), "delivery {serial} was {outcome:?}; its client said {asked:?}");
     }
 }

@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use super::broker::STREAM;
+use super::deferring::{About, Deferring, Probe};
 use super::incidents::{Cause, Incidents, Scope};
 use super::oracle::{serial_of, user_of};
 use super::scenario::{Holding, SMALL_MESSAGE_LIMIT, Scenario, Telling, millis, one_in, pick};
@@ -32,6 +34,7 @@ pub struct TestPolicy {
     pub exposed: RefCell<Vec<(usize, Time)>>,
     /// Cases of `MUST_BE_SEEN`, until the world has counted them.
     pub seen: RefCell<Vec<&'static str>>,
+    pub deferring: Deferring,
     held: Vec<usize>,
     incidents: Rc<Incidents>,
 }
@@ -46,8 +49,12 @@ impl TestPolicy {
         let ways = [Direction::ToBroker, Direction::ToClient].into_iter().filter(|_| inspects && rng.bool());
         let methods = ways.map(|way| (way, MethodId(0, 0))).collect();
         let logins = inspects || rng.bool();
-        let interests =
+        let mut interests =
             Interests { logins, publishes: inspects && rng.bool(), deliveries: inspects && rng.bool(), methods };
+        if scenario.acts {
+            (interests.logins, interests.publishes, interests.deliveries) = (true, true, true);
+            interests.methods.extend(rng.bool().then_some((Direction::ToBroker, MethodId(0, 0))));
+        }
         let next_tick = (inspects || scenario.reaps || scenario.resubscribes).then_some(TICK);
         Self {
             rng,
@@ -58,6 +65,7 @@ impl TestPolicy {
             present: BTreeMap::new(),
             exposed: RefCell::default(),
             seen: RefCell::default(),
+            deferring: Deferring::default(),
             held: Vec::new(),
             incidents,
         }
@@ -65,6 +73,7 @@ impl TestPolicy {
 
     pub fn stop_refusing_and_delaying(&mut self) {
         (self.scenario.refuses, self.scenario.delays, self.scenario.reaps) = (false, false, false);
+        self.scenario.acts = false;
         self.interests = Interests { logins: self.interests.logins, ..Interests::default() };
     }
 
@@ -74,6 +83,41 @@ impl TestPolicy {
 
     fn delays(&mut self, chances: u32) -> bool {
         self.scenario.delays && one_in(&mut self.rng, chances)
+    }
+
+    fn acts(&mut self, chances: u32) -> bool {
+        self.scenario.acts && one_in(&mut self.rng, chances)
+    }
+
+    /// Checks an event that has been deferred before, and may defer it now.
+    fn defer(
+        &mut self,
+        event: (u64, u16, About),
+        resumed: Resumed,
+        is_unstoppable: bool,
+        chances: u32,
+    ) -> Option<Ticket> {
+        let now = self.incidents.now();
+        self.seen.get_mut().extend(Deferring::check(resumed, &event, now, is_unstoppable));
+        if !self.acts(chances) {
+            return None;
+        }
+        let (resume_after, wait) = (millis(&mut self.rng, &HOLDS), Duration::from_millis(1000));
+        trace!("    the policy defers {event:?} for {resume_after:?}");
+        self.record_for(event.0, Scope::Connection, Cause::Delayed, resume_after.min(wait));
+        Some(self.deferring.defer(event, now, resume_after, wait))
+    }
+
+    fn absorb(&mut self, event: &MessageEvent, about: About) -> MessageVerdict {
+        let (scope, what) = match about {
+            About::Publish(message) => (Scope::Publish(message), "publish absorbed"),
+            About::Delivery(serial) => (Scope::Delivery(serial), "delivery absorbed"),
+            _ => unreachable!(),
+        };
+        trace!("    the policy absorbs {scope:?}");
+        self.record(event.client.id, scope, Cause::Absorbed);
+        self.seen.get_mut().push(what);
+        MessageVerdict::Absorb
     }
 
     fn record(&self, client: u64, scope: Scope, cause: Cause) {
@@ -113,7 +157,7 @@ impl TestPolicy {
                 self.record(client, Scope::Consumer(tag.clone().into()), Cause::Reaped)
             }
             ActionKind::Slow(wait) => self.record_for(client, Scope::Connection, Cause::Delayed, *wait),
-            ActionKind::Resubscribe { .. } => {}
+            ActionKind::Resubscribe { .. } | ActionKind::Wake { .. } => {}
         }
         self.actions.push_back(PluginAction { client, kind });
     }
@@ -179,17 +223,24 @@ impl Hooks for TestPolicy {
         self.interests.clone()
     }
 
-    fn login(&mut self, client: &Arc<ClientInfo>) -> LoginVerdict {
+    fn login(&mut self, client: &Arc<ClientInfo>, password: &[u8], resumed: Resumed) -> LoginVerdict {
         let Some(Value::Int(app)) = Table(&client.properties).get("app") else { panic!("client properties were lost") };
-        assert!(self.present.insert(client.id, app as usize).is_none(), "the policy saw one login twice");
+        assert_eq!(
+            self.present.insert(client.id, app as usize).is_some(),
+            resumed.is_some(),
+            "the policy saw one login twice"
+        );
+        if let Some(ticket) = self.defer((client.id, 0, About::Login), resumed, false, 4) {
+            return LoginVerdict::Defer(ticket);
+        }
         self.maybe_act(client.id, 0);
         if self.refuses(20) {
             self.record(client.id, Scope::Connection, Cause::Refused);
             LoginVerdict::Refuse(refusal())
         } else if self.delays(4) {
-            LoginVerdict::Allow { delay: millis(&mut self.rng, &HOLDS), group: None }
+            LoginVerdict::Allow(Admission { delay: millis(&mut self.rng, &HOLDS), ..Admission::default() })
         } else {
-            NoPlugins.login(client)
+            NoPlugins.login(client, password, None)
         }
     }
 
@@ -199,7 +250,13 @@ impl Hooks for TestPolicy {
         self.maybe_act(client.id, 1);
     }
 
-    fn method(&mut self, event: &MethodEvent) -> MethodVerdict {
+    fn method(&mut self, event: &MethodEvent, resumed: Resumed) -> MethodVerdict {
+        if event.can_be_deferred()
+            && let Some(ticket) =
+                self.defer((event.client.id, event.channel, About::Method(event.payload.into())), resumed, false, 10)
+        {
+            return MethodVerdict::Defer(None, ticket);
+        }
         Method::parse_checked(event.payload, 64).expect("the policy was shown a malformed method");
         self.maybe_act(event.client.id, event.channel);
         let ends_all = event.channel == 0 || MethodId::of(event.payload) == MethodId::CHANNEL_OPEN;
@@ -211,12 +268,24 @@ impl Hooks for TestPolicy {
             self.record(event.client.id, scope, Cause::Refused);
             MethodVerdict::Replace(event.payload[..self.rng.usize(..=event.payload.len())].to_vec())
         } else {
-            NoPlugins.method(event)
+            NoPlugins.method(event, None)
         }
     }
 
-    fn message(&mut self, event: &MessageEvent) -> MessageVerdict {
+    fn message(&mut self, event: &MessageEvent, resumed: Resumed) -> MessageVerdict {
         self.maybe_act(event.client.id, event.channel);
+        let properties = Properties::parse(event.properties).unwrap();
+        let about = match event.delivery {
+            Some(_) => About::Delivery(serial_of(properties)),
+            None => About::Publish(usize::from_be_bytes(properties.message_id.unwrap().try_into().unwrap())),
+        };
+        let is_unstoppable = event.delivery.is_some_and(|it| it.no_ack);
+        if let Some(ticket) = self.defer((event.client.id, event.channel, about.clone()), resumed, is_unstoppable, 8) {
+            return MessageVerdict::Defer(None, ticket);
+        } else if self.acts(12) && event.delivery.is_none_or(|it| it.queue != STREAM) {
+            return self.absorb(event, about);
+        }
+        let mark = self.acts(2).then(|| self.deferring.mark(about) as Mark);
         if self.refuses(12) {
             self.record_rejection(event);
             MessageVerdict::Reject { reply: refusal(), requeue: self.rng.bool() }
@@ -224,10 +293,27 @@ impl Hooks for TestPolicy {
             let rewrite = self.rng.bool().then(|| self.rewrite(event));
             let hold = millis(&mut self.rng, &HOLDS);
             self.record_for(event.client.id, Scope::Connection, Cause::Delayed, hold);
-            MessageVerdict::Amend { rewrite, hold }
+            MessageVerdict::Amend { rewrite, hold, mark }
+        } else if mark.is_some() {
+            MessageVerdict::Amend { rewrite: None, hold: Duration::ZERO, mark }
         } else {
-            NoPlugins.message(event)
+            NoPlugins.message(event, None)
         }
+    }
+
+    fn settlement(&mut self, event: &SettlementEvent, mark: &mut dyn Watcher, resumed: Resumed) -> SettlementVerdict {
+        let About::Delivery(serial) = (&*mark as &dyn std::any::Any).downcast_ref::<Probe>().unwrap().about else {
+            panic!("a publish was settled")
+        };
+        if let Some(ticket) = self.defer((event.client.id, event.channel, About::Settlement(serial)), resumed, false, 5)
+        {
+            return SettlementVerdict::Defer(ticket);
+        } else if !self.acts(4) || event.transactional {
+            return NoPlugins.settlement(event, mark, None);
+        }
+        self.record(event.client.id, Scope::Delivery(serial), Cause::Absorbed);
+        self.seen.get_mut().push("settlement replaced");
+        SettlementVerdict::Settle(pick(&mut self.rng, &[Disposition::Ack, Disposition::Requeue, Disposition::Discard]))
     }
 
     fn close(&mut self, event: &CloseEvent) {
@@ -377,10 +463,14 @@ impl Hooks for TestPolicy {
 
 impl Policy for TestPolicy {
     fn next_tick(&self) -> Option<Time> {
-        self.next_tick.filter(|_| !self.present.is_empty())
+        self.next_tick.filter(|_| !self.present.is_empty()).into_iter().chain(self.deferring.next_due()).min()
     }
 
     fn tick(&mut self, now: Time, clients: &mut Clients) {
+        self.actions.extend(self.deferring.resume_due(now));
+        if self.next_tick.is_none_or(|due| due > now) {
+            return;
+        }
         self.next_tick = Some(now + TICK);
         for view in clients.consumers(now, ConsumerQuery { limit: usize::MAX, ..ConsumerQuery::default() }) {
             let (channel, tag) = (view.channel, view.tag);

@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::IoSlice;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::wire::content;
 use crate::frame::{Frame, Kind, Method, MethodId, PROTOCOL_HEADER, Parsed, Properties, Table, TableBuilder, Value};
+use crate::names::Names;
 use crate::policy::*;
 use crate::testing::{frame, ms, settings, shared};
 use crate::{Action, Core, Endpoint, Policy, Settings, Time, rabbitmq};
@@ -14,12 +16,45 @@ use crate::{Action, Core, Endpoint, Policy, Settings, Time, rabbitmq};
 #[derive(Default)]
 pub struct Holder {
     pub actions: VecDeque<PluginAction>,
+    pub calls: VecDeque<Call>,
+    pub logins: Vec<Arc<ClientInfo>>,
+    pub names: Names,
+    /// The requests for the queue `absorbed`.
+    pub absorbs: bool,
+    keeps_logins: bool,
 }
 
 impl Policy for Holder {}
 
 impl Hooks for Holder {
+    fn interests(&self) -> Interests {
+        Interests {
+            methods: self.keeps_logins.then_some((Direction::ToBroker, MethodId(0, 0))).into_iter().collect(),
+            ..Interests::default()
+        }
+    }
+
+    fn login(&mut self, _: &Arc<ClientInfo>, _: &[u8], _: Resumed) -> LoginVerdict {
+        LoginVerdict::Allow(Admission { names: self.names.clone(), ..Admission::default() })
+    }
+
+    fn method(&mut self, event: &MethodEvent, _: Resumed) -> MethodVerdict {
+        assert!(!event.client.is_caller);
+        if self.keeps_logins && event.channel == 1 && MethodId::of(event.payload) == MethodId::CHANNEL_OPEN {
+            self.logins.push(event.client.clone());
+        }
+        let is_meant = self.absorbs && Method::parse(event.payload).unwrap().queue() == Some(b"absorbed");
+        if is_meant { MethodVerdict::Absorb } else { MethodVerdict::Forward }
+    }
+
+    fn next_call(&mut self) -> Option<Call> {
+        self.calls.pop_front()
+    }
+
     fn link_lost(&mut self, loss: &Loss) -> Option<RecoveryPlan> {
+        assert!(
+            !self.keeps_logins || loss.clients.iter().all(|it| self.logins.iter().any(|known| known.id == it.client))
+        );
         let hold = loss.clients.iter().map(|it| it.client).collect();
         Some(RecoveryPlan { hold, give_up_after: ms(600_000), dial: DialPlan { after: Duration::ZERO, prefer: None } })
     }
@@ -28,7 +63,8 @@ impl Hooks for Holder {
         Some(ms(1000))
     }
 
-    fn terms(&mut self, _: &std::sync::Arc<ClientInfo>) -> Terms {
+    fn terms(&mut self, client: &Arc<ClientInfo>) -> Terms {
+        assert!(!client.is_caller);
         Terms { resend_confirmed: true, resend_unconfirmed: false, reattach: true, redeclare_durable: true }
     }
 
@@ -46,6 +82,12 @@ pub struct Rig {
     /// The link and the lane of the last basic.consume.
     pub consuming: Option<(Endpoint, u16)>,
     pub is_down: bool,
+    /// The links are cut after so many more answers.
+    pub cut_after: Option<usize>,
+    /// The payloads of all methods, if it is recording. Then it confirms publishes too.
+    pub to_broker: Option<Vec<Vec<u8>>>,
+    pub to_clients: Option<Vec<Vec<u8>>>,
+    published: BTreeMap<(Endpoint, u16), u64>,
     /// One frame for each turn, as a broker's answers come over a network.
     answers: VecDeque<(Endpoint, Vec<u8>)>,
 }
@@ -57,7 +99,25 @@ impl Rig {
         change(&mut settings);
         let core = Core::new(settings.into(), shared(), Holder::default(), 0);
         let (links, seen, answers) = Default::default();
-        Self { core, now: Time::ZERO, links, seen, consuming: None, is_down: false, answers }
+        Self {
+            core,
+            now: Time::ZERO,
+            links,
+            seen,
+            consuming: None,
+            is_down: false,
+            cut_after: None,
+            to_broker: None,
+            to_clients: None,
+            published: BTreeMap::new(),
+            answers,
+        }
+    }
+
+    pub fn recording() -> Self {
+        let mut rig = Self { to_broker: Some(Vec::new()), to_clients: Some(Vec::new()), ..Self::new(|_| ()) };
+        rig.core.change_policy(|policy| policy.keeps_logins = true);
+        rig
     }
 
     pub fn log_in(&mut self, user: &str, channels: u16) -> Endpoint {
@@ -125,7 +185,14 @@ impl Rig {
                 self.act(action);
             }
             match self.answers.pop_front() {
-                Some((link, answer)) => self.core.receive(link, &answer),
+                Some(_) if self.cut_after.take_if(|left| *left == 0).is_some() => {
+                    self.answers.clear();
+                    std::mem::take(&mut self.links).into_iter().for_each(|link| self.core.ended(link, "reset"));
+                }
+                Some((link, answer)) => {
+                    self.cut_after = self.cut_after.map(|left| left - 1);
+                    self.core.receive(link, &answer);
+                }
                 None if self.core.next_deadline().is_some_and(|due| due <= self.now) => {}
                 None => return self.answers = VecDeque::new(),
             }
@@ -172,6 +239,20 @@ impl Rig {
                 *self.seen.entry(method.id().to_string()).or_default() += 1;
                 if method.id() == MethodId::BASIC_CONSUME {
                     self.consuming = Some((at, channel));
+                }
+                let log = if matches!(at, Endpoint::Link(_)) { &mut self.to_broker } else { &mut self.to_clients };
+                log.iter_mut().for_each(|log| log.push(payload.into()));
+                match method {
+                    Method::ChannelOpen { .. } => _ = self.published.remove(&(at, channel)),
+                    Method::ConfirmSelect { .. } if self.to_broker.is_some() => {
+                        _ = self.published.insert((at, channel), 0)
+                    }
+                    Method::BasicPublish { .. } if let Some(count) = self.published.get_mut(&(at, channel)) => {
+                        *count += 1;
+                        self.answers
+                            .push_back((at, frame(channel, Method::BasicAck { delivery_tag: *count, flags: 0 })));
+                    }
+                    _ => {}
                 }
                 let answer = answer(method).filter(|_| matches!(at, Endpoint::Link(_)));
                 self.answers.extend(answer.map(|answer| (at, frame(channel, answer))));

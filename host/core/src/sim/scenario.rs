@@ -65,6 +65,8 @@ pub struct Scenario {
     pub delays: bool,
     /// The policy refuses, closes and cancels at random.
     pub refuses: bool,
+    /// The policy defers, absorbs, marks and settles at random.
+    pub acts: bool,
 }
 
 pub fn one_in(rng: &mut Rng, chances: u32) -> bool {
@@ -148,6 +150,7 @@ impl Scenario {
             resubscribes: has_policy && one_in(rng, 3),
             delays: has_policy && one_in(rng, 4),
             refuses: is_meddling && one_in(rng, 5),
+            acts: has_policy && one_in(&mut rng.clone(), 4),
         }
     }
 

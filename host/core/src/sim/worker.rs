@@ -33,7 +33,7 @@ impl Worker {
         result
     }
 
-    /// Only empties the queue that the last step filled, so there is nothing new to check.
+    /// This policy makes no calls, so it only empties the queue that the last step filled.
     pub fn next_action(&mut self) -> Option<Action> {
         self.core.next_action()
     }

@@ -240,6 +240,9 @@ impl World {
         self.note_output();
         self.workers_in_turn().for_each(|worker| self.step(worker, Core::end_turn));
         self.review_losses();
+        self.workers
+            .iter()
+            .for_each(|worker| worker.view(|core| core.policy().deferring.check_outcomes(&mut self.oracle)));
         self.check_held_publishes();
         std::mem::take(&mut self.acted) || busy
     }

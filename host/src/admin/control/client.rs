@@ -42,6 +42,10 @@ impl Connection {
             .map_err(|error| anyhow::anyhow!("the proxy did not take the request: {error}"))
     }
 
+    pub fn into_reader(self) -> impl BufRead {
+        self.0
+    }
+
     /// None once the proxy has hung up.
     pub fn next_reply(&mut self) -> Result<Option<Value>> {
         let mut line = String::new();

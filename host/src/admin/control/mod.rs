@@ -10,10 +10,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use client::{Connection, ask_for_socket};
+pub(super) use session::answer_with;
 pub use socket::{ControlSocket, default_path};
 
 use super::plugins::PluginRequest;
-use super::tap;
+use super::{recording, tap};
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -30,7 +31,12 @@ pub enum Request {
         undo: bool,
     },
     Reload,
+    ReloadResettingPlugins,
     Tap(tap::Filter),
+    /// After the reply come the lines of the file.
+    Record(recording::Order),
+    /// From a successor. It is answered at once, and again when this process ends.
+    Handover,
     Plugin(PluginRequest),
     /// Answered with the descriptor of the listening socket at this address. A process sends this
     /// to its predecessor, which may be an older version.

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use super::{Reply, Request};
 use crate::admin::proxy::Proxy;
-use crate::admin::{status, tap};
+use crate::admin::{recording, status, tap};
 
 const LARGEST_REQUEST: u64 = 1 << 20;
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -41,7 +41,10 @@ pub fn refuse(stream: &UnixStream, reason: String) {
 }
 
 pub async fn run(mut stream: UnixStream, request: Request, proxy: Rc<Proxy>) {
-    if let Err(error) = answer(&mut stream, request, &proxy).await {
+    if matches!(request, Request::Handover) {
+        // The successor says so if it gets nothing.
+        let _ = proxy.successors.add(stream, &proxy.plugins).await;
+    } else if let Err(error) = answer(&mut stream, request, &proxy).await {
         // The caller may be gone.
         let _ = send(&mut stream, Reply::<()>::Error(format!("{error:#}"))).await;
     }
@@ -69,11 +72,18 @@ async fn answer(stream: &mut UnixStream, request: Request, proxy: &Proxy) -> Res
             let name = proxy.set_draining(&upstream, !undo).await?;
             send(stream, Reply::Ok(json!({ "upstream": name, "draining": !undo }))).await
         }
-        Request::Reload => send(stream, Reply::Ok(json!({ "needs_restart": proxy.reload().await? }))).await,
+        Request::Reload => answer_with(stream, proxy.reload(false).await?).await,
+        Request::ReloadResettingPlugins => answer_with(stream, proxy.reload(true).await?).await,
+        Request::Record(order) => recording::run(stream, proxy, order).await,
+        Request::Handover => Ok(()),
         Request::Plugin(request) => send(stream, Reply::Ok(proxy.plugins.handle(request).await?)).await,
         Request::Tap(filter) => stream_frames(stream, proxy, &filter).await,
         Request::Socket(address) => pass_socket(stream, proxy, &address),
     }
+}
+
+pub async fn answer_with(stream: &mut UnixStream, value: impl Serialize) -> Result<()> {
+    send(stream, Reply::Ok(value)).await
 }
 
 async fn send(stream: &mut UnixStream, reply: Reply<impl Serialize>) -> Result<()> {

@@ -3,6 +3,8 @@
 //! Every change has two phases. The new versions are compiled and started off the data path, where
 //! any failure ends the change; only then does each worker switch, between two of its events.
 
+mod handover;
+mod list;
 mod prepare;
 mod protocol;
 mod watch;
@@ -10,15 +12,17 @@ mod watch;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use prometheus::Registry;
 use serde_json::Value;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::net::WorkerHandle;
-use crate::plugin::{Chain, Exposition, Loader, PluginSpec};
+use crate::plugin::{Chain, Clock, Exposition, Loader, PluginSpec, SharedState};
+pub use handover::{Handover, Predecessor};
+use list::PluginList;
 use prepare::{Change, Preparer, Running, Step};
 pub use protocol::{LoadRequest, PluginReport, PluginRequest};
 
@@ -35,51 +39,6 @@ struct Inner {
     changed: Notify,
 }
 
-#[derive(Clone, Default)]
-struct PluginList {
-    running: Vec<Running>,
-    /// What the configuration asks for.
-    configured: Vec<PluginSpec>,
-}
-
-impl PluginList {
-    fn find(&self, name: &str) -> Result<usize> {
-        self.running.iter().position(|plugin| plugin.name() == name).with_context(|| {
-            let names: Vec<_> = self.running.iter().map(Running::name).collect();
-            format!(
-                "no plugin is named {name:?}; loaded: {}",
-                if names.is_empty() { "none".into() } else { names.join(", ") }
-            )
-        })
-    }
-
-    fn keep_all(&self) -> Vec<Step> {
-        self.running.iter().map(|plugin| Step::Keep(Box::new(plugin.clone()))).collect()
-    }
-
-    fn plan_load(&self, request: &LoadRequest) -> Result<Vec<Step>> {
-        let name = request.name();
-        let place = self.find(&name).ok();
-        let earlier = place.map(|place| &self.running[place].version.spec);
-        let mut spec = request.spec(earlier.or_else(|| self.configured.iter().find(|spec| spec.name == name)))?;
-        spec.watch |= self.configured.iter().any(|spec| spec.watch);
-
-        let mut steps = self.keep_all();
-        let place = match (&request.before, place) {
-            (Some(other), _) => self.find(other)?,
-            (None, Some(place)) => place,
-            (None, None) if spec.source.is_on_by_default() => steps.len(),
-            (None, None) => {
-                let is_default = |plugin: &&Running| plugin.version.spec.source.is_on_by_default();
-                steps.len() - self.running.iter().rev().take_while(is_default).count()
-            }
-        };
-        steps.insert(place, Step::Load(spec));
-        steps.retain(|step| !matches!(step, Step::Keep(plugin) if plugin.name() == name));
-        Ok(steps)
-    }
-}
-
 impl PluginAdmin {
     /// Blocks until the plugins are compiled and configured. Returns a chain for each worker.
     pub fn start(
@@ -87,10 +46,31 @@ impl PluginAdmin {
         workers: usize,
         registry: &Registry,
         epoch: Instant,
+        predecessor: Option<(Predecessor, Handover)>,
     ) -> Result<(Self, Vec<Chain>)> {
+        let (predecessor, handover) = predecessor.unzip();
+        let Handover { stores, by_hand } = handover.unwrap_or_default();
+        let by_hand = by_hand.into_iter().map(|plugin| plugin.into_step()).collect::<Result<Vec<_>>>()?;
+        let names = by_hand.iter().map(|(step, _)| step.spec().name.clone()).collect();
+        let steps = list::merge(specs.iter().cloned().map(Step::Load).collect(), by_hand);
+        let inherited: Vec<_> = stores
+            .into_iter()
+            .map(|(name, snapshot)| {
+                let shared = SharedState::new(&name, workers, Clock::Running(epoch));
+                shared.inherit(snapshot, false);
+                shared
+            })
+            .collect();
+
         let preparer = Preparer { loader: Loader::new()?, workers, epoch };
-        let Change { running, entries } =
-            preparer.prepare(specs.iter().cloned().map(Step::Load).collect(), &[], false)?;
+        let Change { running, entries } = preparer.prepare(steps, &[], &inherited, false)?;
+        if let Some(predecessor) = predecessor {
+            let heirs = inherited.iter().map(|shared| (shared.name().into(), Arc::downgrade(shared))).collect();
+            std::thread::Builder::new().name("handover".into()).spawn(move || predecessor.outlive(heirs))?;
+        }
+        let mut list = PluginList { running, configured: specs, by_hand: names };
+        list.forget_what_is_as_configured();
+
         let exposition = Exposition::new()?;
         registry.register(Box::new(exposition.clone()))?;
         let admin = Self(Arc::new(Inner {
@@ -98,10 +78,10 @@ impl PluginAdmin {
             exposition,
             workers: OnceLock::new(),
             changing: tokio::sync::Mutex::default(),
-            list: Mutex::new(PluginList { running: Vec::new(), configured: specs }),
+            list: Mutex::default(),
             changed: Notify::new(),
         }));
-        admin.publish(running);
+        admin.publish(list);
         Ok((admin, entries.into_iter().map(Chain::new).collect()))
     }
 
@@ -109,6 +89,7 @@ impl PluginAdmin {
     pub fn attach(&self, workers: Vec<WorkerHandle<Chain>>) {
         if self.0.workers.set(workers).is_ok() {
             self.list().running.iter().for_each(|plugin| announce("loaded", plugin));
+            self.warn_of_differences();
             tokio::spawn(watch::run(self.clone()));
         }
     }
@@ -117,60 +98,66 @@ impl PluginAdmin {
     pub async fn handle(&self, request: PluginRequest) -> Result<Value> {
         match request {
             PluginRequest::List => {}
+            PluginRequest::ListUnloaded => return Ok(self.list().unloaded().into()),
             PluginRequest::Load(request) => self.change(move |list| list.plan_load(&request)).await?,
-            PluginRequest::Unload { name } => {
-                self.change(move |list| {
-                    let mut steps = list.keep_all();
-                    steps.remove(list.find(&name)?);
-                    Ok(steps)
-                })
-                .await?;
-            }
-            PluginRequest::Rollback { name } => {
-                self.change(move |list| {
-                    let (place, mut steps) = (list.find(&name)?, list.keep_all());
-                    let previous = list.running[place].previous.clone();
-                    steps[place] = Step::Restore(previous.with_context(|| format!("{name} has no earlier version"))?);
-                    Ok(steps)
-                })
-                .await?;
-            }
+            PluginRequest::Unload { name } => self.change(move |list| list.plan_unload(&name)).await?,
+            PluginRequest::Rollback { name } => self.change(move |list| list.plan_rollback(&name)).await?,
         }
-        Ok(serde_json::to_value(self.list().running.iter().map(PluginReport::of).collect::<Vec<_>>())?)
+        let list = self.list().clone();
+        Ok(serde_json::to_value(list.running.iter().map(|plugin| PluginReport::of(plugin, &list)).collect::<Vec<_>>())?)
     }
 
-    /// Makes the chain what `specs` say, or changes nothing. Plugins that are as they were run on.
-    pub async fn reload(&self, specs: Vec<PluginSpec>) -> Result<()> {
-        let steps = specs.iter().cloned().map(Step::Refresh).collect();
-        self.change(|_| Ok(steps)).await?;
-        self.list().configured = specs;
-        Ok(())
+    /// Makes the chain what `specs` say, or changes nothing. Plugins that are as they were run on, and
+    /// so, unless `reset`, do those that were loaded by hand, whose names it returns.
+    pub async fn reload(&self, specs: Vec<PluginSpec>, reset: bool) -> Result<Vec<String>> {
+        self.change(move |list| Ok(list.plan_reload(specs, reset))).await?;
+        self.warn_of_differences();
+        Ok(self.list().by_hand.iter().cloned().collect())
+    }
+
+    pub async fn handover(&self) -> Result<Handover> {
+        let list = self.list().clone();
+        Ok(spawn_blocking(move || Handover::of(&list)).await?)
     }
 
     /// Runs as a task of its own, so that a caller who gives up cannot leave the workers disagreeing.
-    async fn change(&self, plan: impl FnOnce(&PluginList) -> Result<Vec<Step>> + Send + 'static) -> Result<()> {
+    async fn change(&self, plan: impl FnOnce(&mut PluginList) -> Result<Vec<Step>> + Send + 'static) -> Result<()> {
         let admin = self.clone();
         let task = tokio::spawn(async move {
             let _turn = admin.0.changing.lock().await;
             let (before, inner) = (admin.list().clone(), admin.0.clone());
-            let (steps, running) = (plan(&before)?, before.running.clone());
-            let change = spawn_blocking(move || inner.preparer.prepare(steps, &running, true)).await??;
+            let mut after = before.clone();
+            let prepare = move || {
+                let Change { running, entries } =
+                    inner.preparer.prepare(plan(&mut after)?, &after.running, &[], true)?;
+                after.running = running;
+                after.forget_what_is_as_configured();
+                anyhow::Ok((after, entries))
+            };
+            let (after, entries) = spawn_blocking(prepare).await??;
+
             let mut retired = Vec::new();
-            for (worker, entries) in admin.0.workers.get().into_iter().flatten().zip(change.entries) {
+            for (worker, entries) in admin.0.workers.get().into_iter().flatten().zip(entries) {
                 retired.push(worker.run(|core| core.change_policy(|chain| chain.rearrange(entries))).await);
             }
-            announce_difference(&before.running, &change.running);
-            admin.publish(change.running);
+            announce_difference(&before.running, &after.running);
+            admin.publish(after);
             // Unmapping a large guest takes a while.
             Ok(spawn_blocking(|| drop((retired, before))).await?)
         });
         task.await?
     }
 
-    fn publish(&self, running: Vec<Running>) {
-        self.0.exposition.show(running.iter().map(|plugin| plugin.version.shared.clone()).collect());
-        self.list().running = running;
+    fn publish(&self, list: PluginList) {
+        self.0.exposition.show(list.running.iter().map(|plugin| plugin.version.shared.clone()).collect());
+        *self.list() = list;
         self.0.changed.notify_one();
+    }
+
+    fn warn_of_differences(&self) {
+        for plugin in &self.list().by_hand {
+            warn!(plugin, "it stays as it was loaded by hand, which is not as the configuration has it");
+        }
     }
 
     fn list(&self) -> MutexGuard<'_, PluginList> {
@@ -192,7 +179,6 @@ fn announce_difference(before: &[Running], after: &[Running]) {
 }
 
 fn announce(what: &str, plugin: &Running) {
-    let report = PluginReport::of(plugin);
-    let (source, digest, mode) = (&report.source, report.short_digest(), report.mode.name());
-    info!(plugin = report.name, source, digest, mode, "{what} a plugin");
+    let (spec, digest) = (&plugin.version.spec, protocol::short(&plugin.version.code.digest));
+    info!(plugin = spec.name, source = spec.source.to_string(), digest, mode = spec.mode.name(), "{what} a plugin");
 }

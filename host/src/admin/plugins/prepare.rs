@@ -6,7 +6,9 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use crate::plugin::{ChainEntry, Clock, Code, Fingerprint, Loader, PluginSpec, SharedState, Slot, Subscribed, Version};
+use crate::plugin::{
+    ChainEntry, Clock, Code, Fingerprint, Loader, PluginSpec, Settings, SharedState, Slot, Source, Subscribed, Version,
+};
 
 const MAX_PLUGINS: usize = 64;
 /// Each compiler uses every core by itself; this only overlaps their serial parts.
@@ -34,9 +36,19 @@ pub enum Step {
     Keep(Box<Running>),
     /// A new version, even of the same file.
     Load(PluginSpec),
-    /// A new version only if the file or the spec differs from what runs.
+    /// A new version only if the file, the spec or a secret differs from what runs.
     Refresh(PluginSpec),
     Restore(Arc<Version>),
+}
+
+impl Step {
+    pub fn spec(&self) -> &PluginSpec {
+        match self {
+            Self::Keep(plugin) => &plugin.version.spec,
+            Self::Load(spec) | Self::Refresh(spec) => spec,
+            Self::Restore(version) => &version.spec,
+        }
+    }
 }
 
 pub struct Change {
@@ -55,13 +67,22 @@ pub struct Preparer {
 type Prepared = (Running, Vec<Slot>);
 
 impl Preparer {
-    pub fn prepare(&self, steps: Vec<Step>, running: &[Running], under_traffic: bool) -> Result<Change> {
+    /// A plugin that is not running takes the state of its name from `inherited`.
+    pub fn prepare(
+        &self,
+        steps: Vec<Step>,
+        running: &[Running],
+        inherited: &[Arc<SharedState>],
+        under_traffic: bool,
+    ) -> Result<Change> {
         ensure!(steps.len() <= MAX_PLUGINS, "there can be {MAX_PLUGINS} plugins at most");
+        check_names(&steps.iter().map(Step::spec).collect::<Vec<_>>())?;
         let mut change = Change { running: Vec::new(), entries: (0..self.workers).map(|_| Vec::new()).collect() };
         for batch in steps.chunks(PARALLEL_LOADS) {
             let outcomes: Vec<Result<Prepared>> = thread::scope(|scope| {
                 let begin = |step| {
-                    thread::Builder::new().spawn_scoped(scope, move || self.prepare_step(step, running, under_traffic))
+                    thread::Builder::new()
+                        .spawn_scoped(scope, move || self.prepare_step(step, running, inherited, under_traffic))
                 };
                 let threads: Vec<_> = batch.iter().map(begin).collect();
                 threads
@@ -78,54 +99,82 @@ impl Preparer {
                 change.running.push(plugin);
             }
         }
-        for (place, plugin) in change.running.iter().enumerate() {
-            let collides = |other: &&Running| other.name().replace('-', "_") == plugin.name().replace('-', "_");
-            if let Some(other) = change.running[..place].iter().find(collides) {
-                bail!("the plugins {} and {} would have the same names for their metrics", other.name(), plugin.name());
-            }
-        }
+        change.running.iter().for_each(|plugin| plugin.version.accept());
         Ok(change)
     }
 
-    fn prepare_step(&self, step: &Step, running: &[Running], under_traffic: bool) -> Result<Prepared> {
-        let spec = match step {
-            Step::Keep(plugin) => return Ok(((**plugin).clone(), Vec::new())),
-            Step::Load(spec) | Step::Refresh(spec) => spec,
-            Step::Restore(version) => &version.spec,
-        };
+    fn prepare_step(
+        &self,
+        step: &Step,
+        running: &[Running],
+        inherited: &[Arc<SharedState>],
+        under_traffic: bool,
+    ) -> Result<Prepared> {
+        if let Step::Keep(plugin) = step {
+            return Ok(((**plugin).clone(), Vec::new()));
+        }
+        let spec = step.spec();
         let old = running.iter().find(|plugin| plugin.name() == spec.name);
-        // Taken first, so that a write during the load counts as a further change.
-        let fingerprint = Fingerprint::of(&spec.source);
-        let code = match step {
-            Step::Restore(version) => Ok(version.code.clone()),
-            _ => self.loader.load(&spec.source, &compiled(running), under_traffic),
-        };
-        let prepared = code.and_then(|code| match (step, old) {
-            (Step::Refresh(_), Some(old)) if old.version.spec == *spec && old.version.code.digest == code.digest => {
-                Ok((Running { fingerprint, ..old.clone() }, Vec::new()))
+        let prepare = || {
+            // Taken first, so that a write during the load counts as a further change.
+            let fingerprint = Fingerprint::of(&spec.source);
+            // What runs already needs neither its server nor the cache.
+            let fetched = old.map(|old| &old.version).filter(|old| {
+                matches!(spec.source, Source::Remote(_))
+                    && (&old.spec.source, &old.spec.sha256) == (&spec.source, &spec.sha256)
+            });
+            let (settings, code) = match (step, fetched) {
+                (Step::Restore(version), _) => (version.settings.clone(), version.code.clone()),
+                (_, Some(old)) => (Settings::of(spec)?, old.code.clone()),
+                _ => (Settings::of(spec)?, self.loader.load(spec, &compiled(running), under_traffic)?),
+            };
+            spec.check_grants(&code)?;
+            let is_same =
+                |old: &Version| old.spec == *spec && old.settings == settings && old.code.digest == code.digest;
+            if let Some(old) = old.filter(|old| matches!(step, Step::Refresh(_)) && is_same(&old.version)) {
+                return Ok((Running { fingerprint, ..old.clone() }, Vec::new()));
             }
-            _ => self.start(spec, code, old, fingerprint),
-        });
-        prepared.with_context(|| format!("plugin {}", spec.name))
+            let known =
+                old.map(|old| &old.version.shared).or(inherited.iter().find(|shared| shared.name() == spec.name));
+            let shared = known
+                .cloned()
+                .unwrap_or_else(|| SharedState::new(&spec.name, self.workers, Clock::Running(self.epoch)));
+            self.start(Version::new(spec.clone(), settings, code, shared), old, fingerprint)
+        };
+        prepare().with_context(|| format!("plugin {}", spec.name))
     }
 
     fn start(
         &self,
-        spec: &PluginSpec,
-        code: Arc<Code>,
+        version: Arc<Version>,
         old: Option<&Running>,
         fingerprint: Option<Fingerprint>,
     ) -> Result<Prepared> {
-        let previous = old.map(|old| old.version.clone());
-        let shared = match &previous {
-            Some(version) => version.shared.clone(),
-            None => SharedState::new(&spec.name, self.workers, Clock::Running(self.epoch)),
-        };
-        let version = Version::new(spec.clone(), code, shared);
         let slots = (0..self.workers).map(|worker| Slot::start(&version, worker)).collect::<Result<Vec<_>>>()?;
         let subscribed = slots.first().context("there is no worker")?.subscribed.clone();
+        let previous = old.map(|old| old.version.clone());
         Ok((Running { version, previous, subscribed, since: Instant::now(), fingerprint }, slots))
     }
+}
+
+fn check_names(chain: &[&PluginSpec]) -> Result<()> {
+    for (place, PluginSpec { name, instead_of, .. }) in chain.iter().enumerate() {
+        if let Some(other) = chain[..place].iter().find(|other| other.name.replace('-', "_") == name.replace('-', "_"))
+        {
+            bail!("the plugins {} and {name} would have the same names for their metrics", other.name);
+        }
+        if let Some(other) = instead_of {
+            ensure!(other != name, "{name} cannot run instead of itself");
+            let found = chain.iter().find(|spec| spec.name == *other);
+            let found = found.with_context(|| {
+                format!(
+                    "{name} runs instead of {other:?}, which would not be in the chain; remove or unload {name} first"
+                )
+            })?;
+            ensure!(found.instead_of.is_none(), "{name} cannot run instead of {other}, which has an instead_of itself");
+        }
+    }
+    Ok(())
 }
 
 fn compiled(running: &[Running]) -> Vec<Arc<Code>> {

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use super::list::PluginList;
 use super::prepare::Running;
 use crate::plugin::{Mode, OnError, PluginSpec, PluginTable, Source, name_of_file};
 
@@ -12,9 +13,15 @@ use crate::plugin::{Mode, OnError, PluginSpec, PluginTable, Source, name_of_file
 #[serde(rename_all = "snake_case")]
 pub enum PluginRequest {
     List,
+    /// The names of the configured plugins that do not run.
+    ListUnloaded,
     Load(Box<LoadRequest>),
-    Unload { name: String },
-    Rollback { name: String },
+    Unload {
+        name: String,
+    },
+    Rollback {
+        name: String,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -35,15 +42,15 @@ impl LoadRequest {
     /// What the request leaves out is as in `earlier`.
     pub fn spec(&self, earlier: Option<&PluginSpec>) -> Result<PluginSpec> {
         let source = match &self.table.path {
-            Some(path) => Source::File(path.clone()),
+            Some(path) => Source::at(path, Path::new(""))?,
             None => Source::bundled(self.bundled.as_deref().unwrap_or_default())?,
         };
         let mut spec = match earlier {
-            Some(earlier) => PluginSpec { source, ..earlier.clone() },
+            Some(earlier) => earlier.moved_to(source),
             None => PluginSpec::new(&self.name(), source)?,
         };
         spec.watch |= self.watch;
-        spec.with(&self.table)
+        spec.with(&self.table, Path::new(""))
     }
 }
 
@@ -51,7 +58,7 @@ impl LoadRequest {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct PluginReport {
     pub name: String,
-    /// A path, or `bundled:NAME`.
+    /// A path, an address, or `bundled:NAME`.
     pub source: String,
     pub sha256: String,
     /// Of the version that a rollback would bring back.
@@ -65,10 +72,28 @@ pub struct PluginReport {
     pub faults: u64,
     pub last_fault: Option<String>,
     pub store_bytes: u64,
+    #[serde(default)]
+    pub last_backtrace: Vec<String>,
+    /// One entry for each limit on its clients.
+    #[serde(default)]
+    pub scope: Vec<String>,
+    pub instead_of: Option<String>,
+    #[serde(default)]
+    pub pinned: bool,
+    /// With `http ORIGIN` for each host that it may call.
+    #[serde(default)]
+    pub grants: Vec<String>,
+    /// A command has made it differ from the configuration.
+    #[serde(default)]
+    pub by_hand: bool,
+    #[serde(default)]
+    pub configured: bool,
 }
 
 impl PluginReport {
-    pub(super) fn of(plugin: &Running) -> Self {
+    pub(super) fn of(plugin: &Running, list: &PluginList) -> Self {
+        let (last_fault, last_backtrace) =
+            plugin.version.shared.last_fault().map(|fault| (fault.text, fault.backtrace)).unzip();
         let (spec, shared) = (&plugin.version.spec, &plugin.version.shared);
         Self {
             name: spec.name.clone(),
@@ -82,12 +107,25 @@ impl PluginReport {
             subscriptions: plugin.subscribed.describe(),
             calls: shared.calls(),
             faults: shared.faults(),
-            last_fault: shared.last_fault(),
+            last_fault,
+            last_backtrace: last_backtrace.unwrap_or_default(),
+            scope: spec.scope.describe(),
+            instead_of: spec.instead_of.clone(),
+            pinned: spec.sha256.is_some(),
+            grants: (spec.grants.iter().map(|grant| grant.name().into()))
+                .chain(spec.http.hosts.iter().map(|host| format!("http {}", host.as_str())))
+                .collect(),
+            by_hand: list.by_hand.contains(&spec.name),
+            configured: list.in_file(&spec.name).is_some(),
             store_bytes: shared.store_bytes(),
         }
     }
 
     pub fn short_digest(&self) -> &str {
-        self.sha256.get(..12).unwrap_or(&self.sha256)
+        short(&self.sha256)
     }
+}
+
+pub(super) fn short(digest: &str) -> &str {
+    digest.get(..12).unwrap_or(digest)
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tracing::warn;
 
-use super::{PluginAdmin, PluginList, Step};
+use super::PluginAdmin;
 use crate::plugin::{Fingerprint, Source};
 
 /// A file must also have stayed the same for this long.
@@ -41,19 +41,11 @@ pub async fn run(admin: PluginAdmin) {
             if is_settled && fingerprint != loaded && fingerprint != seen.tried {
                 seen.tried = fingerprint;
                 let plugin = name.clone();
-                if let Err(error) = admin.change(move |list| Ok(plan_refresh(list, &name))).await {
+                if let Err(error) = admin.change(move |list| Ok(list.plan_refresh(&name))).await {
                     warn!(plugin, "its changed file was refused, and the old version goes on: {error:#}");
                 }
             }
         }
         tokio::time::sleep(POLL_EVERY).await;
     }
-}
-
-fn plan_refresh(list: &PluginList, name: &str) -> Vec<Step> {
-    let mut steps = list.keep_all();
-    if let Ok(place) = list.find(name) {
-        steps[place] = Step::Refresh(list.running[place].version.spec.clone());
-    }
-    steps
 }

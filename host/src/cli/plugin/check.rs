@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::options::Options;
 use crate::cli::table::print;
 use crate::logging::{escape, json_text};
-use crate::plugin::{Clock, Loader, PluginSpec, SharedState, Slot, Version};
+use crate::plugin::{Clock, Loader, PluginSpec, Settings, SharedState, Slot, Version};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,7 +18,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let (version, slot) = start(args.options.request()?.spec(None)?)?;
+    let (version, slot) = start(args.options.request()?.spec(None)?, Clock::manual())?;
     let (spec, code, subscriptions) = (&version.spec, &version.code, slot.subscribed.describe());
     if args.json {
         let report = serde_json::json!({
@@ -49,12 +49,16 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 /// Loads and configures a plugin as a proxy would. If that fails, shows what it logged meanwhile.
-pub fn start(spec: PluginSpec) -> Result<(std::sync::Arc<Version>, Slot)> {
-    let code = Loader::new()?.load(&spec.source, &[], false)?;
-    let shared = SharedState::offline(&spec.name, Clock::manual());
-    let version = Version::new(spec, code, shared);
+pub fn start(spec: PluginSpec, clock: Clock) -> Result<(std::sync::Arc<Version>, Slot)> {
+    let code = Loader::new()?.load(&spec, &[], false)?;
+    let shared = SharedState::offline(&spec.name, clock);
+    let settings = Settings::of(&spec)?;
+    let version = Version::new(spec, settings, code, shared);
     match Slot::start(&version, 0) {
-        Ok(slot) => Ok((version, slot)),
+        Ok(slot) => {
+            version.accept();
+            Ok((version, slot))
+        }
         Err(error) => {
             let log: String =
                 version.shared.take_log().iter().map(|line| format!("\n  log: {}", escape(line))).collect();

@@ -6,6 +6,7 @@ use super::options::Options;
 use crate::admin::control::Request;
 use crate::admin::plugins::{PluginReport, PluginRequest};
 use crate::cli::ControlArgs;
+use crate::config::values::{OneOrMany, Percent};
 use crate::logging::escape;
 use crate::plugin::{Mode, OnError};
 
@@ -27,6 +28,18 @@ pub struct Args {
     #[arg(long)]
     on_error: Option<OnError>,
 
+    /// Only for clients of this user, where * matches any text; may be repeated
+    #[arg(long = "user", value_name = "USER")]
+    users: Vec<String>,
+    /// Only for clients of this vhost; may be repeated
+    #[arg(long = "vhost", value_name = "VHOST")]
+    vhosts: Vec<String>,
+    /// Only for this share of the clients
+    #[arg(long)]
+    percent: Option<Percent>,
+    /// The plugin that this one replaces for its clients; '' for none
+    #[arg(long, value_name = "NAME")]
+    instead_of: Option<String>,
     /// Put it ahead of this plugin in the chain
     #[arg(long, value_name = "NAME")]
     before: Option<String>,
@@ -42,6 +55,9 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let mut request = args.options.request()?;
     (request.table.name, request.table.mode, request.table.on_error) = (args.name, args.mode, args.on_error);
+    let given = |patterns: Vec<String>| (!patterns.is_empty()).then_some(OneOrMany(patterns));
+    (request.table.users, request.table.vhosts) = (given(args.users), given(args.vhosts));
+    (request.table.percent, request.table.instead_of) = (args.percent, args.instead_of);
     (request.before, request.watch) = (args.before, args.watch);
     let name = request.name();
     let request = Request::Plugin(PluginRequest::Load(Box::new(request)));

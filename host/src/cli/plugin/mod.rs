@@ -5,6 +5,8 @@ mod list;
 mod load;
 mod new;
 mod options;
+mod record;
+mod replay;
 mod test;
 
 use std::process::ExitCode;
@@ -17,12 +19,16 @@ use crate::admin::plugins::{PluginReport, PluginRequest};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Write a small plugin project in Rust, Python, JavaScript or C
+    /// Write a small plugin project in Rust, Python, JavaScript, TypeScript, Go or C
     New(new::Args),
     /// Show a plugin's interfaces and subscriptions, or why it cannot load
     Check(Box<check::Args>),
     /// Play events against a plugin, with no broker, and compare its verdicts
     Test(Box<test::Args>),
+    /// Write the events of a running proxy to a file
+    Record(Box<record::Args>),
+    /// Play a recording against a plugin, with no proxy: its verdicts, its cost, and how another version differs
+    Replay(Box<replay::Args>),
     /// Add a plugin to a running proxy, or swap the one of its name
     Load(Box<load::Args>),
     /// Remove a plugin, with its store, from a running proxy
@@ -54,6 +60,8 @@ impl Command {
             Self::New(args) => args.run(),
             Self::Check(args) => check::run(&args),
             Self::Test(args) => return test::run(&args),
+            Self::Record(args) => record::run(*args),
+            Self::Replay(args) => return replay::run(&args),
             Self::Load(args) => load::run(*args),
             Self::Unload(Named { name, control }) => {
                 let request = Request::Plugin(PluginRequest::Unload { name: name.clone() });

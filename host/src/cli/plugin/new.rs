@@ -30,6 +30,9 @@ enum Language {
     Python,
     #[value(alias = "javascript")]
     Js,
+    #[value(alias = "typescript")]
+    Ts,
+    Go,
     C,
 }
 
@@ -40,6 +43,8 @@ impl Language {
             Self::Rust => ("rust", "src/lib.rs"),
             Self::Python => ("python", "plugin.py"),
             Self::Js => ("js", "plugin.js"),
+            Self::Ts => ("ts", "plugin.ts"),
+            Self::Go => ("go", "filter/filter.go"),
             Self::C => ("c", "plugin.c"),
         }
     }

@@ -10,6 +10,7 @@ use super::options::Options;
 use crate::cli::is_broken_pipe;
 use crate::cli::table::print;
 use crate::logging::escape;
+use crate::plugin::Clock;
 use crate::plugin::cases::{Cases, Runner};
 
 #[derive(clap::Args)]
@@ -32,7 +33,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let cases = Cases::parse(&text).with_context(|| file.to_string())?;
     let mut request = args.options.request()?;
     request.table.config = request.table.config.or(cases.config);
-    let (_, slot) = check::start(request.spec(None)?)?;
+    let (_, slot) = check::start(request.spec(None)?, Clock::manual())?;
 
     let (mut runner, mut failures) = (Runner::new(slot), 0);
     for case in &cases.cases {
@@ -44,6 +45,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         lines.extend(result.mismatches.iter().map(|mismatch| format!("     {mismatch}")));
         if failed || args.verbose {
             lines.push(format!("     outcome: {}", result.outcome));
+            lines.extend(result.backtrace.iter().map(|frame| format!("       at {frame}")));
             lines.extend(result.log.iter().map(|line| format!("     log: {line}")));
         }
         report(&lines.iter().map(|line| format!("{}\n", escape(line))).collect::<String>())?;
@@ -53,6 +55,6 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 }
 
 /// The status has to tell the outcome even if nobody reads on.
-fn report(text: &str) -> Result<()> {
+pub fn report(text: &str) -> Result<()> {
     print(text).or_else(|error| if is_broken_pipe(&error) { Ok(()) } else { Err(error) })
 }

@@ -61,7 +61,11 @@ fn compare(path: &str, wanted: &Json, got: Option<&Json>, found: &mut Vec<String
 }
 
 fn same_text(path: &str, wanted: &str, got: &str) -> bool {
-    let key = path.strip_prefix("actions[").and_then(|rest| rest.split_once("].")).map_or(path, |(_, key)| key);
+    let key = ["actions[", "calls["]
+        .iter()
+        .find_map(|list| path.strip_prefix(list))
+        .and_then(|rest| rest.split_once("]."))
+        .map_or(path, |(_, key)| key);
     match key {
         "text" => got.contains(wanted),
         "verdict" | "action" => wanted.replace('_', "-") == got,

@@ -22,6 +22,10 @@ pub struct Case {
     pub(super) channel: u16,
     pub(super) after: Option<Span>,
     pub(super) event: Event,
+    /// For its calls, in order.
+    pub(super) results: Vec<Scripted>,
+    /// What becomes of its message, if the plugin marks that.
+    pub(super) then: Option<Ending>,
     pub(super) expect: Table,
 }
 
@@ -50,6 +54,9 @@ macro_rules! events {
             channel: Option<u16>,
             after: Option<Span>,
             expect: toml::Value,
+                #[serde(default)]
+                results: Vec<Scripted>,
+                then: Option<Ending>,
             $($key: Option<Box<$details>>,)*
         }
 
@@ -66,7 +73,7 @@ macro_rules! events {
 }
 
 events! {
-    login Login Nothing, gone Gone Nothing, method Method Method, publish Publish Message, delivery Delivery Message,
+    login Login Login, gone Gone Nothing, method Method Method, publish Publish Message, delivery Delivery Message,
     close Close Close, cancel Cancel Cancel, lost Lost Lost, dial_failed DialFailed DialFailed,
     restored Restored Restored, terms Terms Nothing, setback Setback Setback, tick Tick Tick
 }
@@ -92,6 +99,8 @@ impl Case {
             client: table.client.or(usual).build(1)?,
             channel: table.channel.unwrap_or(1),
             after: table.after,
+            results: table.results,
+            then: table.then,
             expect: match table.expect {
                 verdict @ toml::Value::String(_) => Table::from_iter([("verdict".into(), verdict)]),
                 toml::Value::Table(table) if !table.is_empty() => table,
@@ -139,6 +148,7 @@ impl Client {
             user: self.user.as_deref().unwrap_or("guest").into(),
             vhost: self.vhost.as_deref().unwrap_or("/").into(),
             properties: wire::table(self.properties.as_ref().unwrap_or(&Table::new()))?.table().0.into(),
+            ..ClientInfo::default()
         }))
     }
 }
@@ -154,6 +164,10 @@ macro_rules! tables {
 
 tables! {
     Nothing {}
+    Login { password: String }
+    Response { status: Option<u16>, headers: std::collections::BTreeMap<String, String>, body: String }
+    Refusal { code: Option<u16>, text: String }
+    Declared { queue: String, messages: u32, consumers: u32 }
     Message {
         exchange: String, routing_key: String, body: Option<toml::Value>, size: Option<u32>, properties: Properties,
         headers: Option<Table>, queue: String, consumer_tag: Option<String>, redelivered: bool, no_ack: bool,
@@ -200,6 +214,23 @@ tables! {
     }
 }
 
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Scripted {
+    Done,
+    Empty,
+    Nacked,
+    Returned,
+    Busy,
+    #[serde(alias = "timed_out")]
+    TimedOut,
+    Refused(Refusal),
+    Unreachable(String),
+    Declared(Declared),
+    Fetched(Box<Message>),
+    Response(Response),
+}
+
 /// Defines enums whose first case is the default. Others are spelt as in the WIT, or with `_`.
 macro_rules! choices {
     ($($name:ident { $first:ident $($first_alias:literal)? $(, $case:ident $($alias:literal)?)* })*) => {$(
@@ -221,4 +252,5 @@ choices! {
     Cause { Dropped, Closed, Silent, Drained }
     SetbackKind { LinkLost "link_lost", DeliveriesGone "deliveries_gone", Refused }
     Item { Queue, Exchange, Binding, Consumer }
+    Ending { Lost, Confirmed, Nacked, Returned, Sent, Ack, Requeue, Discard }
 }

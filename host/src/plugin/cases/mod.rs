@@ -2,9 +2,14 @@
 
 mod compare;
 mod format;
-mod outcome;
+pub(super) mod outcome;
+mod results;
 mod runner;
+mod stage;
 mod wire;
 
+pub use compare::brief;
 pub use format::Cases;
 pub use runner::Runner;
+pub use stage::Played;
+pub(super) use stage::{Answer, Stage};

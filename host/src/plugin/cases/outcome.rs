@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use amqplug_core::frame::{Method, Properties, Table, Value, flag};
+use amqplug_core::frame::{Body, Method, MethodId, Properties, Table, Value, flag};
 use amqplug_core::policy::*;
 use serde_json::{Map, Value as Json, json};
 
 use crate::plugin::convert::text;
+use crate::plugin::effects::Unsent;
 
 pub fn verdict(name: &str) -> Json {
     json!({ "verdict": name })
@@ -27,18 +28,73 @@ fn reply(reply: &Reply) -> Json {
     json!({ "code": reply.code, "text": reply.text })
 }
 
+/// What is left out where an outcome is shown.
+pub fn is_unset(key: &str, value: &Json) -> bool {
+    value.is_null()
+        || *value == ""
+        || *value == json!({})
+        || *value == json!([])
+        || (key == "deferrals" && *value == 0)
+        || (key == "marked" && *value == false)
+}
+
 pub fn login(given: LoginVerdict) -> Json {
+    let Admission { delay, group, names } = match given {
+        LoginVerdict::Allow(admission) => admission,
+        LoginVerdict::Refuse(why) => return merged(verdict("refuse"), reply(&why)),
+        LoginVerdict::Defer(_) => return verdict("defer"),
+    };
+    let head = match group {
+        Some(group) => json!({ "verdict": "route", "group": group }),
+        None if delay.is_zero() => verdict("allow"),
+        None => json!({ "verdict": "delay", "duration": duration(delay) }),
+    };
+    let rules = names.maps.iter().flat_map(|map| &map.0).map(|rule| {
+        let (kind, client, broker) = rule.parts();
+        json!({ "kind": kind.name(), "client": client, "broker": broker })
+    });
+    merged(
+        head,
+        json!({ "names": Json::from_iter(rules), "vhost": names.vhost, "user": names.login.map(|(user, _)| user) }),
+    )
+}
+
+pub fn disposition(given: Disposition) -> &'static str {
     match given {
-        LoginVerdict::Allow { group: Some(group), .. } => json!({ "verdict": "route", "group": group }),
-        LoginVerdict::Allow { delay: Duration::ZERO, .. } => verdict("allow"),
-        LoginVerdict::Allow { delay, .. } => json!({ "verdict": "delay", "duration": duration(delay) }),
-        LoginVerdict::Refuse(why) => merged(verdict("refuse"), reply(&why)),
+        Disposition::Ack => "ack",
+        Disposition::Requeue => "requeue",
+        Disposition::Discard => "discard",
+    }
+}
+
+pub fn call(given: &Unsent) -> Json {
+    match given {
+        Unsent::Wait(wait) => json!({ "call": "wait", "duration": duration(*wait) }),
+        Unsent::Http(callout) => {
+            let request = &callout.request;
+            let headers: Map<_, _> =
+                request.headers().iter().map(|(name, value)| (name.to_string(), bytes(value.as_bytes()))).collect();
+            let (method, url) = (request.method().as_str(), request.uri().to_string());
+            json!({ "call": "http", "method": method, "url": url, "headers": headers, "body": bytes(request.body()) })
+        }
+        Unsent::Broker(CallRequest::Publish { message, mandatory }) => {
+            let OwnedMessage { exchange, routing_key, properties, body } = message;
+            merged(json!({ "call": "publish", "mandatory": mandatory }), parts(exchange, routing_key, properties, body))
+        }
+        Unsent::Broker(CallRequest::Method(payload)) => {
+            merged(json!({ "call": MethodId::of(payload).to_string() }), replacement(payload))
+        }
+        Unsent::Broker(CallRequest::Settle { receipt, disposition: how }) => {
+            json!({ "call": "settle", "receipt": receipt, "disposition": disposition(*how) })
+        }
     }
 }
 
 pub fn method(given: MethodVerdict) -> Json {
     match given {
         MethodVerdict::Forward => verdict("forward"),
+        MethodVerdict::Absorb => verdict("absorb"),
+        MethodVerdict::Defer(..) => verdict("defer"),
         MethodVerdict::Refuse(why) => merged(verdict("refuse"), reply(&why)),
         MethodVerdict::Replace(payload) => merged(verdict("replace"), replacement(&payload)),
     }
@@ -70,6 +126,7 @@ fn replacement(payload: &[u8]) -> Json {
             json!({ "queue": text(queue), "exchange": text(exchange) }),
             binding(queue, exchange, routing_key, arguments),
         ),
+        Ok(Method::BasicGet { queue, .. }) => json!({ "queue": text(queue) }),
         Ok(Method::BasicQos { prefetch, flags, .. }) => {
             json!({ "prefetch": prefetch, "global": flags & flag::QOS_GLOBAL != 0 })
         }
@@ -84,11 +141,37 @@ fn replacement(payload: &[u8]) -> Json {
     }
 }
 
+pub fn close(given: CloseVerdict) -> Json {
+    verdict(match given {
+        CloseVerdict::Forward => "forward",
+        CloseVerdict::Suppress => "suppress",
+        CloseVerdict::Answer => "answer",
+    })
+}
+
+pub fn cancel(hold: Option<Duration>) -> Json {
+    hold.map_or_else(|| verdict("forward"), |hold| json!({ "verdict": "hold", "duration": duration(hold) }))
+}
+
+/// With only those parts of the message that have changed.
+pub fn change(event: &MessageEvent, given: MessageVerdict) -> Json {
+    if let MessageVerdict::Forward = given {
+        return verdict("forward");
+    }
+    let is_body_new = matches!(&given, MessageVerdict::Amend { rewrite: Some(rewrite), .. } if rewrite.body.is_some());
+    let event = &MessageEvent { body: if is_body_new { event.body } else { Body::Plain(&[]) }, ..*event };
+    let (mut outcome, before) = (message(event, given), message(event, MessageVerdict::Forward));
+    outcome.as_object_mut().into_iter().for_each(|parts| parts.retain(|key, value| before[key] != *value));
+    outcome
+}
+
 /// With the message as it goes on.
 pub fn message(event: &MessageEvent, given: MessageVerdict) -> Json {
     let (head, rewrite) = match given {
         MessageVerdict::Forward => (verdict("forward"), None),
-        MessageVerdict::Amend { rewrite: None, hold } => {
+        MessageVerdict::Absorb => return verdict("absorb"),
+        MessageVerdict::Defer(..) => return verdict("defer"),
+        MessageVerdict::Amend { rewrite: None, hold, .. } => {
             (json!({ "verdict": "hold", "duration": duration(hold) }), None)
         }
         MessageVerdict::Amend { rewrite, .. } => (verdict("change"), rewrite),
@@ -105,8 +188,11 @@ pub fn message(event: &MessageEvent, given: MessageVerdict) -> Json {
         },
         |rewrite| *rewrite,
     );
-    let (wire, body) =
-        (Properties::parse(&properties).unwrap_or_default(), body.unwrap_or_else(|| event.body.to_vec()));
+    merged(head, parts(&exchange, &routing_key, &properties, &body.unwrap_or_else(|| event.body.to_vec())))
+}
+
+fn parts(exchange: &[u8], routing_key: &[u8], properties: &[u8], body: &[u8]) -> Json {
+    let wire = Properties::parse(properties).unwrap_or_default();
     let mut properties = json!({
         "content_type": wire.content_type.map(text),
         "content_encoding": wire.content_encoding.map(text),
@@ -125,15 +211,14 @@ pub fn message(event: &MessageEvent, given: MessageVerdict) -> Json {
     if let Json::Object(properties) = &mut properties {
         properties.retain(|_, value| !value.is_null());
     }
-    let message = json!({
-        "exchange": text(&exchange),
-        "routing_key": text(&routing_key),
+    json!({
+        "exchange": text(exchange),
+        "routing_key": text(routing_key),
         "properties": properties,
         "headers": table(wire.headers.unwrap_or_default()),
         "size": body.len(),
-        "body": bytes(&body),
-    });
-    merged(head, message)
+        "body": bytes(body),
+    })
 }
 
 fn bytes(bytes: &[u8]) -> Json {
@@ -154,14 +239,7 @@ fn value(given: Value) -> Json {
         Value::Timestamp(seconds) => seconds.into(),
         Value::Text(content) | Value::Bytes(content) => bytes(content),
         Value::Table(entries) => table(entries),
-        Value::Array(mut rest) => std::iter::from_fn(|| {
-            // An array's element reads like a table's entry with an empty name.
-            let entry = [&[0], rest].concat();
-            let first = Table(&entry).entries().next()?;
-            rest = &rest[first.encoded.len()..];
-            Some(value(first.value))
-        })
-        .collect(),
+        Value::Array(elements) => Value::elements(elements).map(|(element, _)| value(element)).collect(),
     }
 }
 
@@ -216,7 +294,7 @@ pub fn action(PluginAction { client, kind }: PluginAction) -> Option<Json> {
             merged(json!({ "action": "close-channel", "channel": channel }), reply(&reason))
         }
         ActionKind::CloseClient { reason } => merged(json!({ "action": "close-client" }), reply(&reason)),
-        ActionKind::Slow(_) => return None,
+        ActionKind::Slow(_) | ActionKind::Wake { .. } => return None,
     };
     Some(merged(action, json!({ "client": client })))
 }

@@ -1,25 +1,27 @@
 //! Stands in for the core: dispatches a case's event on a chain of one plugin.
 
-use std::sync::Arc;
-
 use amqplug_core::frame::{Body, code};
 use amqplug_core::policy::*;
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde_json::{Value as Json, json};
 
 use super::compare::{brief, mismatches};
-use super::format::{self, Case, Event};
-use super::outcome::{self, duration, merged, verdict};
+use super::format::{self, Case, Ending, Event};
+use super::outcome::{self, merged, verdict};
+use super::results;
+use super::stage::{Answer, Played, Script, Stage};
 use super::wire::{self, short};
+use crate::plugin::Slot;
+use crate::plugin::effects::Unsent;
 use crate::plugin::host::views::ViewSource;
 use crate::plugin::shared::lock;
-use crate::plugin::{Chain, ChainEntry, SharedState, Slot};
 
 const UPSTREAM: &str = "localhost:5672";
 
 pub struct Runner {
-    chain: Chain,
-    shared: Arc<SharedState>,
+    stage: Stage,
+    /// Those whose cases gave them no end.
+    open_marks: Vec<Mark>,
 }
 
 pub struct CaseResult {
@@ -27,40 +29,52 @@ pub struct CaseResult {
     pub mismatches: Vec<String>,
     pub outcome: String,
     pub log: Vec<String>,
+    pub backtrace: Vec<String>,
     pub was_called: bool,
 }
 
 impl Runner {
     pub fn new(slot: Slot) -> Self {
-        Self { shared: slot.version.shared.clone(), chain: Chain::new(vec![ChainEntry::New(Box::new(slot))]) }
+        Self { stage: Stage::new(slot), open_marks: Vec::new() }
     }
 
     pub fn run(&mut self, case: &Case) -> Result<CaseResult> {
-        self.shared.clock.advance(case.after.map(|span| span.0).unwrap_or_default());
-        self.chain.slots.iter_mut().for_each(|slot| slot.reset_for_test(case.client.id));
-        let (calls, faults) = (self.shared.calls(), self.shared.faults());
-        let mut outcome = self.dispatch(case)?;
-        let mut actions: Vec<_> = std::iter::from_fn(|| self.chain.next_action()).filter_map(outcome::action).collect();
-        if self.shared.faults() > faults {
-            outcome = json!({ "verdict": "fault", "text": self.shared.last_fault() });
-            actions.clear();
-        }
-        let metrics = lock(&self.shared.series).totals();
-        let (outcome, log) =
-            (merged(outcome, json!({ "actions": actions, "metrics": metrics })), self.shared.take_log());
-        let shown = outcome.as_object().into_iter().flatten().filter(|(_, value)| !is_empty(value));
+        let shared = self.stage.shared.clone();
+        shared.clock.advance(case.after.map(|span| span.0).unwrap_or_default());
+        self.stage.chain.slots.iter_mut().for_each(|slot| slot.reset_for_test(case.client.id));
+        let mut answers = case.results.iter().map(results::answer).collect::<Result<Vec<_>>>()?.into_iter();
+        let script = &mut |call: &Unsent| {
+            let answer = answers.next();
+            if let (Unsent::Wait(wait), Some(_)) = (call, &answer) {
+                shared.clock.advance(*wait);
+            }
+            answer.unwrap_or(Answer::Later)
+        };
+        // Timers of earlier cases may have run out.
+        self.stage.run(script);
+        let outcome = self.dispatch(case, script)?;
+        let Played { outcome, took, backtrace, log } = self.stage.finish(outcome, script);
+
+        let outcome = merged(outcome, json!({ "metrics": lock(&shared.series).totals() }));
+        let shown = outcome.as_object().into_iter().flatten().filter(|(key, value)| !outcome::is_unset(key, value));
+        let unused =
+            (answers.len() > 0).then(|| format!("results: {} left for which the plugin made no call", answers.len()));
         Ok(CaseResult {
-            mismatches: mismatches(&case.expect, &outcome, &log),
+            mismatches: mismatches(&case.expect, &outcome, &log).into_iter().chain(unused).collect(),
             outcome: shown.map(|(key, value)| format!("{key} = {}", brief(value))).collect::<Vec<_>>().join(", "),
             log,
-            was_called: self.shared.calls() > calls,
+            backtrace,
+            was_called: took.is_some(),
         })
     }
 
-    fn dispatch(&mut self, case: &Case) -> Result<Json> {
-        let (chain, client, channel) = (&mut self.chain, &case.client, case.channel);
+    fn dispatch(&mut self, case: &Case, script: Script) -> Result<Json> {
+        let (chain, client, channel) = (&mut self.stage.chain, &case.client, case.channel);
         Ok(match &case.event {
-            Event::Login(_) => outcome::login(chain.login(client)),
+            _ if case.then.is_some() && !matches!(case.event, Event::Publish(_) | Event::Delivery(_)) => {
+                bail!("`then` is for a publish or a delivery")
+            }
+            Event::Login(given) => self.stage.login(client, given.password.as_bytes(), script),
             Event::Gone(_) => {
                 chain.gone(client);
                 verdict("done")
@@ -71,9 +85,9 @@ impl Runner {
                     format::Direction::ToClient => Direction::ToClient,
                 };
                 let (payload, prefetch) = (&wire::method(given)?, given.channel_prefetch);
-                outcome::method(chain.method(&MethodEvent { client, channel, direction, prefetch, payload }))
+                self.stage.method(&MethodEvent { client, channel, direction, prefetch, payload }, script)
             }
-            Event::Publish(given) => self.message(case, given, None)?,
+            Event::Publish(given) => self.message(case, given, None, script)?,
             Event::Delivery(given) => {
                 let (queue, consumer_tag) =
                     (short(&given.queue)?, given.consumer_tag.as_deref().map(short).transpose()?);
@@ -84,19 +98,12 @@ impl Runner {
                     redelivered: given.redelivered,
                     no_ack: given.no_ack,
                 };
-                self.message(case, given, Some(delivery))?
+                self.message(case, given, Some(delivery), script)?
             }
             Event::Close(given) => self.close(case, given),
             Event::Cancel(given) => {
-                match chain.cancel(&CancelEvent {
-                    client,
-                    channel,
-                    tag: short(&given.tag)?,
-                    queue: short(&given.queue)?,
-                }) {
-                    Some(hold) => json!({ "verdict": "hold", "duration": duration(hold) }),
-                    None => verdict("forward"),
-                }
+                let (tag, queue) = (short(&given.tag)?, short(&given.queue)?);
+                outcome::cancel(chain.cancel(&CancelEvent { client, channel, tag, queue }))
             }
             Event::Lost(given) => {
                 let alone = [format::Exposure::default()];
@@ -138,13 +145,19 @@ impl Runner {
             Event::Terms(_) => outcome::terms(chain.terms(client)),
             Event::Setback(given) => outcome::setback(chain.setback(client, &setback(given))),
             Event::Tick(given) => {
-                chain.tick_with(self.shared.clock.now(), &mut Some(Box::new(view_source(case, given)?)));
+                chain.tick_with(self.stage.shared.clock.now(), &mut Some(Box::new(view_source(case, given)?)));
                 verdict("done")
             }
         })
     }
 
-    fn message(&mut self, case: &Case, given: &format::Message, delivery: Option<Delivery>) -> Result<Json> {
+    fn message(
+        &mut self,
+        case: &Case,
+        given: &format::Message,
+        delivery: Option<Delivery>,
+        script: Script,
+    ) -> Result<Json> {
         let (properties, body) = (wire::properties(given)?, wire::body(given)?);
         let event = MessageEvent {
             client: &case.client,
@@ -156,7 +169,34 @@ impl Runner {
             body: Body::Plain(&body),
             delivery,
         };
-        Ok(outcome::message(&event, self.chain.message(&event)))
+        let Some((given, mark)) = self.stage.message(&event, script) else { return Ok(verdict("defer")) };
+        let outcome = merged(outcome::message(&event, given), json!({ "marked": mark.is_some() }));
+        let settled = mark.and_then(|mark| self.end(mark, case, script));
+        Ok(merged(outcome, json!({ "settled": settled })))
+    }
+
+    /// Returns what the broker would be told, if the client settles the message.
+    fn end(&mut self, mark: Mark, case: &Case, script: Script) -> Option<&'static str> {
+        let ending = match case.then {
+            None => {
+                self.open_marks.push(mark);
+                return None;
+            }
+            Some(Ending::Lost) => return None,
+            Some(Ending::Confirmed) => Outcome::Confirmed,
+            Some(Ending::Nacked) => Outcome::Nacked,
+            Some(Ending::Returned) => Outcome::Returned,
+            Some(Ending::Sent) => Outcome::Sent,
+            Some(Ending::Ack) => Outcome::Settled(Disposition::Ack),
+            Some(Ending::Requeue) => Outcome::Settled(Disposition::Requeue),
+            Some(Ending::Discard) => Outcome::Settled(Disposition::Discard),
+        };
+        let Outcome::Settled(disposition) = ending else {
+            mark.end(ending);
+            return None;
+        };
+        let event = SettlementEvent { client: &case.client, channel: case.channel, disposition, transactional: false };
+        Some(self.stage.settle(&event, mark, script))
     }
 
     fn close(&mut self, case: &Case, given: &format::Close) -> Json {
@@ -177,16 +217,8 @@ impl Runner {
             },
             reply: &Reply::new(given.code.unwrap_or(code::SUCCESS), &given.text),
         };
-        verdict(match self.chain.stray_close(&event) {
-            CloseVerdict::Forward => "forward",
-            CloseVerdict::Suppress => "suppress",
-            CloseVerdict::Answer => "answer",
-        })
+        outcome::close(self.stage.chain.stray_close(&event))
     }
-}
-
-fn is_empty(value: &Json) -> bool {
-    value.is_null() || *value == "" || *value == json!({}) || *value == json!([])
 }
 
 fn cause(kind: format::Cause, reply_code: Option<u16>, text: &str) -> Cause {

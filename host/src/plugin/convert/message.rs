@@ -1,10 +1,12 @@
 //! A message on its way through the chain.
 
 use std::borrow::Cow;
+use std::cell::OnceCell;
+use std::sync::Arc;
 use std::time::Duration;
 
 use amqplug_core::frame::{ContentHeader, OVERHEAD, Properties};
-use amqplug_core::policy::{MessageEvent, MessageVerdict, Rewrite};
+use amqplug_core::policy::{MessageEvent, MessageVerdict, OwnedMessage, Rewrite};
 
 use super::table::{self, MAX_FRAME};
 use super::{owned, refusal, short_bytes, span, text};
@@ -19,12 +21,31 @@ pub struct PendingMessage<'a> {
     metadata: Option<Box<messages::Metadata>>,
     /// The original body in one piece.
     body: Option<Cow<'a, [u8]>>,
+    /// The present body, for all who copy the message.
+    shared_body: OnceCell<Arc<Vec<u8>>>,
 }
 
 impl<'a> PendingMessage<'a> {
     #[inline]
     pub fn new(event: &'a MessageEvent<'a>) -> Self {
-        Self { event, rewrite: None, metadata: None, body: None }
+        Self { event, rewrite: None, metadata: None, body: None, shared_body: OnceCell::new() }
+    }
+
+    pub fn event(&self) -> &MessageEvent<'a> {
+        self.event
+    }
+
+    pub fn to_owned(&self) -> OwnedMessage {
+        let (exchange, routing_key, properties) = self.head();
+        let body = self
+            .shared_body
+            .get_or_init(|| Arc::new(self.new_body().map_or_else(|| self.event.body.to_vec(), Vec::from)));
+        OwnedMessage {
+            exchange: exchange.into(),
+            routing_key: routing_key.into(),
+            properties: properties.into(),
+            body: body.clone(),
+        }
     }
 
     /// The exchange, the routing key and the properties.
@@ -55,6 +76,13 @@ impl<'a> PendingMessage<'a> {
         }
     }
 
+    /// How many bytes these parts have.
+    #[inline]
+    pub fn size_of(&self, parts: MessageParts) -> u64 {
+        let body = self.new_body().map_or(self.event.size, |body| body.len() as u64);
+        u64::from(parts.body) * body + u64::from(parts.properties) * self.head().2.len() as u64
+    }
+
     /// Follows `prepare` with the same parts.
     #[inline]
     pub fn show<T>(&self, parts: MessageParts, to: impl FnOnce(Message) -> T) -> T {
@@ -73,9 +101,11 @@ impl<'a> PendingMessage<'a> {
     pub fn check(&self, verdict: &mut messages::MessageVerdict) -> Result<MessageVerdict, Fault> {
         Ok(match verdict {
             messages::MessageVerdict::Forward => MessageVerdict::Forward,
-            messages::MessageVerdict::Hold(millis) => MessageVerdict::Amend { rewrite: None, hold: span(*millis) },
+            messages::MessageVerdict::Hold(millis) => {
+                MessageVerdict::Amend { rewrite: None, hold: span(*millis), mark: None }
+            }
             messages::MessageVerdict::Change(change) => {
-                MessageVerdict::Amend { rewrite: Some(self.rewritten(change)?), hold: Duration::ZERO }
+                MessageVerdict::Amend { rewrite: Some(self.rewritten(change)?), hold: Duration::ZERO, mark: None }
             }
             messages::MessageVerdict::Reject(rejection) => {
                 MessageVerdict::Reject { reply: refusal(&rejection.reply)?, requeue: rejection.requeue }
@@ -101,7 +131,7 @@ impl<'a> PendingMessage<'a> {
         if rewrite.body.is_none() {
             rewrite.body = self.rewrite.take().and_then(|earlier| earlier.body);
         }
-        (self.rewrite, self.metadata) = (Some(rewrite), None);
+        (self.rewrite, self.metadata, self.shared_body) = (Some(rewrite), None, OnceCell::new());
     }
 
     #[inline]
@@ -110,7 +140,7 @@ impl<'a> PendingMessage<'a> {
     }
 }
 
-fn metadata(checked: &[u8]) -> messages::Metadata {
+pub fn metadata(checked: &[u8]) -> messages::Metadata {
     let wire = Properties::parse(checked).unwrap_or_default();
     let properties = messages::Properties {
         content_type: wire.content_type.map(owned),
@@ -129,7 +159,7 @@ fn metadata(checked: &[u8]) -> messages::Metadata {
     messages::Metadata { properties, headers: table::fields(wire.headers.unwrap_or_default()) }
 }
 
-fn changed_properties(original: &[u8], change: &messages::Change) -> Result<Vec<u8>, Fault> {
+pub fn changed_properties(original: &[u8], change: &messages::Change) -> Result<Vec<u8>, Fault> {
     let edits_headers = !change.set_headers.is_empty() || !change.remove_headers.is_empty();
     if change.properties.is_none() && !edits_headers {
         return Ok(original.into());

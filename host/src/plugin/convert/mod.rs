@@ -1,5 +1,6 @@
 //! Between the core's types and the WIT's. Whatever comes from a guest is checked here.
 
+mod calls;
 mod events;
 mod message;
 mod method;
@@ -13,11 +14,13 @@ use std::time::Duration;
 use amqplug_core::frame::code;
 use amqplug_core::policy::Reply;
 
+pub use calls::*;
 pub use events::*;
 pub use message::PendingMessage;
 pub use method::{method_event, method_verdict};
 pub use outages::{setback, setback_verdict, terms};
-pub use verdict::GuestVerdict;
+pub use table::new_table;
+pub use verdict::{GuestVerdict, Settled};
 
 use super::bindings::types;
 use super::fault::Fault;

@@ -82,6 +82,10 @@ pub fn replace(original: Table, fields: &[Field]) -> Result<TableBuilder, Fault>
     extend(&mut table, original, fields.iter()).map(|()| table)
 }
 
+pub fn new_table(fields: &[Field]) -> Result<TableBuilder, Fault> {
+    replace(Table::default(), fields)
+}
+
 /// `original` without the names in `remove`, and with the last of each name in `set`.
 pub fn edit(original: Table, set: &[Field], remove: &[String]) -> Result<TableBuilder, Fault> {
     let mut touched = HashSet::new();

@@ -1,5 +1,6 @@
 //! A guest's answers as the metrics and the shadow log name them.
 
+use crate::plugin::bindings::calls::Disposition;
 use crate::plugin::bindings::channels::{CancelVerdict, CloseVerdict};
 use crate::plugin::bindings::clients::LoginVerdict;
 use crate::plugin::bindings::frames::MethodVerdict;
@@ -80,6 +81,18 @@ impl GuestVerdict for Option<Box<MessageVerdict>> {
             Some(MessageVerdict::Hold(millis)) => format!("for {millis} ms"),
             _ => String::new(),
         }
+    }
+}
+
+/// What a guest made of a settlement.
+pub struct Settled {
+    pub asked: Disposition,
+    pub given: Disposition,
+}
+
+impl GuestVerdict for Settled {
+    fn kind(&self) -> Option<Verdict> {
+        Some(if self.given == self.asked { Verdict::Forward } else { Verdict::Replace })
     }
 }
 

@@ -12,7 +12,13 @@ use crate::plugin::fault::Fault;
 const MAX_PER_CALL: usize = 1024;
 
 impl Host {
-    fn request(&mut self, client: u64, kind: ActionKind) -> Result<()> {
+    fn request(&mut self, client: u64, mut kind: ActionKind) -> Result<()> {
+        if let ActionKind::CancelConsumer { reason, .. }
+        | ActionKind::CloseChannel { reason, .. }
+        | ActionKind::CloseClient { reason } = &mut kind
+        {
+            reason.text = self.version.settings.mask.hide_in_reply(&reason.text);
+        }
         if self.actions.len() == MAX_PER_CALL {
             return Err(Fault::invalid(format_args!("more than {MAX_PER_CALL} actions in one call")).into());
         }

@@ -8,6 +8,9 @@ use amqplug_core::Time;
 use super::Host;
 use crate::plugin::bindings::clock;
 
+/// Not 0, which guests like to use for "never".
+const MANUAL_START: Duration = Duration::from_secs(1);
+
 pub enum Clock {
     /// Counts from the moment that the workers count from.
     Running(Instant),
@@ -17,8 +20,11 @@ pub enum Clock {
 
 impl Clock {
     pub fn manual() -> Self {
-        // Not 0, which guests like to use for "never".
-        Self::Manual { started: SystemTime::now(), micros: AtomicU64::new(1_000_000) }
+        Self::manual_from(SystemTime::now())
+    }
+
+    pub fn manual_from(started: SystemTime) -> Self {
+        Self::Manual { started, micros: AtomicU64::new(MANUAL_START.as_micros() as u64) }
     }
 
     pub fn now(&self) -> Time {
@@ -43,7 +49,7 @@ impl clock::Host for Host {
     fn unix_millis(&mut self) -> u64 {
         let now = match &self.version.shared.clock {
             Clock::Running(_) => SystemTime::now(),
-            manual @ Clock::Manual { started, .. } => *started + manual.now(),
+            manual @ Clock::Manual { started, .. } => *started + (manual.now() - MANUAL_START),
         };
         now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as u64
     }

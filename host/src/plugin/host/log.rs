@@ -3,41 +3,60 @@
 //! The log limits the rate of each place in the code for each plugin. A guest's lines and the
 //! host's therefore come from different places, so that a flood cannot hide a fault.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use tracing::{debug, error, info, warn};
 
 use super::Host;
 use crate::plugin::bindings::log::{self, Level};
+use crate::plugin::fault::Fault;
+use crate::plugin::secrets::Mask;
 use crate::plugin::shared::lock;
 
 pub const MAX_LINE_LEN: usize = 2048;
 const MAX_CAPTURED_LINES: usize = 1000;
 
-pub enum Log {
+pub enum Sink {
     /// The proxy's log, under this plugin's name.
     Live(String),
     /// The guest's own lines, kept for a command to show.
     Captured(Mutex<Vec<String>>),
 }
 
-impl Log {
+impl Sink {
     pub fn take_captured(&self) -> Vec<String> {
         match self {
             Self::Live(_) => Vec::new(),
             Self::Captured(lines) => std::mem::take(&mut *lock(lines)),
         }
     }
+}
+
+/// One version's way to its plugin's sink. No secret of that version passes.
+pub struct Log {
+    sink: Arc<Sink>,
+    mask: Mask,
+}
+
+impl Log {
+    pub fn new(sink: Arc<Sink>, mask: Mask) -> Self {
+        Self { sink, mask }
+    }
+
+    /// Text from the guest, as it may be shown.
+    pub fn clean(&self, text: &str) -> String {
+        clip(&self.mask.hide(text))
+    }
 
     pub fn guest(&self, level: Level, text: &str) {
-        let text = || clip(text.trim_end_matches('\n'));
-        match (self, level) {
-            (Self::Live(plugin), Level::Debug) => debug!(plugin, "{}", text()),
-            (Self::Live(plugin), Level::Info) => info!(plugin, "{}", text()),
-            (Self::Live(plugin), Level::Warn) => warn!(plugin, "{}", text()),
-            (Self::Live(plugin), Level::Error) => error!(plugin, "{}", text()),
-            (Self::Captured(lines), _) => {
+        let text = || self.clean(text.trim_end_matches('\n'));
+        match (&*self.sink, level) {
+            (Sink::Live(plugin), Level::Debug) => debug!(plugin, "{}", text()),
+            (Sink::Live(plugin), Level::Info) => info!(plugin, "{}", text()),
+            (Sink::Live(plugin), Level::Warn) => warn!(plugin, "{}", text()),
+            (Sink::Live(plugin), Level::Error) => error!(plugin, "{}", text()),
+            (Sink::Captured(lines), _) => {
                 let mut lines = lock(lines);
                 if lines.len() < MAX_CAPTURED_LINES {
                     lines.push(text());
@@ -48,35 +67,54 @@ impl Log {
 
     /// The host's warning about something that the guest did.
     pub fn notice(&self, text: &str) {
-        match self {
-            Self::Live(plugin) => warn!(plugin, "{text}"),
-            Self::Captured(_) => self.guest(Level::Warn, text),
+        match &*self.sink {
+            Sink::Live(plugin) => warn!(plugin, "{}", self.clean(text)),
+            Sink::Captured(_) => self.guest(Level::Warn, text),
         }
     }
 
-    pub fn fault(&self, text: &str) {
-        if let Self::Live(plugin) = self {
-            error!(plugin, "{}", clip(text));
+    pub fn fault(&self, fault: &Fault, during: &str) {
+        if let Sink::Live(plugin) = &*self.sink {
+            let backtrace = (!fault.backtrace.is_empty()).then(|| fault.backtrace.join(" <- "));
+            error!(
+                plugin,
+                backtrace,
+                "{}",
+                self.clean(&format!("fault ({}) in {during}: {fault}", fault.cause.name()))
+            );
+        }
+    }
+
+    pub fn set_aside(&self, event: &str) {
+        if let Sink::Live(plugin) = &*self.sink {
+            error!(plugin, "it keeps failing, so on_error decides the {}", self.clean(event));
         }
     }
 
     pub fn shadow(&self, what: impl FnOnce() -> String) {
-        if let Self::Live(plugin) = self {
-            info!(plugin, "shadow mode, not applied: {}", clip(what().trim_end()));
+        if let Sink::Live(plugin) = &*self.sink {
+            info!(plugin, "shadow mode, not applied: {}", self.clean(what().trim_end()));
         }
     }
 }
 
-pub fn clip(text: &str) -> String {
+fn clip(text: &str) -> String {
     let kept = &text[..text.floor_char_boundary(MAX_LINE_LEN)];
     if kept.len() < text.len() { format!("{kept}...") } else { kept.into() }
 }
 
+impl Host {
+    /// For the text of a fault that may follow.
+    pub fn note_error(&mut self, text: &str) {
+        self.last_error = Some((Instant::now(), self.version.log.clean(text)));
+    }
+}
+
 impl log::Host for Host {
     fn write(&mut self, level: Level, text: String) {
-        self.version.shared.log.guest(level, &text);
+        self.version.log.guest(level, &text);
         if level == Level::Error {
-            self.last_error = Some((Instant::now(), clip(&text)));
+            self.note_error(&text);
         }
     }
 }

@@ -11,32 +11,61 @@ const MAX_LABELS: usize = 8;
 const MAX_NAME_LEN: usize = 100;
 const MAX_VALUE_LEN: usize = 255;
 
+const MAX_BUCKETS: usize = 32;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Reading {
+pub enum Reading<'a> {
     Counter(f64),
     Gauge(f64),
+    /// The sum, the upper bounds, and how many fell in each bucket and beyond the last. An update has no counts.
+    Histogram(f64, &'a [f64], &'a [u64]),
+}
+
+#[derive(Clone, PartialEq)]
+enum Kind {
+    Counter,
+    Gauge,
+    Histogram(Vec<f64>),
 }
 
 #[derive(Clone)]
 struct Sample {
     value: f64,
+    buckets: Vec<u64>,
     /// The latest version of the plugin that wrote it.
     serial: u64,
 }
 
 #[derive(Clone)]
 pub struct Family {
-    is_counter: bool,
+    kind: Kind,
     label_names: Vec<String>,
     serial: u64,
     samples: HashMap<Vec<String>, Sample>,
 }
 
+impl Sample {
+    fn add(&mut self, kind: &Kind, value: f64) {
+        self.value = if *kind == Kind::Gauge { value } else { self.value + value };
+        if let Kind::Histogram(bounds) = kind {
+            self.buckets.resize(bounds.len() + 1, 0);
+            self.buckets[bounds.partition_point(|&bound| bound < value)] += 1;
+        }
+    }
+}
+
 impl Family {
-    pub fn readings(&self) -> impl Iterator<Item = (impl Iterator<Item = (&str, &str)>, Reading)> {
+    pub fn readings(&self) -> impl Iterator<Item = (impl Iterator<Item = (&str, &str)>, Reading<'_>)> {
         self.samples.iter().map(|(values, sample)| {
             let labels = self.label_names.iter().zip(values).map(|(name, value)| (name.as_str(), value.as_str()));
-            (labels, if self.is_counter { Reading::Counter(sample.value) } else { Reading::Gauge(sample.value) })
+            (
+                labels,
+                match &self.kind {
+                    Kind::Counter => Reading::Counter(sample.value),
+                    Kind::Gauge => Reading::Gauge(sample.value),
+                    Kind::Histogram(bounds) => Reading::Histogram(sample.value, bounds, &sample.buckets),
+                },
+            )
         })
     }
 }
@@ -56,10 +85,17 @@ impl Series {
         self.families.clone()
     }
 
-    /// Each metric, summed over its labels.
+    /// Each metric, summed over its labels. A histogram gives its `_sum` and its `_count`.
     pub fn totals(&self) -> HashMap<String, f64> {
-        let total = |family: &Family| family.samples.values().map(|sample| sample.value).sum();
-        self.families.iter().map(|(name, family)| (name.clone(), total(family))).collect()
+        let totals = self.families.iter().flat_map(|(name, family)| {
+            let sum = family.samples.values().map(|sample| sample.value).sum();
+            let count = family.samples.values().flat_map(|sample| &sample.buckets).sum::<u64>() as f64;
+            match family.kind {
+                Kind::Histogram(_) => vec![(format!("{name}_sum"), sum), (format!("{name}_count"), count)],
+                _ => vec![(name.clone(), sum)],
+            }
+        });
+        totals.collect()
     }
 
     fn record(
@@ -80,15 +116,26 @@ impl Series {
             return Err("a label is given twice");
         }
         let (label_names, values): (Vec<_>, Vec<_>) = labels.into_iter().map(|label| (label.name, label.value)).unzip();
-        let (is_counter, value) = match reading {
-            Reading::Counter(value) => (true, value),
-            Reading::Gauge(value) => (false, value),
+        let (kind, value) = match reading {
+            Reading::Counter(value) => (Kind::Counter, value),
+            Reading::Gauge(value) => (Kind::Gauge, value),
+            Reading::Histogram(value, bounds, _) => {
+                let is_finite = bounds.iter().chain([&value]).all(|number| number.is_finite());
+                if !is_finite
+                    || bounds.len() > MAX_BUCKETS
+                    || !bounds.is_sorted_by(|a, b| a < b)
+                    || label_names.iter().any(|it| it == "le")
+                {
+                    return Err("a histogram takes finite numbers, up to 32 rising bounds, and no label le");
+                }
+                (Kind::Histogram(bounds.into()), value)
+            }
         };
         if let Some(family) = self.families.get_mut(name) {
-            if family.is_counter == is_counter && family.label_names == label_names {
+            if family.kind == kind && family.label_names == label_names {
                 family.serial = family.serial.max(serial);
                 if let Some(sample) = family.samples.get_mut(&values) {
-                    sample.value = if is_counter { sample.value + value } else { value };
+                    sample.add(&kind, value);
                     sample.serial = sample.serial.max(serial);
                     return Ok(());
                 }
@@ -99,11 +146,24 @@ impl Series {
                 return Err("the name is in use with another kind or other labels");
             }
         }
+        if self.collides(name, &kind) {
+            return Err("a histogram's series would have the same name");
+        }
         self.make_room(serial)?;
-        let family = Family { is_counter, label_names, serial, samples: HashMap::new() };
-        self.families.entry(name.into()).or_insert(family).samples.insert(values, Sample { value, serial });
+        let mut sample = Sample { value: 0.0, buckets: Vec::new(), serial };
+        sample.add(&kind, value);
+        let family = Family { kind, label_names, serial, samples: HashMap::new() };
+        self.families.entry(name.into()).or_insert(family).samples.insert(values, sample);
         self.count += 1;
         Ok(())
+    }
+
+    fn collides(&self, name: &str, kind: &Kind) -> bool {
+        let is_histogram = |name: &str| self.families.get(name).is_some_and(|it| matches!(it.kind, Kind::Histogram(_)));
+        ["_bucket", "_sum", "_count"].iter().any(|suffix| {
+            name.strip_suffix(suffix).is_some_and(is_histogram)
+                || (matches!(kind, Kind::Histogram(_)) && self.families.contains_key(&format!("{name}{suffix}")))
+        })
     }
 
     fn make_room(&mut self, serial: u64) -> Result<(), &'static str> {
@@ -126,7 +186,8 @@ fn is_name(name: &str) -> bool {
 }
 
 impl Host {
-    fn record(&self, name: &str, labels: Vec<Label>, reading: Reading) {
+    fn record(&self, name: &str, mut labels: Vec<Label>, reading: Reading) {
+        labels.iter_mut().for_each(|label| self.version.settings.mask.hide_in(&mut label.value));
         let shared = &self.version.shared;
         let mut series = lock(&shared.series);
         let Err(reason) = series.record(self.version.serial, name, labels, reading) else { return };
@@ -135,7 +196,7 @@ impl Host {
         drop(series);
         if worth_a_line {
             let name = &name[..name.floor_char_boundary(MAX_NAME_LEN)];
-            shared.log.notice(&format!("dropped an update of the metric {name}: {reason}"));
+            self.version.log.notice(&format!("dropped an update of the metric {name}: {reason}"));
         }
     }
 }
@@ -147,6 +208,10 @@ impl metrics::Host for Host {
 
     fn gauge(&mut self, name: String, labels: Vec<Label>, value: f64) {
         self.record(&name, labels, Reading::Gauge(value));
+    }
+
+    fn observe(&mut self, name: String, labels: Vec<Label>, bounds: Vec<f64>, value: f64) {
+        self.record(&name, labels, Reading::Histogram(value, &bounds, &[]));
     }
 }
 
@@ -167,6 +232,20 @@ mod tests {
         series.record(0, "n", vec![label("b", 2), label("a", 1)], ONE).unwrap();
         let readings: Vec<_> = series.families["n"].readings().map(|(_, reading)| reading).collect();
         assert_eq!(readings, [Reading::Counter(2.0)]);
+    }
+
+    #[test]
+    fn a_histogram_counts_up_to_each_bound_and_owns_its_names() {
+        let mut series = Series::default();
+        for value in [0.5, 1.0, 1.5, 9.0] {
+            series.record(0, "h", vec![], Reading::Histogram(value, &[1.0, 2.0], &[])).unwrap();
+        }
+        assert_eq!(
+            series.families["h"].readings().next().unwrap().1,
+            Reading::Histogram(12.0, &[1.0, 2.0], &[2, 1, 1])
+        );
+        assert!(series.record(0, "h_count", vec![], ONE).is_err());
+        assert!(series.record(0, "g", vec![], Reading::Histogram(1.0, &[2.0, 1.0], &[])).is_err());
     }
 
     #[test]

@@ -1,11 +1,14 @@
 //! What a guest can reach: one module for each import.
 
 mod actions;
+mod calls;
 pub mod clock;
 pub mod log;
 mod memory;
 pub mod metrics;
-pub mod store;
+mod names;
+mod store;
+mod verdicts;
 pub mod views;
 pub mod wasi;
 
@@ -15,7 +18,14 @@ use amqplug_core::policy::{ClientInfo, PluginAction};
 
 use super::bindings::{random, types};
 use super::deadline::CallTimer;
+use super::effects::Requests;
+use super::fault::Fault;
+use super::scope::Audience;
 use super::version::Version;
+
+const LONGEST_NOTE: usize = 64 << 10;
+const MOST_REQUESTS: usize = 1024;
+const MOST_RANDOM_BYTES: u32 = 64 << 10;
 
 /// The host's side of one instance.
 pub struct Host {
@@ -26,8 +36,17 @@ pub struct Host {
     pub client: Option<Arc<ClientInfo>>,
     /// Present during a tick.
     pub view_source: Option<Box<views::ViewSource>>,
+    /// Whom the views show.
+    pub audience: Audience,
+    /// Its version may yet be refused, so its writes to the store go to a draft.
+    pub is_on_trial: bool,
     /// What the running call has asked for.
     pub actions: Vec<PluginAction>,
+    pub requests: Option<Box<Requests>>,
+    /// The note with which the running call's event was resumed.
+    pub resumed: Option<Vec<u8>>,
+    /// During a login, if the plugin may read it.
+    pub password: Option<Vec<u8>>,
     pub wasi: wasi::Sandbox,
     /// The latest error that the guest logged. A panic hook writes its message just before the trap.
     pub last_error: Option<(std::time::Instant, String)>,
@@ -41,11 +60,36 @@ impl Host {
             memory: memory::Budget::new(version.spec.memory),
             client: None,
             view_source: None,
+            audience: Audience::default(),
+            is_on_trial: false,
             actions: Vec::new(),
-            wasi: wasi::Sandbox::new(version.shared.clone()),
+            requests: None,
+            resumed: None,
+            password: None,
+            wasi: wasi::Sandbox::new(version.clone()),
             last_error: None,
-            random: fastrand::Rng::new(),
+            // With a manual clock everything is to repeat.
+            random: if let clock::Clock::Running(_) = version.shared.clock {
+                fastrand::Rng::new()
+            } else {
+                fastrand::Rng::with_seed(0)
+            },
             version,
+        }
+    }
+
+    /// For one more request, with this note and this many further bytes.
+    fn requests(&mut self, note: &[u8], bytes: usize) -> Result<&mut Requests, Fault> {
+        let requests = self.requests.get_or_insert_default();
+        requests.bytes += (note.len() + bytes) as u64;
+        if note.len() > LONGEST_NOTE {
+            Err(Fault::invalid("a note is longer than 64 KiB"))
+        } else if requests.calls.len() + requests.resumes.len() >= MOST_REQUESTS {
+            Err(Fault::invalid(format_args!("more than {MOST_REQUESTS} calls and resumes at once")))
+        } else if requests.bytes > self.version.spec.memory {
+            Err(Fault::invalid("its calls are larger than its memory"))
+        } else {
+            Ok(requests)
         }
     }
 }
@@ -55,5 +99,17 @@ impl types::Host for Host {}
 impl random::Host for Host {
     fn next(&mut self) -> u64 {
         self.random.u64(..)
+    }
+
+    fn secure_bytes(&mut self, count: u32) -> wasmtime::Result<Vec<u8>> {
+        if count > MOST_RANDOM_BYTES {
+            return Err(Fault::invalid("more than 64 KiB of random bytes at once").into());
+        }
+        let mut bytes = vec![0; count as usize];
+        crate::crypto::provider()
+            .secure_random
+            .fill(&mut bytes)
+            .map_err(|_| Fault::invalid("the system has no random numbers"))?;
+        Ok(bytes)
     }
 }

@@ -20,29 +20,64 @@ pub enum ViewSource {
     Fixed(Vec<Arc<ClientInfo>>, Vec<ConsumerView>),
 }
 
+impl ViewSource {
+    fn client(&self, id: u64) -> Option<&Arc<ClientInfo>> {
+        match self {
+            Self::Live(clients, _) => clients.client(id),
+            Self::Fixed(clients, _) => clients.iter().find(|client| client.id == id),
+        }
+    }
+
+    fn clients_after(&self, after: u64, limit: usize) -> Vec<&Arc<ClientInfo>> {
+        match self {
+            Self::Live(clients, _) => clients.clients_after(after, limit),
+            Self::Fixed(clients, _) => clients.iter().filter(|client| client.id > after).take(limit).collect(),
+        }
+    }
+
+    fn consumers(&self, query: ConsumerQuery) -> Vec<ConsumerView> {
+        let matches = |view: &&ConsumerView| {
+            view.id > query.after
+                && (query.all_holders || view.is_consuming)
+                && query.least_stall(view.traits).is_none_or(|least| view.stalled_for >= least)
+                && query.status.is_none_or(|status| view.status == status)
+        };
+        match self {
+            Self::Live(clients, now) => clients.consumers(*now, query),
+            Self::Fixed(_, consumers) => consumers.iter().filter(matches).take(query.limit).cloned().collect(),
+        }
+    }
+}
+
+/// The first `limit` items that pass, from as many pages as it takes. `fetch` gives the page after an id.
+fn filtered_page<T>(
+    (mut after, limit): (u64, usize),
+    fetch: impl Fn(u64) -> Vec<T>,
+    id: impl Fn(&T) -> u64,
+    passes: impl Fn(&T) -> bool,
+) -> Vec<T> {
+    let pages = std::iter::from_fn(|| {
+        let page = fetch(after);
+        after = id(page.last()?);
+        Some(page)
+    });
+    pages.flatten().filter(passes).take(limit).collect()
+}
+
 impl views::Host for Host {
     fn is_shadow(&mut self) -> bool {
         self.version.spec.mode == Mode::Shadow
     }
 
     fn find_client(&mut self, id: u64) -> Option<Client> {
-        let found = match self.view_source.as_deref() {
-            Some(ViewSource::Live(clients, _)) => clients.client(id),
-            Some(ViewSource::Fixed(clients, _)) => clients.iter().find(|client| client.id == id),
-            None => self.client.as_ref().filter(|client| client.id == id),
-        };
-        found.map(|client| convert::client(client))
+        self.client_by_id(id).map(|client| convert::client(client))
     }
 
     fn list_clients(&mut self, after: u64, limit: u32) -> Vec<Client> {
         let limit = limit.min(MAX_PAGE) as usize;
-        let page = match self.view_source.as_deref() {
-            Some(ViewSource::Live(clients, _)) => clients.clients_after(after, limit),
-            Some(ViewSource::Fixed(clients, _)) => {
-                clients.iter().filter(|client| client.id > after).take(limit).collect()
-            }
-            None => Vec::new(),
-        };
+        let Some(source) = self.view_source.as_deref() else { return Vec::new() };
+        let fetch = |after| source.clients_after(after, limit);
+        let page = filtered_page((after, limit), fetch, |client| client.id, |client| self.audience.includes(client));
         page.into_iter().map(|client| convert::client(client)).collect()
     }
 
@@ -62,6 +97,13 @@ impl views::Host for Host {
 }
 
 impl Host {
+    pub(super) fn client_by_id(&self, id: u64) -> Option<&Arc<ClientInfo>> {
+        match self.view_source.as_deref() {
+            Some(source) => source.client(id).filter(|client| self.audience.includes(client)),
+            None => self.client.as_ref().filter(|client| client.id == id),
+        }
+    }
+
     fn page(&self, query: views::ConsumerQuery, all_holders: bool) -> Vec<ConsumerView> {
         let query = ConsumerQuery {
             all_holders,
@@ -75,19 +117,14 @@ impl Host {
                 ConsumerState::Ending => ConsumerStatus::Ending,
             }),
         };
-        let matches = |view: &&ConsumerView| {
-            view.id > query.after
-                && (all_holders || view.is_consuming)
-                && query.least_stall(view.traits).is_none_or(|least| view.stalled_for >= least)
-                && query.status.is_none_or(|status| view.status == status)
-        };
-        match self.view_source.as_deref() {
-            Some(ViewSource::Live(clients, now)) => clients.consumers(*now, query),
-            Some(ViewSource::Fixed(_, consumers)) => {
-                consumers.iter().filter(matches).take(query.limit).cloned().collect()
-            }
-            None => Vec::new(),
+        let Some(source) = self.view_source.as_deref() else { return Vec::new() };
+        if self.audience.is_everyone() {
+            return source.consumers(query);
         }
+        let is_shown =
+            |view: &ConsumerView| source.client(view.client).is_some_and(|client| self.audience.includes(client));
+        let fetch = |after| source.consumers(ConsumerQuery { after, ..query });
+        filtered_page((query.after, query.limit), fetch, |view| view.id, is_shown)
     }
 }
 

@@ -1,6 +1,7 @@
 //! WASI for the guests whose runtimes need it: clocks, randomness and prints. Files and sockets
 //! link, but there are none to open, and sleeping is a fault.
 
+use std::collections::VecDeque;
 use std::io;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
@@ -19,13 +20,17 @@ use super::Host;
 use super::log::MAX_LINE_LEN;
 use crate::plugin::bindings::log::Level;
 use crate::plugin::fault::Fault;
-use crate::plugin::shared::{SharedState, lock};
+use crate::plugin::shared::lock;
 use crate::plugin::stats::Cause;
+use crate::plugin::version::Version;
 
 /// Handles and random bytes live in the host's memory, where the guest's cap does not reach.
 pub const MAX_HANDLES: usize = 4096;
 const MAX_RANDOM_BYTES: u64 = 1 << 20;
 const MAX_WRITE: usize = 64 << 10;
+const MAX_RECENT_LINES: usize = 32;
+/// What Rust prints after a panic. A plugin sees no variables.
+const USELESS_ADVICE: &str = "note: run with `RUST_BACKTRACE";
 
 pub fn add_to_linker(linker: &mut Linker<Host>) -> Result<()> {
     // The synchronous flavour enters a tokio runtime, which panics on a worker.
@@ -40,9 +45,13 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    pub fn new(shared: Arc<SharedState>) -> Self {
-        let printers =
-            [Level::Info, Level::Warn].map(|level| Printer { shared: shared.clone(), level, line: Arc::default() });
+    pub fn new(version: Arc<Version>) -> Self {
+        let printers = [Level::Info, Level::Warn].map(|level| Printer {
+            version: version.clone(),
+            level,
+            line: Arc::default(),
+            recent: Arc::default(),
+        });
         let [stdout, stderr] = printers.clone();
         let mut context = WasiCtx::builder();
         context.stdout(stdout).stderr(stderr).max_random_size(MAX_RANDOM_BYTES);
@@ -52,11 +61,13 @@ impl Sandbox {
         Self { context: context.build(), table, printers }
     }
 
-    /// Logs what was printed without a final newline.
-    pub fn flush(&self) {
+    /// Logs what was printed without a final newline. Returns the last lines of standard error since the call before,
+    /// where an interpreter leaves its own backtrace.
+    pub fn end_call(&self) -> VecDeque<String> {
         for printer in &self.printers {
             printer.end_line(&mut lock(&printer.line));
         }
+        std::mem::take(&mut lock(&self.printers[1].recent))
     }
 }
 
@@ -103,9 +114,10 @@ impl Pollable for Elapsed {
 /// Standard output or standard error, as lines in the log.
 #[derive(Clone)]
 struct Printer {
-    shared: Arc<SharedState>,
+    version: Arc<Version>,
     level: Level,
     line: Arc<Mutex<Vec<u8>>>,
+    recent: Arc<Mutex<VecDeque<String>>>,
 }
 
 impl Printer {
@@ -122,9 +134,20 @@ impl Printer {
     }
 
     fn end_line(&self, line: &mut Vec<u8>) {
-        let text = line.trim_ascii_end();
-        if !text.is_empty() {
-            self.shared.log.guest(self.level, &String::from_utf8_lossy(text));
+        let text = String::from_utf8_lossy(line.trim_ascii_end());
+        if line.len() > MAX_LINE_LEN {
+            self.version
+                .log
+                .guest(self.level, &self.version.settings.mask.hide_in_cut(text.trim_end_matches('\u{fffd}')));
+        } else if !text.is_empty() && !text.starts_with(USELESS_ADVICE) {
+            self.version.log.guest(self.level, &text);
+            if self.level == Level::Warn {
+                let mut recent = lock(&self.recent);
+                if recent.len() == MAX_RECENT_LINES {
+                    recent.pop_front();
+                }
+                recent.push_back(text.trim().into());
+            }
         }
         line.clear();
     }

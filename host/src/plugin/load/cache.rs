@@ -1,5 +1,5 @@
-//! Compiled code on disk. An entry is machine code that will be run unchecked, so the folder must
-//! be this user's alone. Whatever goes wrong here costs a compilation and nothing else.
+//! Compiled code and fetched plugins on disk. The code will be run unchecked, so the folder must be
+//! this user's alone. Whatever goes wrong here costs a compilation or a download and nothing else.
 
 use std::fs::{self, DirBuilder, File, Metadata};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -15,28 +15,45 @@ use wasmtime::Engine;
 
 use super::hex;
 
+const FETCHED: &str = ".fetched";
 const MAX_ENTRIES: usize = 128;
 const MAX_TOTAL_SIZE: u64 = 1 << 30;
-const SUFFIX: &str = ".compiled";
 
 /// A file that holds the code, then a checksum of its own name and the code.
 pub struct Entry {
     folder: PathBuf,
     name: String,
+    /// Each kind has the bounds to itself, so that many builds cannot push out what a restart needs.
+    suffix: &'static str,
 }
 
 impl Entry {
-    /// The place for the plugin file with this digest, if there is a private folder.
-    pub fn find(engine: &Engine, digest: &str) -> Option<Self> {
-        let folder = base_folder()?.join("amqplug");
-        if let Err(error) = prepare(&folder) {
-            static WARNED: Once = Once::new();
-            WARNED.call_once(|| tracing::warn!("compiled plugins are not cached in {}: {error}", folder.display()));
-            return None;
-        }
+    /// The place for the code of the plugin file with this digest, if there is a private folder.
+    pub fn compiled(engine: &Engine, digest: &str) -> Option<Self> {
         let mut build = DefaultHasher::new();
         (env!("CARGO_PKG_VERSION"), engine.precompile_compatibility_hash()).hash(&mut build);
-        Some(Self { folder, name: format!("{digest}-{:016x}{SUFFIX}", build.finish()) })
+        Self::find(&format!("{digest}-{:016x}", build.finish()), ".compiled")
+    }
+
+    pub fn fetched(key: &str) -> Option<Self> {
+        Self::find(key, FETCHED)
+    }
+
+    fn find(key: &str, suffix: &'static str) -> Option<Self> {
+        static WARNED: Once = Once::new();
+        let Some(folder) = base_folder().map(|base| base.join("amqplug")) else {
+            if suffix == FETCHED {
+                WARNED.call_once(|| {
+                    tracing::warn!("fetched plugins are not cached: set CACHE_DIRECTORY, XDG_CACHE_HOME or HOME")
+                });
+            }
+            return None;
+        };
+        if let Err(error) = prepare(&folder) {
+            WARNED.call_once(|| tracing::warn!("plugins are not cached in {}: {error}", folder.display()));
+            return None;
+        }
+        Some(Self { folder, name: format!("{key}{suffix}"), suffix })
     }
 
     pub fn read(&self) -> Option<Vec<u8>> {
@@ -53,14 +70,14 @@ impl Entry {
     }
 
     pub fn write(&self, code: &[u8]) {
-        let written = tempfile::Builder::new().suffix(SUFFIX).tempfile_in(&self.folder).and_then(|mut file| {
+        let written = tempfile::Builder::new().suffix(self.suffix).tempfile_in(&self.folder).and_then(|mut file| {
             file.write_all(code)?;
             file.write_all(self.checksum(code).as_bytes())?;
             file.persist(self.folder.join(&self.name))?;
             self.evict()
         });
         if let Err(error) = written {
-            tracing::warn!("cannot cache a compiled plugin in {}: {error}", self.folder.display());
+            tracing::warn!("cannot cache a plugin in {}: {error}", self.folder.display());
         }
     }
 
@@ -70,8 +87,9 @@ impl Entry {
 
     /// Removes the entries that were used longest ago.
     fn evict(&self) -> io::Result<()> {
-        let ours =
-            fs::read_dir(&self.folder)?.flatten().filter(|file| file.file_name().to_string_lossy().ends_with(SUFFIX));
+        let ours = fs::read_dir(&self.folder)?
+            .flatten()
+            .filter(|file| file.file_name().to_string_lossy().ends_with(self.suffix));
         let mut entries: Vec<_> = ours.filter_map(|file| Some((file.path(), file.metadata().ok()?))).collect();
         entries.sort_by_key(|(_, about)| std::cmp::Reverse(about.modified().ok()));
         let mut total = 0;

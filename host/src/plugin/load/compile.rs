@@ -27,7 +27,7 @@ const MAX_CPU_SECONDS: u64 = 600;
 pub fn component(engine: &Engine, wasm: &[u8], digest: &str, in_background: bool) -> Result<Component> {
     ensure!(!wasm.is_empty(), "the file is empty");
     ensure!(wasm.starts_with(b"\0asm"), "it is not a WebAssembly binary");
-    let entry = Entry::find(engine, digest);
+    let entry = Entry::compiled(engine, digest);
     if let Some(component) = entry.as_ref().and_then(Entry::read).and_then(|code| deserialize(engine, &code).ok()) {
         return Ok(component);
     }

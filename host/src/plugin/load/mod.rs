@@ -3,6 +3,7 @@
 pub mod bundled;
 mod cache;
 mod compile;
+mod remote;
 
 use std::borrow::Cow;
 use std::fs::{File, Metadata};
@@ -19,13 +20,15 @@ use wasmtime::{Config, Engine};
 
 use super::bindings::{PACKAGE, VERSION, World};
 use super::deadline::Ticker;
+use super::fault::MAX_WALKED_FRAMES;
 use super::host::{Host, wasi};
-use super::spec::Source;
+use super::source::{Pin, Source};
+use super::spec::PluginSpec;
 pub use compile::compile_for_parent;
 
 const MAX_FILE_SIZE: u64 = 256 << 20;
-const INTERFACES: [&str; 8] =
-    ["lifecycle", "clients", "frames", "messages", "screening", "channels", "links", "outages"];
+const INTERFACES: [&str; 10] =
+    ["lifecycle", "clients", "frames", "messages", "screening", "channels", "links", "outages", "outcomes", "results"];
 
 /// A compiled plugin whose imports are all linked.
 pub struct Code {
@@ -36,6 +39,15 @@ pub struct Code {
     pub(super) uses_wasi: bool,
     pub(super) linked: InstancePre<Host>,
     pub(super) ticker: Ticker,
+}
+
+impl Code {
+    /// In any version, since the linker takes those that are compatible.
+    pub fn imports_interface(&self, interface: &str) -> bool {
+        let short =
+            |name: &'_ String| Some(name.strip_prefix(PACKAGE)?.strip_prefix('/')?.split('@').next()? == interface);
+        self.imports.iter().any(|name| short(name) == Some(true))
+    }
 }
 
 pub struct Loader {
@@ -54,14 +66,12 @@ impl Loader {
 
     /// Blocks while it compiles, unless the file is one of `known` or in the cache. With
     /// `in_background`, the compiler gives way to other work.
-    pub fn load(&self, source: &Source, known: &[Arc<Code>], in_background: bool) -> Result<Arc<Code>> {
-        let wasm = match source {
-            Source::File(path) => Cow::Owned(read(path).with_context(|| format!("cannot read {}", path.display()))?),
-            Source::Bundled(name) => {
-                bundled::ALL.iter().find(|plugin| plugin.name == *name).context("not a bundled plugin")?.wasm.into()
-            }
-        };
-        let digest = hex(&Sha256::digest(&wasm));
+    pub fn load(&self, spec: &PluginSpec, known: &[Arc<Code>], in_background: bool) -> Result<Arc<Code>> {
+        let (source, wasm) = (&spec.source, read(spec)?);
+        let digest = digest(&wasm);
+        if let Some(pin) = &spec.sha256 {
+            check_pin(pin, &digest).with_context(|| format!("cannot use {source}"))?;
+        }
         if let Some(code) = known.iter().find(|code| code.digest == digest) {
             return Ok(code.clone());
         }
@@ -88,11 +98,42 @@ impl Loader {
     }
 }
 
+fn read(spec: &PluginSpec) -> Result<Cow<'static, [u8]>> {
+    let source = &spec.source;
+    Ok(match source {
+        Source::Bundled(name) => {
+            bundled::ALL.iter().find(|plugin| plugin.name == *name).context("not a bundled plugin")?.wasm.into()
+        }
+        Source::File(path) => read_file(path, MAX_FILE_SIZE).with_context(|| format!("cannot read {source}"))?.into(),
+        Source::Remote(url) => {
+            let pin = spec.sha256.as_ref().context("an address needs sha256")?;
+            remote::read(url, pin, spec.credentials.as_ref()).with_context(|| format!("cannot fetch {source}"))?.into()
+        }
+    })
+}
+
+/// The digest of what a load would find now. It fetches nothing.
+pub fn current_digest(spec: &PluginSpec) -> Option<String> {
+    match &spec.sha256 {
+        Some(pin) => Some(pin.as_str().into()),
+        None => read(spec).ok().map(|wasm| digest(&wasm)),
+    }
+}
+
+fn check_pin(pin: &Pin, digest: &str) -> Result<()> {
+    ensure!(pin.as_str() == digest, "its SHA-256 is {digest}, not the pinned {}", pin.as_str());
+    Ok(())
+}
+
+fn digest(bytes: &[u8]) -> String {
+    hex(&Sha256::digest(bytes))
+}
+
 fn engine() -> Result<Engine> {
     let mut config = Config::new();
     config.epoch_interruption(true).concurrency_support(false);
-    // A fault is reported by its cause alone, so nothing needs to walk or name a guest's frames.
-    config.wasm_backtrace_max_frames(None).generate_address_map(false);
+    // A backtrace names functions and no lines.
+    config.wasm_backtrace_max_frames(std::num::NonZero::new(MAX_WALKED_FRAMES)).generate_address_map(false);
     Engine::new(&config).map_err(flatten).context("cannot set up the WebAssembly engine")
 }
 
@@ -117,7 +158,7 @@ pub struct Fingerprint {
 }
 
 impl Fingerprint {
-    /// None for a bundled plugin or a missing file.
+    /// None for what is not a file here.
     pub fn of(source: &Source) -> Option<Self> {
         let Source::File(path) = source else { return None };
         path.metadata().ok().as_ref().map(Self::from)
@@ -130,15 +171,15 @@ impl From<&Metadata> for Fingerprint {
     }
 }
 
-fn read(path: &Path) -> Result<Vec<u8>> {
+pub(super) fn read_file(path: &Path, most: u64) -> Result<Vec<u8>> {
     // Without NONBLOCK, opening a named pipe would wait for ever.
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
     let before = file.metadata()?;
     ensure!(before.is_file(), "it is not a regular file");
-    ensure!(before.len() <= MAX_FILE_SIZE, "it is larger than {} MiB", MAX_FILE_SIZE >> 20);
-    let mut wasm = Vec::with_capacity(before.len() as usize);
-    (&file).take(MAX_FILE_SIZE).read_to_end(&mut wasm)?;
+    ensure!(before.len() <= most, "it is larger than {} MiB", most >> 20);
+    let mut bytes = Vec::with_capacity(before.len() as usize);
+    (&file).take(most).read_to_end(&mut bytes)?;
     ensure!(Fingerprint::from(&file.metadata()?) == Fingerprint::from(&before), "it is still being written");
-    Ok(wasm)
+    Ok(bytes)
 }

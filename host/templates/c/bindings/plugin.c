@@ -16,6 +16,9 @@ extern void __wasm_import_amqplug_plugin_metrics_count(uint8_t *, size_t, uint8_
 __attribute__((__import_module__("amqplug:plugin/metrics@0.1.0"), __import_name__("gauge")))
 extern void __wasm_import_amqplug_plugin_metrics_gauge(uint8_t *, size_t, uint8_t *, size_t, double);
 
+__attribute__((__import_module__("amqplug:plugin/metrics@0.1.0"), __import_name__("observe")))
+extern void __wasm_import_amqplug_plugin_metrics_observe(uint8_t *, size_t, uint8_t *, size_t, uint8_t *, size_t, double);
+
 // Imported Functions from `amqplug:plugin/clock@0.1.0`
 
 __attribute__((__import_module__("amqplug:plugin/clock@0.1.0"), __import_name__("monotonic-micros")))
@@ -28,6 +31,9 @@ extern int64_t __wasm_import_amqplug_plugin_clock_unix_millis(void);
 
 __attribute__((__import_module__("amqplug:plugin/random@0.1.0"), __import_name__("next")))
 extern int64_t __wasm_import_amqplug_plugin_random_next(void);
+
+__attribute__((__import_module__("amqplug:plugin/random@0.1.0"), __import_name__("secure-bytes")))
+extern void __wasm_import_amqplug_plugin_random_secure_bytes(int32_t, uint8_t *);
 
 // Imported Functions from `amqplug:plugin/store@0.1.0`
 
@@ -56,6 +62,9 @@ extern void __wasm_import_amqplug_plugin_views_list_clients(int64_t, int32_t, ui
 
 __attribute__((__import_module__("amqplug:plugin/views@0.1.0"), __import_name__("list-consumers")))
 extern void __wasm_import_amqplug_plugin_views_list_consumers(int64_t, int32_t, int32_t, int64_t, int32_t, int32_t, uint8_t *);
+
+__attribute__((__import_module__("amqplug:plugin/views@0.1.0"), __import_name__("list-holders")))
+extern void __wasm_import_amqplug_plugin_views_list_holders(int64_t, int32_t, int32_t, int64_t, int32_t, int32_t, uint8_t *);
 
 __attribute__((__import_module__("amqplug:plugin/views@0.1.0"), __import_name__("is-shadow")))
 extern int32_t __wasm_import_amqplug_plugin_views_is_shadow(void);
@@ -614,8 +623,14 @@ void amqplug_plugin_metrics_list_label_free(amqplug_plugin_metrics_list_label_t 
   }
 }
 
-void amqplug_plugin_types_reply_free(amqplug_plugin_types_reply_t *ptr) {
-  plugin_string_free(&ptr->text);
+void plugin_list_f64_free(plugin_list_f64_t *ptr) {
+  size_t list_len = ptr->len;
+  if (list_len > 0) {
+    double *list_ptr = ptr->ptr;
+    for (size_t i = 0; i < list_len; i++) {
+    }
+    free(list_ptr);
+  }
 }
 
 void plugin_list_u8_free(plugin_list_u8_t *ptr) {
@@ -626,6 +641,10 @@ void plugin_list_u8_free(plugin_list_u8_t *ptr) {
     }
     free(list_ptr);
   }
+}
+
+void amqplug_plugin_types_reply_free(amqplug_plugin_types_reply_t *ptr) {
+  plugin_string_free(&ptr->text);
 }
 
 void amqplug_plugin_types_value_free(amqplug_plugin_types_value_t *ptr) {
@@ -741,6 +760,11 @@ void amqplug_plugin_views_consumer_query_free(amqplug_plugin_views_consumer_quer
   amqplug_plugin_views_option_consumer_state_free(&ptr->state);
 }
 
+void amqplug_plugin_views_holder_free(amqplug_plugin_views_holder_t *ptr) {
+  amqplug_plugin_views_consumer_free(&ptr->consumer);
+  amqplug_plugin_views_option_millis_free(&ptr->timeout);
+}
+
 void amqplug_plugin_views_option_client_free(amqplug_plugin_views_option_client_t *ptr) {
   if (ptr->is_some) {
     amqplug_plugin_views_client_free(&ptr->val);
@@ -764,6 +788,17 @@ void amqplug_plugin_views_list_consumer_free(amqplug_plugin_views_list_consumer_
     amqplug_plugin_views_consumer_t *list_ptr = ptr->ptr;
     for (size_t i = 0; i < list_len; i++) {
       amqplug_plugin_views_consumer_free(&list_ptr[i]);
+    }
+    free(list_ptr);
+  }
+}
+
+void amqplug_plugin_views_list_holder_free(amqplug_plugin_views_list_holder_t *ptr) {
+  size_t list_len = ptr->len;
+  if (list_len > 0) {
+    amqplug_plugin_views_holder_t *list_ptr = ptr->ptr;
+    for (size_t i = 0; i < list_len; i++) {
+      amqplug_plugin_views_holder_free(&list_ptr[i]);
     }
     free(list_ptr);
   }
@@ -968,6 +1003,10 @@ void amqplug_plugin_metrics_gauge(plugin_string_t *name, amqplug_plugin_metrics_
   __wasm_import_amqplug_plugin_metrics_gauge((uint8_t *) (*name).ptr, (*name).len, (uint8_t *) (*labels).ptr, (*labels).len, value);
 }
 
+void amqplug_plugin_metrics_observe(plugin_string_t *name, amqplug_plugin_metrics_list_label_t *labels, plugin_list_f64_t *bounds, double value) {
+  __wasm_import_amqplug_plugin_metrics_observe((uint8_t *) (*name).ptr, (*name).len, (uint8_t *) (*labels).ptr, (*labels).len, (uint8_t *) (*bounds).ptr, (*bounds).len, value);
+}
+
 uint64_t amqplug_plugin_clock_monotonic_micros(void) {
   int64_t ret = __wasm_import_amqplug_plugin_clock_monotonic_micros();
   return (uint64_t) (ret);
@@ -981,6 +1020,14 @@ uint64_t amqplug_plugin_clock_unix_millis(void) {
 uint64_t amqplug_plugin_random_next(void) {
   int64_t ret = __wasm_import_amqplug_plugin_random_next();
   return (uint64_t) (ret);
+}
+
+void amqplug_plugin_random_secure_bytes(uint32_t count, plugin_list_u8_t *ret) {
+  __attribute__((__aligned__(sizeof(void*))))
+  uint8_t ret_area[(2*sizeof(void*))];
+  uint8_t *ptr = (uint8_t *) &ret_area;
+  __wasm_import_amqplug_plugin_random_secure_bytes((int32_t) (count), ptr);
+  *ret = (plugin_list_u8_t) { (uint8_t*)(*((uint8_t **) (ptr + 0))), (*((size_t*) (ptr + sizeof(void*)))) };
 }
 
 bool amqplug_plugin_store_get(plugin_string_t *key, plugin_list_u8_t *ret) {
@@ -1209,6 +1256,34 @@ void amqplug_plugin_views_list_consumers(amqplug_plugin_views_consumer_query_t *
   uint8_t *ptr = (uint8_t *) &ret_area;
   __wasm_import_amqplug_plugin_views_list_consumers((int64_t) ((*query).after), (int32_t) ((*query).limit), option, option1, option4, option5, ptr);
   *ret = (amqplug_plugin_views_list_consumer_t) { (amqplug_plugin_views_consumer_t*)(*((uint8_t **) (ptr + 0))), (*((size_t*) (ptr + sizeof(void*)))) };
+}
+
+void amqplug_plugin_views_list_holders(amqplug_plugin_views_consumer_query_t *query, amqplug_plugin_views_list_holder_t *ret) {
+  __attribute__((__aligned__(sizeof(void*))))
+  uint8_t ret_area[(2*sizeof(void*))];
+  int32_t option;
+  int64_t option1;
+  if (((*query).stalled_for).is_some) {
+    const amqplug_plugin_views_millis_t *payload0 = &((*query).stalled_for).val;
+    option = 1;
+    option1 = (int64_t) (*payload0);
+  } else {
+    option = 0;
+    option1 = 0;
+  }
+  int32_t option4;
+  int32_t option5;
+  if (((*query).state).is_some) {
+    const amqplug_plugin_views_consumer_state_t *payload3 = &((*query).state).val;
+    option4 = 1;
+    option5 = (int32_t) *payload3;
+  } else {
+    option4 = 0;
+    option5 = 0;
+  }
+  uint8_t *ptr = (uint8_t *) &ret_area;
+  __wasm_import_amqplug_plugin_views_list_holders((int64_t) ((*query).after), (int32_t) ((*query).limit), option, option1, option4, option5, ptr);
+  *ret = (amqplug_plugin_views_list_holder_t) { (amqplug_plugin_views_holder_t*)(*((uint8_t **) (ptr + 0))), (*((size_t*) (ptr + sizeof(void*)))) };
 }
 
 bool amqplug_plugin_views_is_shadow(void) {

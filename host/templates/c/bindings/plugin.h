@@ -31,6 +31,16 @@ typedef struct {
   size_t len;
 } amqplug_plugin_metrics_list_label_t;
 
+typedef struct {
+  double *ptr;
+  size_t len;
+} plugin_list_f64_t;
+
+typedef struct {
+  uint8_t *ptr;
+  size_t len;
+} plugin_list_u8_t;
+
 // Names a client connection. It is never reused while the proxy runs.
 typedef uint64_t amqplug_plugin_types_client_id_t;
 
@@ -42,11 +52,6 @@ typedef struct amqplug_plugin_types_reply_t {
   uint16_t   code;
   plugin_string_t   text;
 } amqplug_plugin_types_reply_t;
-
-typedef struct {
-  uint8_t *ptr;
-  size_t len;
-} plugin_list_u8_t;
 
 // A value in a field table.
 typedef struct amqplug_plugin_types_value_t {
@@ -89,9 +94,10 @@ typedef struct {
   size_t len;
 } amqplug_plugin_types_list_field_t;
 
-// Who a client is. No event or view carries a password.
+// Who a client is. Only `passwords` gives its password.
 typedef struct amqplug_plugin_types_client_t {
   amqplug_plugin_types_client_id_t   id;
+  // With an OAuth token for a password, the token's subject.
   plugin_string_t   user;
   plugin_string_t   vhost;
   // The IP address without a port, or `unix` for a Unix socket.
@@ -223,6 +229,18 @@ typedef struct amqplug_plugin_views_consumer_query_t {
   amqplug_plugin_views_option_consumer_state_t   state;
 } amqplug_plugin_views_consumer_query_t;
 
+// A consumer, or whatever else holds deliveries.
+typedef struct amqplug_plugin_views_holder_t {
+  amqplug_plugin_views_consumer_t   consumer;
+  // False for a channel's basic.gets from one queue, whose tag is empty, and for a consumer
+  // that its client has cancelled. Only a close takes back what those hold.
+  bool   consuming;
+  // The `x-consumer-timeout` of the consumer, or else of its queue.
+  amqplug_plugin_views_option_millis_t   timeout;
+  // Its queue has `x-expires`.
+  bool   expires;
+} amqplug_plugin_views_holder_t;
+
 typedef struct {
   bool is_some;
   amqplug_plugin_views_client_t val;
@@ -237,6 +255,11 @@ typedef struct {
   amqplug_plugin_views_consumer_t *ptr;
   size_t len;
 } amqplug_plugin_views_list_consumer_t;
+
+typedef struct {
+  amqplug_plugin_views_holder_t *ptr;
+  size_t len;
+} amqplug_plugin_views_list_holder_t;
 
 typedef amqplug_plugin_types_client_id_t amqplug_plugin_actions_client_id_t;
 
@@ -418,7 +441,7 @@ typedef struct exports_amqplug_plugin_lifecycle_subscriptions_t {
   bool   closes;
   // `channels.on-cancel`.
   bool   cancels;
-  // All of `links`.
+  // All of `links`, and of `outages` if the plugin exports that.
   bool   links;
   // How often to call `tick`; at least 10 ms.
   exports_amqplug_plugin_lifecycle_option_millis_t   tick_every;
@@ -440,6 +463,8 @@ extern void amqplug_plugin_log_write(amqplug_plugin_log_level_t level, plugin_st
 extern void amqplug_plugin_metrics_count(plugin_string_t *name, amqplug_plugin_metrics_list_label_t *labels, uint64_t by);
 // Sets a gauge.
 extern void amqplug_plugin_metrics_gauge(plugin_string_t *name, amqplug_plugin_metrics_list_label_t *labels, double value);
+// Adds a value to a histogram. `bounds` are the rising upper ends of its buckets, 32 at most.
+extern void amqplug_plugin_metrics_observe(plugin_string_t *name, amqplug_plugin_metrics_list_label_t *labels, plugin_list_f64_t *bounds, double value);
 
 // Imported Functions from `amqplug:plugin/clock@0.1.0`
 // Microseconds since some fixed moment, the same for all workers. It never goes back.
@@ -450,6 +475,8 @@ extern uint64_t amqplug_plugin_clock_unix_millis(void);
 // Imported Functions from `amqplug:plugin/random@0.1.0`
 // Not for keys or secrets.
 extern uint64_t amqplug_plugin_random_next(void);
+// From the operating system, fit for keys and nonces. More than 64 KiB is a fault.
+extern void amqplug_plugin_random_secure_bytes(uint32_t count, plugin_list_u8_t *ret);
 
 // Imported Functions from `amqplug:plugin/store@0.1.0`
 extern bool amqplug_plugin_store_get(plugin_string_t *key, plugin_list_u8_t *ret);
@@ -468,6 +495,8 @@ extern bool amqplug_plugin_views_find_client(amqplug_plugin_views_client_id_t id
 extern void amqplug_plugin_views_list_clients(amqplug_plugin_views_client_id_t after, uint32_t limit, amqplug_plugin_views_list_client_t *ret);
 // Consumers in order of id. Empty outside `tick`.
 extern void amqplug_plugin_views_list_consumers(amqplug_plugin_views_consumer_query_t *query, amqplug_plugin_views_list_consumer_t *ret);
+// Like `list-consumers`. One that has been stalled for its own `timeout` passes `stalled-for` too.
+extern void amqplug_plugin_views_list_holders(amqplug_plugin_views_consumer_query_t *query, amqplug_plugin_views_list_holder_t *ret);
 // Whether this instance runs in shadow mode, where its verdicts and actions have no effect. The
 // store outlives a change of mode, so what is written there must not count on them.
 extern bool amqplug_plugin_views_is_shadow(void);
@@ -500,9 +529,11 @@ void amqplug_plugin_metrics_label_free(amqplug_plugin_metrics_label_t *ptr);
 
 void amqplug_plugin_metrics_list_label_free(amqplug_plugin_metrics_list_label_t *ptr);
 
-void amqplug_plugin_types_reply_free(amqplug_plugin_types_reply_t *ptr);
+void plugin_list_f64_free(plugin_list_f64_t *ptr);
 
 void plugin_list_u8_free(plugin_list_u8_t *ptr);
+
+void amqplug_plugin_types_reply_free(amqplug_plugin_types_reply_t *ptr);
 
 void amqplug_plugin_types_value_free(amqplug_plugin_types_value_t *ptr);
 
@@ -536,11 +567,15 @@ void amqplug_plugin_views_option_consumer_state_free(amqplug_plugin_views_option
 
 void amqplug_plugin_views_consumer_query_free(amqplug_plugin_views_consumer_query_t *ptr);
 
+void amqplug_plugin_views_holder_free(amqplug_plugin_views_holder_t *ptr);
+
 void amqplug_plugin_views_option_client_free(amqplug_plugin_views_option_client_t *ptr);
 
 void amqplug_plugin_views_list_client_free(amqplug_plugin_views_list_client_t *ptr);
 
 void amqplug_plugin_views_list_consumer_free(amqplug_plugin_views_list_consumer_t *ptr);
+
+void amqplug_plugin_views_list_holder_free(amqplug_plugin_views_list_holder_t *ptr);
 
 void amqplug_plugin_actions_consumer_ref_free(amqplug_plugin_actions_consumer_ref_t *ptr);
 

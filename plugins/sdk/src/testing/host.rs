@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Action;
+pub use super::requests::{broker, calls, http, names, passwords, verdicts};
 use crate::log::Level;
 use crate::views::{Consumer, Holder};
 use crate::{Client, ClientId};
@@ -22,6 +23,10 @@ pub struct Host {
     pub consumers: BTreeMap<u64, Holder>,
     pub actions: Vec<Action>,
     pub shadow: bool,
+    pub requests: Vec<super::Request>,
+    pub tickets: u64,
+    pub resumed: Option<Vec<u8>>,
+    pub password: Option<Vec<u8>>,
 }
 
 thread_local! {
@@ -61,6 +66,11 @@ pub mod metrics {
     pub fn gauge(name: &str, labels: &[Label], value: f64) {
         with(|host| host.metrics.insert(key(name, labels), value));
     }
+
+    pub fn observe(name: &str, labels: &[Label], _bounds: &[f64], value: f64) {
+        count(&format!("{name}_count"), labels, 1);
+        with(|host| *host.metrics.entry(key(&format!("{name}_sum"), labels)).or_default() += value);
+    }
 }
 
 pub mod clock {
@@ -80,6 +90,10 @@ pub mod clock {
 
 pub mod random {
     use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+    pub fn secure_bytes(count: u32) -> Vec<u8> {
+        (0..count).map(|_| next() as u8).collect()
+    }
 
     /// The same sequence in every run.
     pub fn next() -> u64 {

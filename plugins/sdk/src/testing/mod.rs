@@ -4,10 +4,12 @@
 //! Two plugins loaded in one test share them, as two workers share a store.
 
 pub(crate) mod host;
+mod requests;
 
 use std::time::Duration;
 
 use self::host::with;
+pub use self::requests::Request;
 use crate::log::Level;
 use crate::views::{Consumer, ConsumerState, Holder};
 use crate::{
@@ -52,7 +54,22 @@ pub fn take_actions() -> Vec<Action> {
     with(|host| std::mem::take(&mut host.actions))
 }
 
-/// The value of a counter or gauge; 0 if it was never touched.
+/// The further verdicts, calls and names asked for since the last call.
+pub fn take_requests() -> Vec<Request> {
+    with(|host| std::mem::take(&mut host.requests))
+}
+
+/// Sets what `verdicts::resumed` says.
+pub fn set_resumed(note: Option<&[u8]>) {
+    with(|host| host.resumed = note.map(Vec::from));
+}
+
+/// Sets what `passwords::password` says.
+pub fn set_password(password: &str) {
+    with(|host| host.password = Some(password.into()));
+}
+
+/// The value of a counter, a gauge, or a histogram's `_sum` or `_count`; 0 if it was never touched.
 pub fn metric(name: &str, labels: &[(&str, &str)]) -> f64 {
     with(|host| host.metrics.get(&host::series(name, labels.iter().copied())).copied().unwrap_or(0.0))
 }

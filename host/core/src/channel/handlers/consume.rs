@@ -84,6 +84,7 @@ pub fn cancelled(channel: &mut Channel, id: ConsumerId, by_us: bool, env: &mut E
         let detail = "a consumer was cancelled, and only a close returns what it held";
         return channel.close(CloseReason::general(code::PRECONDITION_FAILED, detail), CloseOrigin::Plugin, env);
     }
+    channel.review_marks(env);
     for (lane, tag) in channel.deliveries.take_back(id) {
         lane.into_iter().for_each(|parked| fetch_consumers(channel, parked, env));
         if let Some(lane) = lane.or(channel.placement.delivery_lane()) {
@@ -120,6 +121,7 @@ pub fn lose(channel: &mut Channel, id: ConsumerId, reason: &Reply, env: &mut Env
     let Some(consumer) = channel.consumers.remove(id, env) else { return };
     channel.surplus.review(Some(id));
     channel.deliveries.forget_lost(id);
+    channel.review_marks(env);
     env.cx.losses.add(Lost::Consumers, 1, env.session.info().id, &reason.text);
     env.session.recovery_mut().into_iter().for_each(|recovery| recovery.note_lost_consumer());
     if env.session.understands_cancel() {

@@ -1,13 +1,15 @@
-//! Messages on their way to a consumer or in answer to basic.get, and their settlements on the way back.
+//! Messages on their way to a consumer or in answer to basic.get.
 
-use super::{consume, lane_loss, moves, redeliver};
-use crate::channel::Channel;
+use std::time::Duration;
+
+use super::{lane_loss, redeliver};
 use crate::channel::consumer::{Consumer, ConsumerState, Stream};
-use crate::channel::deliveries::{self, Arrival, Settled, Settlement, Settling};
+use crate::channel::deliveries::{self, Arrival};
 use crate::channel::env::{Env, Escalation};
 use crate::channel::filter::Verdict;
 use crate::channel::pin::Pin;
 use crate::channel::request::Request;
+use crate::channel::{Channel, Command};
 use crate::close_reason::CloseReason;
 use crate::fingerprint::Fingerprint;
 use crate::frame::{Method, MethodId, code, flag};
@@ -15,8 +17,7 @@ use crate::id::{ConsumerId, LaneId, Task};
 use crate::link::{DelayedFrame, Role};
 use crate::memory::Growth;
 use crate::message::Content;
-use crate::policy::{CloseOrigin, Delivery, Direction, Reply};
-use crate::rabbitmq::streams;
+use crate::policy::{CloseOrigin, Delivery, Direction, Filtering, Mark, Outcome, Reply, Resumed};
 use crate::session::LinkClass;
 
 /// How far a delivery has come.
@@ -40,6 +41,10 @@ pub fn accept<'a>(
     env: &mut Env,
 ) -> Option<(Arrival, Content<'a>)> {
     let mut arrival = identify(channel, lane, method, env)?;
+    if !arrival.no_ack && env.links[lane].delayed().is_cut() {
+        env.links[lane].note_held_delivery();
+        return None;
+    }
     arrival.fingerprint = match stage {
         Stage::Filtered(fingerprint) => fingerprint,
         Stage::New | Stage::Surplus => redeliver::fingerprint(channel, arrival, method, &content, env),
@@ -100,10 +105,11 @@ pub fn filter(
     arrival: Arrival,
     method: Method,
     content: &Content,
+    resumed: Resumed,
     env: &mut Env,
 ) -> Option<Verdict> {
     let delivery_tag = channel.deliveries.next_tag();
-    if env.cx.interests.wants(Direction::ToClient, MethodId::of(content.method)) {
+    if resumed.is_none() && env.cx.interests.wants(Direction::ToClient, MethodId::of(content.method)) {
         let mut shown = Vec::new();
         deliveries::retag(content.method, delivery_tag, &mut shown);
         // One without acks reaches the client even so, and must pass every filter.
@@ -120,7 +126,7 @@ pub fn filter(
     };
     let (queue, redelivered, no_ack) = (queue.unwrap_or_default(), flags & flag::REDELIVERED != 0, arrival.no_ack);
     let delivery = Delivery { queue, consumer_tag, delivery_tag, redelivered, no_ack };
-    Some(channel.subject(env.session).filter_message(content, route, Some(delivery), env.cx))
+    Some(channel.subject(env.session).filter_message(content, route, Some(delivery), resumed, env.cx))
 }
 
 pub fn apply_verdict(
@@ -132,14 +138,17 @@ pub fn apply_verdict(
     env: &mut Env,
 ) {
     match verdict.filter(|_| arrival.no_ack || !channel.closing.is_released()) {
-        Some(Verdict::Pass(edit, delay)) if !delay.is_zero() => {
+        Some(Verdict::Pass(edit, Duration::ZERO, Filtering::Done(mark))) => {
+            forward(channel, lane, arrival, content.edited(edit.as_deref()), mark, env);
+        }
+        Some(Verdict::Pass(edit, delay, filtering)) => {
             env.links[lane].delayed_mut().delay_until(env.cx.now + delay);
             let message = content.edited(edit.as_deref()).into_owned();
-            self::delay(lane, DelayedFrame::Filtered(message, arrival.fingerprint), env);
+            self::delay(lane, DelayedFrame::Filtered(message, arrival.fingerprint, filtering), env);
         }
-        Some(Verdict::Pass(edit, _)) => forward(channel, lane, arrival, content.edited(edit.as_deref()), env),
+        Some(Verdict::Absorb) => absorb(channel, lane, arrival, &content, env),
         // The queue no longer has it, so holding it back would destroy it.
-        _ if arrival.no_ack => forward(channel, lane, arrival, content, env),
+        _ if arrival.no_ack => forward(channel, lane, arrival, content, None, env),
         Some(Verdict::Reject { reply, requeue }) => {
             let consumer = arrival.consumer.and_then(|id| channel.consumers.get_mut(id));
             let stream = consumer.map_or(Stream::No, |consumer| {
@@ -150,6 +159,29 @@ pub fn apply_verdict(
             reject(channel, lane, arrival, stream, reply, requeue, env);
         }
         None => withhold(channel, lane, arrival, env),
+    }
+}
+
+#[cold]
+fn absorb(channel: &mut Channel, lane: LaneId, arrival: Arrival, content: &Content, env: &mut Env) {
+    let asked = channel.backlog.in_flight().map(Request::id);
+    if !arrival.no_ack && (channel.is_transactional() || asked == Some(MethodId::TX_SELECT)) {
+        let detail = "a plugin took a delivery over, whose ack cannot be kept out of the transaction";
+        channel.close(CloseReason::general(code::PRECONDITION_FAILED, detail), CloseOrigin::Plugin, env);
+        return withhold(channel, lane, arrival, env);
+    }
+    if let Some(consumer) = arrival.consumer.and_then(|id| channel.consumers.get_mut(id)) {
+        consumer.note_offset(content.properties);
+    }
+    // A recover requeues it, after which an ack would name an unknown tag.
+    if !arrival.no_ack && asked != Some(MethodId::BASIC_RECOVER) {
+        env.links.send_settlement(lane, &Method::BasicAck { delivery_tag: arrival.broker_tag, flags: 0 }, env.cx);
+    }
+    // The client has yet to be answered, with the next message.
+    if arrival.is_get
+        && let Some(request) = channel.end_request(env).filter(|_| env.session.is_open())
+    {
+        channel.put_back(Command::Request(*request), env.session.usage_mut());
     }
 }
 
@@ -183,7 +215,14 @@ fn reject(
 }
 
 #[inline]
-pub fn forward(channel: &mut Channel, lane: LaneId, mut arrival: Arrival, content: Content, env: &mut Env) {
+pub fn forward(
+    channel: &mut Channel,
+    lane: LaneId,
+    mut arrival: Arrival,
+    content: Content,
+    mark: Option<Mark>,
+    env: &mut Env,
+) {
     if arrival.is_get {
         arrival.consumer = end_get(channel, arrival, content.properties, env);
     }
@@ -197,6 +236,11 @@ pub fn forward(channel: &mut Channel, lane: LaneId, mut arrival: Arrival, conten
         arrival.fingerprint = arrival.fingerprint.filter(|_| stream == Stream::No && has_room());
     }
     let tag = channel.deliveries.add(arrival, lane);
+    match mark {
+        Some(mark) if arrival.no_ack => mark.end(Outcome::Sent),
+        Some(mark) => channel.marks.get_or_insert_default().add_delivery(tag, mark),
+        None => {}
+    }
     env.session.count_message(Direction::ToClient, content.size, env.cx);
     limit_unread(env.session.unread_bytes(), lane, env);
     if tag == arrival.broker_tag {
@@ -222,59 +266,6 @@ fn end_get(channel: &mut Channel, arrival: Arrival, properties: &[u8], env: &mut
     Some(channel.consumers.holder_of_gets(queue, env))
 }
 
-/// Returns the settlement if it has to wait.
-#[inline]
-pub fn settle(channel: &mut Channel, settlement: Settlement, env: &mut Env) -> Option<Settlement> {
-    let consumer_lane = channel.placement.consumer_lane();
-    let may_overtake = consumer_lane.is_some() || (channel.placement.has_parked() && channel.deliveries.has_carried());
-    if may_overtake && channel.placement.fence_publishes(env).is_err() {
-        return Some(settlement);
-    }
-    if env.cx.interests.wants(Direction::ToBroker, settlement.id()) {
-        channel.filter_or_close(Direction::ToBroker, &settlement.method().to_vec(), env)?;
-    }
-    // The move requeues the delivery, and leaves its tag stale.
-    if let Some(lane) = consumer_lane
-        && !streams::takes_settlement(settlement.id())
-        && channel.consumers.any_reads_stream()
-    {
-        channel.placement.add_pin(Pin::Consume, env);
-        lane_loss::leave_consumer_lane_now(channel, lane, env);
-    }
-    let (in_transaction, now) = (channel.is_transactional(), env.cx.now);
-    let how = Settling { in_transaction, has_gaps: has_gaps(channel, env), now };
-    let settled = channel.deliveries.settle(settlement, how, |id, count| {
-        channel.consumers.holder_mut(id).into_iter().for_each(|it| it.note_settled(count, in_transaction, now));
-        channel.consumers.review_holder(id, env);
-        channel.surplus.review(id);
-    });
-    match settled {
-        Ok(settled) => send_settled(channel, settled, env),
-        Err(reason) => channel.fail(reason, CloseOrigin::Broker, env),
-    }
-    None
-}
-
-/// A delivery that has waited for room may be anywhere on its way to the client, or have been withheld.
-#[inline]
-fn has_gaps(channel: &Channel, env: &Env) -> bool {
-    channel.surplus.was_used()
-        && (!(channel.surplus.is_empty() && channel.closing.is_open() && env.session.is_open())
-            || channel.placement.delivery_lane().is_some_and(|lane| !env.links[lane].delayed().is_empty()))
-}
-
-#[inline]
-fn send_settled(channel: &mut Channel, Settled { method, singles }: Settled, env: &mut Env) {
-    let own_lane = channel.placement.delivery_lane();
-    for (lane, method) in singles.into_iter().chain(method.map(|method| (None, method))) {
-        lane.into_iter().for_each(|parked| consume::fetch_consumers(channel, parked, env));
-        lane.or(own_lane).into_iter().for_each(|lane| env.links.send_settlement(lane, &method, env.cx));
-    }
-    moves::close_spent_lanes(channel, env);
-    redeliver::review_surplus(channel, env);
-    redeliver::expire_outcomes(channel, env);
-}
-
 /// Keeps a frame from the broker behind a delivery that a plugin delays.
 pub fn delay(lane: LaneId, frame: DelayedFrame, env: &mut Env) {
     limit_unread(env.session.usage().delayed(), lane, env);
@@ -287,12 +278,19 @@ pub fn delay(lane: LaneId, frame: DelayedFrame, env: &mut Env) {
 /// The next frame that has waited long enough. On a lane that is closing, nothing waits.
 pub fn take_delayed(id: LaneId, env: &mut Env) -> Option<DelayedFrame> {
     let lane = &mut env.links[id];
-    let until = lane.delayed().until().max(env.session.flow().throttled_until());
+    let until = lane.delayed().until(env.cx.now).max(env.session.flow().throttled_until());
     if lane.is_open() && until > env.cx.now && !lane.delayed().is_empty() {
         env.cx.timers.arm(Task::Lane(id), until);
         return None;
     }
-    lane.delayed_mut().pop(env.session.usage_mut())
+    let frame = lane.delayed_mut().pop(env.session.usage_mut())?;
+    if let DelayedFrame::Filtered(.., filtering) = &frame
+        && filtering.deferral().is_some_and(|it| it.waits_until(env.cx.now).is_some())
+    {
+        // The broker takes it back with the lane.
+        lane.delayed_mut().cut();
+    }
+    Some(frame)
 }
 
 /// A link that consumers share cannot be paused for one of them, so a client that falls behind is closed.

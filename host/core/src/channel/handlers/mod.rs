@@ -9,4 +9,5 @@ pub mod publish;
 pub mod redeliver;
 pub mod request;
 pub mod run;
+pub mod settle;
 pub mod stand_in;

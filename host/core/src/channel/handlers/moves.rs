@@ -11,6 +11,8 @@ use crate::id::LaneId;
 use crate::link::Links;
 use crate::session::Phase;
 
+const DELAYED_POLL: std::time::Duration = std::time::Duration::from_millis(10);
+
 /// For a channel that needs all of its work on one lane.
 pub fn pin_with_consumers(channel: &mut Channel, pin: Pin, env: &mut Env) {
     channel.placement.add_pin(pin, env);
@@ -31,7 +33,9 @@ pub fn leave_consumer_lane(channel: &mut Channel, env: &mut Env) -> bool {
         return true;
     }
     if !env.links[lane].delayed().is_empty() {
-        env.wake_at(env.links[lane].delayed().until().max(env.session.flow().throttled_until()));
+        // A deferred delivery can be resumed at any moment, and nothing tells the channel when it has passed.
+        let until = env.links[lane].delayed().until(env.cx.now).min(env.cx.after(DELAYED_POLL));
+        env.wake_at(until.max(env.session.flow().throttled_until()));
         return true;
     }
     if !park(channel, lane, env) {

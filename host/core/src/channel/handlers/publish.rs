@@ -3,17 +3,17 @@
 use std::time::Duration;
 
 use crate::buffer;
-use crate::channel::Channel;
 use crate::channel::env::Env;
 use crate::channel::filter::Verdict;
 use crate::channel::pin::Pin;
 use crate::channel::placement::{NoLane, Placement, require_fit};
 use crate::channel::publishes::{check_body_size, check_properties};
+use crate::channel::{Channel, Command};
 use crate::close_reason::{Checked, CloseReason};
-use crate::frame::{Frame, Kind, MethodId, Publish, code};
+use crate::frame::{Frame, Kind, MethodId, Publish, code, flag};
 use crate::id::LaneId;
-use crate::message::{Assembly, Content, Edit, Message};
-use crate::policy::{CloseOrigin, Direction};
+use crate::message::{Assembly, Content, Edit};
+use crate::policy::{CloseOrigin, Direction, Filtering, Mark, Outcome, Resumed};
 
 /// Takes the next frame of the publish that is arriving, and returns that once it is whole.
 pub fn assemble(channel: &mut Channel, frame: Frame, env: &mut Env) -> Checked<Option<Box<Assembly>>> {
@@ -41,9 +41,23 @@ pub fn refuse(channel: &mut Channel, reason: Box<CloseReason>, env: &mut Env) {
 
 /// None if a plugin has closed the channel over it.
 #[inline(always)]
-pub fn filter(channel: &mut Channel, publish: Publish, content: &Content, env: &mut Env) -> Option<Verdict> {
-    channel.filter_or_close(Direction::ToBroker, content.method, env)?;
-    Some(channel.subject(env.session).filter_message(content, (publish.exchange, publish.routing_key), None, env.cx))
+pub fn filter(
+    channel: &mut Channel,
+    publish: Publish,
+    content: &Content,
+    resumed: Resumed,
+    env: &mut Env,
+) -> Option<Verdict> {
+    if resumed.is_none() {
+        channel.filter_or_close(Direction::ToBroker, content.method, env)?;
+    }
+    Some(channel.subject(env.session).filter_message(
+        content,
+        (publish.exchange, publish.routing_key),
+        None,
+        resumed,
+        env.cx,
+    ))
 }
 
 /// Returns the message if it has to wait.
@@ -54,18 +68,24 @@ pub fn apply_verdict(
     publish: Publish,
     content: Content,
     env: &mut Env,
-) -> Option<Box<Message>> {
+) -> Option<Command> {
     match verdict {
         _ if channel.closing.is_released() => {}
-        Verdict::Pass(None, Duration::ZERO) => return forward(channel, publish, content, env),
-        Verdict::Pass(edit, delay) => {
-            let content = content.edited(edit.as_deref());
-            if delay.is_zero() || env.cx.stopping {
-                return forward(channel, Publish::parse(content.method).ok()?, content, env);
-            }
-            channel.pause_until(env.cx.now + delay, env);
-            return Some(content.into_owned());
+        Verdict::Pass(None, Duration::ZERO, Filtering::Done(mark)) => {
+            return forward(channel, publish, content, mark, env);
         }
+        Verdict::Pass(edit, delay, filtering) => {
+            let content = content.edited(edit.as_deref());
+            match filtering {
+                Filtering::Done(mark) if delay.is_zero() || env.cx.stopping => {
+                    return forward(channel, Publish::parse(content.method).ok()?, content, mark, env);
+                }
+                Filtering::Done(_) => channel.pause_until(env.cx.now + delay, env),
+                Filtering::Due(_) => env.wake(),
+            }
+            return Some(Command::Publish { message: content.into_owned(), filtering });
+        }
+        Verdict::Absorb => channel.publishes.absorb().into_iter().for_each(|ack| channel.send(&ack, env)),
         Verdict::Reject { reply, .. } => match channel.publishes.reject() {
             Some(nack) => channel.send(&nack, env),
             None => channel.fail(CloseReason::new(reply, MethodId::BASIC_PUBLISH), CloseOrigin::Plugin, env),
@@ -77,13 +97,21 @@ pub fn apply_verdict(
 /// The usual publish goes from the bytes just read to its link's output with one copy. Returns the
 /// message if it has to wait.
 #[inline(always)]
-pub fn forward(channel: &mut Channel, publish: Publish, content: Content, env: &mut Env) -> Option<Box<Message>> {
+pub fn forward(
+    channel: &mut Channel,
+    publish: Publish,
+    content: Content,
+    mark: Option<Mark>,
+    env: &mut Env,
+) -> Option<Command> {
     let pin = Pin::for_publish(env.session.info(), publish, content.properties);
     if let Some(pin) = pin {
         channel.placement.add_pin(pin, env);
     }
     channel.placement.end_precaution_for_publishes(env);
-    let Some(lane) = acquire_lane(channel, content.size, env) else { return Some(content.into_owned()) };
+    let Some(lane) = acquire_lane(channel, content.size, env) else {
+        return Some(Command::Publish { message: content.into_owned(), filtering: Filtering::Done(mark) });
+    };
     let (terms, is_resent) = (env.session.terms(env.cx), channel.publishes.is_resending());
     channel.publishes.note_sent(&content, &mut env.links[lane], terms, env.cx);
     if is_resent {
@@ -94,6 +122,7 @@ pub fn forward(channel: &mut Channel, publish: Publish, content: Content, env: &
     env.session.note_reply_address(content.properties, env.cx);
     let renamed = env.session.renames().and_then(|journal| Edit::renaming(&content, |it| journal.broker_name(it)));
     let content = content.edited(renamed.as_ref());
+    mark.into_iter().for_each(|mark| follow(channel, mark, publish, &content));
     require_fit(content.header_len(), MethodId::BASIC_PUBLISH, lane, env)?;
 
     // Only those who add to a congestion wait for it, not those who published there earlier.
@@ -101,6 +130,15 @@ pub fn forward(channel: &mut Channel, publish: Publish, content: Content, env: &
         env.links.stall_if_full(lane, env.session, env.cx);
     }
     None
+}
+
+#[cold]
+fn follow(channel: &mut Channel, mark: Mark, publish: Publish, content: &Content) {
+    let mandatory = (publish.flags & flag::PUBLISH_MANDATORY != 0).then_some(content);
+    match channel.publishes.last_number() {
+        Some(number) => channel.marks.get_or_insert_default().add_publish(number, mark, mandatory),
+        None => mark.end(Outcome::Sent),
+    }
 }
 
 #[inline(always)]
@@ -138,12 +176,14 @@ pub fn confirm(channel: &mut Channel, lane: LaneId, tag: u64, flags: u8, ack: bo
             env.wake();
         }
     }
+    channel.marks.iter_mut().for_each(|marks| marks.note_confirm(&confirm, true));
     channel.send(&confirm, env);
     channel.publishes.check_size().unwrap_or_else(|reason| channel.fail(reason, CloseOrigin::Broker, env));
 }
 
 /// The broker's basic.return.
 pub fn pass_return(channel: &mut Channel, content: Content, env: &mut Env) {
+    channel.marks.iter_mut().for_each(|marks| marks.note_return(&content));
     if env.session.phase().takes_answers()
         && !channel.is_kept()
         && channel.filter_or_close(Direction::ToClient, content.method, env).is_some()

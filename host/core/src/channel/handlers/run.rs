@@ -49,7 +49,7 @@ pub fn next(channel: &mut Channel, env: &mut Env) -> Next {
 fn next_needs_no_broker(channel: &Channel, env: &Env) -> bool {
     match channel.backlog.front() {
         Some(Command::Request(request)) => consume::lost_consumer_cancelled_by(channel, request, env.session).is_some(),
-        Some(Command::Settle(_)) => env.session.is_held() && channel.placement.lanes().next().is_none(),
+        Some(Command::Settle(..)) => env.session.is_held() && channel.placement.lanes().next().is_none(),
         _ => false,
     }
 }
@@ -62,6 +62,7 @@ pub fn timer(channel: &mut Channel, env: &mut Env) {
     }
     let awaits_link = channel.placement.lane().is_none() && !channel.backlog.is_empty();
     redeliver::expire_outcomes(channel, env);
+    channel.marks.iter_mut().for_each(|marks| marks.drop_stale(|tag| channel.deliveries.holds(tag)));
     channel.placement.expire_pin(awaits_link || channel.backlog.in_flight().is_some(), env);
     while let Some((until, id)) = channel.consumers.first_held() {
         if until > env.cx.now {

@@ -23,25 +23,29 @@ fn form<'a>(request: Method, env: &'a Env) -> Option<(&'a str, &'a str, Vec<u8>)
         Method::ExchangeDeclare { .. } | Method::QueueBind { .. } | Method::ExchangeBind { .. } => true,
         _ => false,
     };
-    is_plain.then(|| (&*env.pool.login().group, &*env.session.info().user, request.to_vec()))
+    is_plain.then(|| (&*env.pool.login().group, env.session.info().broker_user(), request.to_vec()))
 }
 
 pub fn note_granted(request: Method, env: &Env) {
     if !env.cx.settings.auth.admit_in_outage.is_zero()
         && let Some(form) = form(request, env)
     {
-        env.cx.shared.granted.learn(&env.session.info().vhost, form, true);
+        env.cx.shared.granted.learn(env.session.info().broker_vhost(), form, true);
     }
 }
 
 /// Returns the request if it is still to be made.
-pub fn answer(channel: &mut Channel, mut request: Request, env: &mut Env) -> Option<Request> {
+pub fn answer(channel: &mut Channel, request: Request, env: &mut Env) -> Option<Request> {
     if !may_answer(channel, env) {
         return Some(request);
     }
-    channel.filter_request(&mut request, env);
+    let mut request = if request.is_filtered() { request } else { channel.filter_request(request, env)? };
+    if !request.is_filtered() {
+        return Some(request);
+    }
     let method = request.method().filter(|_| !channel.closing.is_released())?;
-    let was_granted = form(method, env).is_some_and(|form| env.cx.shared.granted.get(&env.session.info().vhost, form));
+    let was_granted =
+        form(method, env).is_some_and(|form| env.cx.shared.granted.get(env.session.info().broker_vhost(), form));
     // A new lane gets the channel's settings by itself, but for all that waits.
     let is_setting = channel.consumers.is_empty() && !channel.backlog.has_publishes();
     let answer = match method {
@@ -85,7 +89,8 @@ pub fn keep(channel: &mut Channel, env: &mut Env) -> bool {
         return false;
     }
     let info = env.session.info();
-    channel.turn = Some(Box::new(env.cx.shared.join_line((&env.pool.login().group, &info.vhost, &info.user))));
+    channel.turn =
+        Some(Box::new(env.cx.shared.join_line((&env.pool.login().group, info.broker_vhost(), info.broker_user()))));
     channel.closing.close_by_proxy(None);
     channel.backlog.push_back(Command::Release, env.session.usage_mut());
     env.session.channels_mut().keep(channel.number);

@@ -209,6 +209,8 @@ impl App {
         self.send(number, request);
         if !request.take_no_wait() {
             self.channel(number).awaited.push_back((request.id().answer().unwrap(), detail));
+        } else {
+            self.channel(number).has_asked_without_waiting = true;
         }
     }
 

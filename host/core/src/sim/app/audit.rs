@@ -89,7 +89,7 @@ impl App {
                 sent.stored_at.zip(self.closed_at).is_some_and(|(stored, closed)| stored > closed + LONGEST_DELAY);
             if let Some(read_at) = self.wire.read_at(end).filter(|_| !sent.is_stored() && !sent.refused) {
                 assert!(
-                    self.excuses_lost_publish(message, read_at, mode, oracle),
+                    oracle.was_absorbed(message) || self.excuses_lost_publish(message, read_at, mode, oracle),
                     "message {message} of client {} vanished",
                     self.index
                 );
@@ -104,7 +104,7 @@ impl App {
     pub(super) fn check_closed(&self, channel: &Channel, at: Time, oracle: &mut Oracle) {
         for &message in channel.published.iter().filter(|_| channel.mode != Mode::Transaction) {
             let sent = &oracle.messages[message];
-            if sent.is_stored() || sent.refused {
+            if sent.is_stored() || sent.refused || oracle.was_absorbed(message) {
                 oracle.saw("close vouched for a publish");
             } else if oracle.scenario.admits_in_outage && self.had(&[Cause::Held], at..=at, oracle) {
                 oracle.saw("close answered in an outage");
@@ -118,7 +118,8 @@ impl App {
         for (serial, delivery) in oracle.deliveries.iter().enumerate().filter(|(_, it)| it.to == channel.ticket) {
             let wanted = delivery.asked.last().copied().unwrap_or(Outcome::Requeued);
             let is_exact = !delivery.no_ack && !channel.recovered && channel.mode != Mode::Transaction;
-            let stands_in = !delivery.received && delivery.is_settled_as_asked;
+            let stands_in =
+                (!delivery.received && delivery.is_settled_as_asked) || oracle.was_settled_by_policy(serial);
             let fits = delivery.outcome.is_some_and(|outcome| outcome == wanted || !is_exact || stands_in);
             assert!(
                 fits || self.excuses_lost_settlement(channel, serial, at, oracle),

@@ -94,7 +94,8 @@ impl App {
     /// `auth.admit_in_outage` does not answer.
     fn has_waited_to_end(&self, at: Time, oracle: &Oracle) -> bool {
         let Some(since) = at.checked_sub(oracle.limits.close_wait) else { return false };
-        let is_unanswered = oracle.scenario.admits_in_outage && self.channels.values().any(|it| !it.awaited.is_empty());
+        let is_unanswered = oracle.scenario.admits_in_outage
+            && self.channels.values().any(|it| !it.awaited.is_empty() || it.has_asked_without_waiting);
         (is_unanswered || (self.is_ending() && self.ending_since <= since))
             && self.had(&[Held], since..=since, oracle)
             && self.had(&[Held], at..=at, oracle)
@@ -139,7 +140,13 @@ impl App {
 
     /// A mistake goes unseen if its channel ends first.
     pub(super) fn excuses_unseen_mistake(&self, oracle: &Oracle) -> bool {
-        self.spare_had(&CHANNEL_ENDS, oracle) || self.spare_had(&[LinkLost, OwnError], oracle)
+        let spare = oracle.last_ticket(self.index, SPARE);
+        let was_absorbed = |(message, it): (usize, &crate::sim::oracle::Message)| {
+            Some(it.author) == spare && oracle.was_absorbed(message)
+        };
+        self.spare_had(&CHANNEL_ENDS, oracle)
+            || self.spare_had(&[LinkLost, OwnError], oracle)
+            || oracle.messages.iter().enumerate().any(was_absorbed)
     }
 
     /// How much too long the client has waited for one answer.
@@ -183,6 +190,9 @@ impl App {
         match code {
             _ if had(&[OwnError]) => true,
             _ if text == "by policy" => had(&[Refused, MessageRejected, Reaped]),
+            code::PRECONDITION_FAILED if says("took a delivery over") => {
+                channel.mode == Mode::Transaction && self.had(&[Absorbed], life, oracle)
+            }
             code::PRECONDITION_FAILED if says("plugin's") => had(&[Refused, MessageRejected]),
             code::PRECONDITION_FAILED if says("timed out") => says(&format!("ticket {} ", channel.ticket)),
             code::PRECONDITION_FAILED if says("was lost") => had(&[LinkLost]),

@@ -108,6 +108,7 @@ struct Channel {
     has_cancelled: bool,
     /// It has been sent basic.cancel.
     has_lost_consumer: bool,
+    has_asked_without_waiting: bool,
     /// It has consumed from a stream, and so only acks.
     streams: bool,
     /// When it was last answered, or began to wait.

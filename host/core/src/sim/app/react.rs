@@ -185,7 +185,8 @@ impl App {
         let settled: Vec<_> = self.channel(unit.channel).unconfirmed.extract_if(first..=tag, |_, _| true).collect();
         for (_, message) in settled {
             if unit.id() == MethodId::BASIC_ACK {
-                assert!(oracle.messages[message].is_stored(), "message {message} was acked, and the broker lacks it");
+                let is_safe = oracle.messages[message].is_stored() || oracle.was_absorbed(message);
+                assert!(is_safe, "message {message} was acked, and the broker lacks it");
                 oracle.saw("publish acked");
             } else {
                 let by_broker = std::mem::replace(&mut oracle.messages[message].refused, true);
@@ -265,7 +266,9 @@ impl App {
                     .enumerate()
                     .filter(|(_, it)| it.consumer == tag && it.no_ack && !it.received);
                 assert!(
-                    !is_listening || lost.all(|(serial, _)| self.excuses_lost_delivery(serial, oracle)),
+                    !is_listening
+                        || lost.all(|(serial, _)| oracle.was_settled_by_policy(serial)
+                            || self.excuses_lost_delivery(serial, oracle)),
                     "a no-ack delivery was lost before cancel-ok"
                 );
             }
@@ -276,7 +279,7 @@ impl App {
             (Method::BasicRecoverOk {}, _) => channel.unacked.clear(),
             (Method::TxCommitOk {}, Detail::Committed(messages)) => {
                 assert!(
-                    messages.iter().all(|&it| oracle.messages[it].is_stored()),
+                    messages.iter().all(|&it| oracle.messages[it].is_stored() || oracle.was_absorbed(it)),
                     "commit-ok for part of a transaction"
                 );
                 oracle.saw("transaction committed");

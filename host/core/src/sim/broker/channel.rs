@@ -320,7 +320,10 @@ impl Channel {
     pub fn commit(&mut self, context: &mut Context) {
         let Transaction { publishes, settlements } = self.transaction.as_mut().map(std::mem::take).unwrap_or_default();
         let messages: Vec<_> = publishes.iter().map(|unit| context.oracle.identify(unit)).collect();
-        let whole = messages.iter().all(|&message| context.oracle.messages[message].committed_with == messages);
+        let sent_with = |message: usize| {
+            context.oracle.messages[message].committed_with.iter().filter(|&&it| !context.oracle.was_absorbed(it))
+        };
+        let whole = messages.iter().all(|&message| sent_with(message).eq(&messages));
         assert!(whole, "messages {messages:?} were committed, which are not one whole transaction");
         publishes.iter().for_each(|unit| route(unit, context));
         for (_, held, outcome) in settlements {

@@ -1,12 +1,22 @@
 //! Where the core asks for decisions. The types follow the WIT package, which documents them.
 //!
 //! A policy is the whole chain of plugins. The core checks whatever it returns and caps every wait.
+//! The types that serde knows are part of the format of recordings.
+
+mod calls;
+mod tickets;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::frame::{Body, MethodId, code};
+use serde::{Deserialize, Serialize};
+
+use crate::frame::{Body, Method, MethodId, code};
+use crate::names::{Names, Translator, Way};
+pub use calls::{Call, CallRequest, CallResult, Login, OwnedMessage};
+pub use tickets::{Bookmark, Disposition, Mark, Outcome, Resumed, SettlementVerdict, Ticket, Watcher};
+pub(crate) use tickets::{Deferral, Filtering};
 
 /// The events that plugins can hook. Each default is what happens with no plugin.
 pub trait Hooks {
@@ -15,18 +25,28 @@ pub trait Hooks {
         Interests::default()
     }
 
-    fn login(&mut self, _client: &Arc<ClientInfo>) -> LoginVerdict {
-        LoginVerdict::Allow { delay: Duration::ZERO, group: None }
+    fn login(&mut self, _client: &Arc<ClientInfo>, _password: &[u8], _resumed: Resumed) -> LoginVerdict {
+        LoginVerdict::Allow(Admission::default())
     }
 
     fn gone(&mut self, _client: &Arc<ClientInfo>) {}
 
-    fn method(&mut self, _event: &MethodEvent) -> MethodVerdict {
+    fn method(&mut self, _event: &MethodEvent, _resumed: Resumed) -> MethodVerdict {
         MethodVerdict::Forward
     }
 
-    fn message(&mut self, _event: &MessageEvent) -> MessageVerdict {
+    fn message(&mut self, _event: &MessageEvent, _resumed: Resumed) -> MessageVerdict {
         MessageVerdict::Forward
+    }
+
+    /// A client settles a delivery that has this mark.
+    fn settlement(&mut self, event: &SettlementEvent, _mark: &mut dyn Watcher, _resumed: Resumed) -> SettlementVerdict {
+        SettlementVerdict::Settle(event.disposition)
+    }
+
+    /// The core drains this before each of its own actions.
+    fn next_call(&mut self) -> Option<Call> {
+        None
     }
 
     /// A close that takes effect whatever a plugin thinks of it.
@@ -87,13 +107,14 @@ impl Interests {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Direction {
     ToBroker,
     ToClient,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reply {
     pub code: u16,
     pub text: String,
@@ -106,7 +127,7 @@ impl Reply {
 }
 
 /// Where a client connects from.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Peer {
     /// None on a Unix socket. With the PROXY protocol, the address that its header gave.
     pub address: Option<SocketAddr>,
@@ -121,12 +142,50 @@ pub struct ClientInfo {
     pub vhost: Box<str>,
     /// The checked entries of its client properties; see `frame::Table`.
     pub properties: Box<[u8]>,
+    /// What a plugin has said of it at its login.
+    pub names: Option<Arc<Names>>,
+    /// Its pool's, once it has named a vhost.
+    pub login: Option<Arc<Login>>,
+    /// It makes a plugin's calls, and no plugin hears of it.
+    pub is_caller: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+impl ClientInfo {
+    pub fn broker_user(&self) -> &str {
+        self.names.as_ref().and_then(|names| names.login.as_ref()).map_or(&self.user, |(user, _)| user)
+    }
+
+    pub fn broker_vhost(&self) -> &str {
+        self.names.as_ref().and_then(|names| names.vhost.as_deref()).unwrap_or(&self.vhost)
+    }
+
+    #[inline]
+    pub fn translator(&self, way: Way) -> Option<Translator<'_>> {
+        let maps = &self.names.as_ref()?.maps;
+        Some(Translator {
+            maps,
+            way,
+            user: (&self.user, self.broker_user()),
+            vhost: (&self.vhost, self.broker_vhost()),
+        })
+    }
+
+    pub fn has_other_login(&self) -> bool {
+        self.names.as_ref().is_some_and(|names| names.login.is_some())
+    }
+}
+
 pub enum LoginVerdict {
-    Allow { delay: Duration, group: Option<String> },
+    Allow(Admission),
     Refuse(Reply),
+    Defer(Ticket),
+}
+
+#[derive(Debug, Default)]
+pub struct Admission {
+    pub delay: Duration,
+    pub group: Option<String>,
+    pub names: Names,
 }
 
 pub struct MethodEvent<'a> {
@@ -138,12 +197,46 @@ pub struct MethodEvent<'a> {
     pub payload: &'a [u8],
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+impl MethodEvent<'_> {
+    /// The proxy can answer it in the broker's place.
+    pub fn can_be_absorbed(&self) -> bool {
+        self.direction == Direction::ToBroker && Method::parse(self.payload).ok().and_then(local_answer).is_some()
+    }
+
+    pub fn can_be_deferred(&self) -> bool {
+        let is_request = matches!(MethodId::of(self.payload), MethodId::BASIC_CONSUME | MethodId::QUEUE_DECLARE);
+        (self.direction == Direction::ToBroker && is_request) || self.can_be_absorbed()
+    }
+}
+
+/// The answer to a request that a plugin has absorbed. None if it would say more than the proxy knows.
+pub(crate) fn local_answer(request: Method) -> Option<Method> {
+    Some(match request {
+        Method::ExchangeDeclare { .. } => Method::ExchangeDeclareOk {},
+        Method::ExchangeDelete { .. } => Method::ExchangeDeleteOk {},
+        Method::ExchangeBind { .. } => Method::ExchangeBindOk {},
+        Method::ExchangeUnbind { .. } => Method::ExchangeUnbindOk {},
+        Method::QueueDeclare { queue: queue @ [_, ..], .. } => {
+            Method::QueueDeclareOk { queue, messages: 0, consumers: 0 }
+        }
+        Method::QueueBind { .. } => Method::QueueBindOk {},
+        Method::QueueUnbind { .. } => Method::QueueUnbindOk {},
+        Method::QueuePurge { .. } => Method::QueuePurgeOk { messages: 0 },
+        Method::QueueDelete { .. } => Method::QueueDeleteOk { messages: 0 },
+        Method::BasicQos { .. } => Method::BasicQosOk {},
+        Method::BasicGet { .. } => Method::BasicGetEmpty { reserved: &[] },
+        _ => return None,
+    })
+}
+
 pub enum MethodVerdict {
     Forward,
     /// Another payload for the same method.
     Replace(Vec<u8>),
     Refuse(Reply),
+    Absorb,
+    /// With the replacement that it has so far.
+    Defer(Option<Vec<u8>>, Ticket),
 }
 
 pub struct MessageEvent<'a> {
@@ -168,18 +261,28 @@ pub struct Delivery<'a> {
     pub no_ack: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SettlementEvent<'a> {
+    pub client: &'a Arc<ClientInfo>,
+    pub channel: u16,
+    pub disposition: Disposition,
+    pub transactional: bool,
+}
+
 pub enum MessageVerdict {
     Forward,
     /// Forward after `hold`, which may be zero.
     Amend {
         rewrite: Option<Box<Rewrite>>,
         hold: Duration,
+        mark: Option<Mark>,
     },
     Reject {
         reply: Reply,
         requeue: bool,
     },
+    Absorb,
+    /// With the changes that it has so far.
+    Defer(Option<Box<Rewrite>>, Ticket),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -199,7 +302,8 @@ pub struct CloseEvent<'a> {
     pub reply: &'a Reply,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum CloseOrigin {
     Client,
     Broker,
@@ -207,7 +311,8 @@ pub enum CloseOrigin {
     Plugin,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum ChannelState {
     Open,
     Closing,
@@ -229,7 +334,8 @@ pub struct CancelEvent<'a> {
     pub queue: &'a [u8],
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Cause {
     Closed(Reply),
     Dropped(String),
@@ -267,7 +373,7 @@ impl std::fmt::Display for Cause {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Exposure {
     pub client: u64,
     pub unconfirmed: u64,
@@ -297,6 +403,20 @@ pub struct RecoveryPlan {
     pub hold: Vec<u64>,
     pub give_up_after: Duration,
     pub dial: DialPlan,
+}
+
+impl RecoveryPlan {
+    /// With a plan for other clients of the same link. The first that holds any says how to dial.
+    pub fn joined(earlier: Option<Self>, later: Self) -> Self {
+        match earlier {
+            Some(first) if !first.hold.is_empty() => Self {
+                give_up_after: first.give_up_after.max(later.give_up_after),
+                hold: [first.hold, later.hold].concat(),
+                dial: first.dial,
+            },
+            _ => later,
+        }
+    }
 }
 
 pub struct DialFailure<'a> {
@@ -333,7 +453,7 @@ pub struct Terms {
 }
 
 /// What a client has of one queue.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holding {
     pub queue: String,
     /// Those that the broker has taken back.
@@ -341,7 +461,7 @@ pub struct Holding {
     pub traits: QueueTraits,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stake {
     pub is_planned: bool,
     pub holdings: Vec<Holding>,
@@ -355,7 +475,8 @@ pub struct Stake {
     pub request_age: Option<Duration>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Item {
     Exchange,
     Queue,
@@ -363,7 +484,8 @@ pub enum Item {
     Consumer,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Setback {
     /// The client is about to be held.
     LinkLost(Stake),
@@ -410,9 +532,13 @@ pub enum ActionKind {
     },
     /// The client's events made a plugin fault or work long: its next, in both directions, wait this long.
     Slow(Duration),
+    /// A ticket of this channel, or with 0 of the login, has been resumed.
+    Wake {
+        channel: u16,
+    },
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QueueTraits {
     pub stream: bool,
     pub auto_delete: bool,
@@ -423,7 +549,7 @@ pub struct QueueTraits {
     pub consumer_timeout: Option<Duration>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ConsumerStatus {
     Active,
@@ -432,7 +558,7 @@ pub enum ConsumerStatus {
     Ending,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ConsumerView {
     pub id: u64,
     pub client: u64,

@@ -1,0 +1,2 @@
+// runtime.js provides it.
+declare var console: Record<"debug" | "log" | "info" | "warn" | "error", (...values: unknown[]) => void>;

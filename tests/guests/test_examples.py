@@ -89,6 +89,13 @@ def test_javascript_wraps_events(start_example, node, queue):
     assert event["id"] != json.loads(second.body)["id"]
 
 
+def test_javascript_has_time_for_a_large_body(start_example, node, queue):
+    proxy, _ = start_example("js", "cloudevents", "{}")
+    data = [{"name": f"é{number}"} for number in range(60_000)]
+    proxy.connect().channel(confirm=True).publish_confirmed(queue, json.dumps(data).encode(), content_type=JSON)
+    assert json.loads(node.take(queue, 1)[0].body)["data"] == data
+
+
 def test_c_sets_an_expiration(start_example, node, queue):
     proxy, _ = start_example("c", "expire", "{ seconds = 1000 }")
     assert proxy.wait_for_log("messages expire after 1000 s").count("expire") > 1

@@ -1,6 +1,5 @@
 """Runs the commands of docs/writing-plugins.md outside the repository, and checks the output that it shows."""
 
-import os
 import re
 import shlex
 import subprocess
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import BINARY, ROOT, eventually, free_port, run_amqplug, unique
+from harness import BINARY, ROOT, eventually, free_port, go, run_amqplug, unique
 from harness.client import Client
 from harness.proxy import environment
 from harness.support import is_listening
@@ -19,7 +18,14 @@ pytestmark = pytest.mark.timeout(1200)
 
 TUTORIAL = (ROOT / "docs/writing-plugins.md").read_text()
 SECTIONS = dict(re.findall(r"^## (.+?)\n(.*?)(?=^## |\Z)", TUTORIAL, re.MULTILINE | re.DOTALL))
-LANGUAGES = {"Rust": "in-rust", "Python": "in-python", "JavaScript": "in-js", "C": "in-c"}
+LANGUAGES = {
+    "Rust": "in-rust",
+    "Python": "in-python",
+    "JavaScript": "in-js",
+    "TypeScript": "in-ts",
+    "Go": "in-go",
+    "C": "in-c",
+}
 
 
 def blocks(section, kind):
@@ -48,7 +54,8 @@ def shell(broker, build_env):
         (folder / "bin/amqplug").symlink_to(BINARY)
         (folder / "send.py").write_text(blocks("Start a proxy", "python")[0].replace("5673", str(port)))
         settings = {"LISTEN_PORT": str(port), "HTTP_PORT": str(free_port())}
-        settings |= {"AMQPLUG_CONTROL_SOCKET": f"{folder}/control.sock", "PATH": f"{folder}/bin:{os.environ['PATH']}"}
+        settings |= go.environment(folder / "go")
+        settings |= {"AMQPLUG_CONTROL_SOCKET": f"{folder}/control.sock", "PATH": f"{folder}/bin:{settings['PATH']}"}
         shell = types.SimpleNamespace(folder=folder, port=port, env=environment(build_env | settings))
         proxy = None
         try:
@@ -84,6 +91,11 @@ def test_from_nothing_to_a_hot_swap(shell, language, name):
         if re.match("amqplug plugin (load|unload)", command):
             channel.publish(unique("nowhere"), b"hello again")
             accepted.append(channel.confirms()[channel.published])
+            if accepted == [False, True]:
+                # Enough for a language's collector to run many times.
+                for _ in range(30_000):
+                    channel.publish("nowhere-" + "x" * 200, b"hello again")
+                assert sum(channel.confirms().values()) == 30_001
     assert accepted == [False, True, True]
     assert any(name in line and "rejected 11 bytes" in line for line in (shell.folder / "log").read_text().splitlines())
 
@@ -101,3 +113,27 @@ def test_new_overwrites_nothing(tmp_path):
     done = run_amqplug("plugin", "new", tmp_path / "mine")
     assert done.returncode != 0 and "already exists" in done.stderr
     assert (tmp_path / "mine/build").read_text() == "my work"
+
+
+def variant(shell, name, language, edits):
+    """Builds a new plugin in which each file has had one text replaced."""
+    run(shell, f"amqplug plugin new {name} --lang {language}", [])
+    for file, (old, new) in edits.items():
+        path = shell.folder / name / file
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new, 1))
+    run(shell, f"{name}/build", [])
+    return shell.folder / name / f"{name}.wasm"
+
+
+def test_a_script_that_throws_has_its_error_and_stack_in_the_fault(shell):
+    throw = 'onPublish(message) { (function explode() { throw new Error("kaput"); })();'
+    plugin = variant(shell, "throws", "js", {"plugin.js": ("onPublish(message) {", throw)})
+    done = run_amqplug("plugin", "test", plugin, plugin.with_name("cases.toml"))
+    assert re.search("after logging: .*kaput.*at explode", done.stdout), done.stdout
+
+
+def test_a_plugin_that_calls_out_and_takes_no_results_is_refused(shell):
+    edits = {"wit/worlds.wit": ("export messages;", "export messages; import http;")}
+    done = run_amqplug("plugin", "load", variant(shell, "deaf", "js", edits), "--http-host", "localhost", env=shell.env)
+    assert "it imports http but does not export results" in done.stderr

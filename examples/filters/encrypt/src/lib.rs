@@ -45,23 +45,23 @@ impl Plugin for Encrypt {
 }
 
 impl Encrypt {
-fn open(&self, message: &Message) -> Option<Vec<u8>> {
-let Value::Text(name) = message.header(HEADER)? else { return None };
-let (nonce, sealed) = message.body.as_ref()?.split_at_checked(NONCE_LEN)?;
-self.keys.get(name)?.decrypt(XNonce::from_slice(nonce), sealed).ok()
-}
+    fn open(&self, message: &Message) -> Option<Vec<u8>> {
+        let Value::Text(name) = message.header(HEADER)? else { return None };
+        let (nonce, sealed) = message.body.as_ref()?.split_at_checked(NONCE_LEN)?;
+        self.keys.get(name)?.decrypt(XNonce::from_slice(nonce), sealed).ok()
+    }
 }
 
 impl Messages for Encrypt {
     fn on_publish(&mut self, message: Message) -> MessageVerdict {
         // A returned message that is published again. Sealed twice, it would be delivered as ciphertext that looks plain.
-if message.header(HEADER).is_some() {
-return match self.open(&message) {
-Some(_) => MessageVerdict::Forward,
-None => MessageVerdict::reject(406, "the message is encrypted already, and no key opens it"),
-};
-}
-let nonce = random::secure_bytes(NONCE_LEN as u32);
+        if message.header(HEADER).is_some() {
+            return match self.open(&message) {
+                Some(_) => MessageVerdict::Forward,
+                None => MessageVerdict::reject(406, "the message is encrypted already, and no key opens it"),
+            };
+        }
+        let nonce = random::secure_bytes(NONCE_LEN as u32);
         let Ok(sealed) =
             self.keys[&self.current].encrypt(XNonce::from_slice(&nonce), &*message.body.unwrap_or_default())
         else {
@@ -75,9 +75,9 @@ let nonce = random::secure_bytes(NONCE_LEN as u32);
     fn on_delivery(&mut self, message: Message, _: Delivery) -> MessageVerdict {
         // What was stored before the plugin came, or has not passed it, is plain.
         if message.header(HEADER).is_none() {
-return MessageVerdict::Forward;
-}
-match self.open(&message) {
+            return MessageVerdict::Forward;
+        }
+        match self.open(&message) {
             Some(body) => Change { body: Some(body), ..Change::new() }.remove_header(HEADER).into(),
             // A rejection would destroy it or bring it straight back. The header tells the consumer that it is still sealed.
             None => {

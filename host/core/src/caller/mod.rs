@@ -4,7 +4,6 @@
 //! and bounded as an application's are. It is never held: after a loss it logs in again and repeats what is open.
 
 mod conversation;
-mod table;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -14,7 +13,6 @@ use crate::frame::code;
 use crate::id::{ClientId, Time};
 use crate::policy::{Call, CallResult, ClientInfo};
 use conversation::{Conversation, Heard};
-pub use table::{Callers, Key};
 
 /// So that a busy client's calls do not each cost a channel at the broker.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(2);

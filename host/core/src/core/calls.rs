@@ -2,8 +2,9 @@
 
 use std::io::IoSlice;
 
+use super::callers::Key;
 use super::{Core, Policy};
-use crate::caller::{Caller, Key, Need};
+use crate::caller::{Caller, Need};
 use crate::channel::Pin;
 use crate::close_reason::CloseReason;
 use crate::frame::code;

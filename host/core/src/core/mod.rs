@@ -6,6 +6,7 @@
 //! has waited, in the task queue, a timer or the caller's hands, is checked once, in `exists`.
 
 mod broker_input;
+mod callers;
 mod calls;
 mod channels;
 #[cfg(test)]
@@ -22,7 +23,6 @@ mod tests;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::caller::Callers;
 use crate::channel::handlers::{consume, run};
 use crate::channel::{self, Channel};
 use crate::client::{self, Client, restore};
@@ -35,6 +35,7 @@ use crate::policy::{ActionKind, CloseOrigin, Hooks, PluginAction};
 use crate::pool::{Pools, dial, lifecycle};
 use crate::settings::Settings;
 use crate::shared::Shared;
+use callers::Callers;
 
 const HOUSEKEEPING_EVERY: Duration = Duration::from_secs(1);
 

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::content::Properties;
 use super::method::{Argument, Method};
 use super::table::{Table, Value};
 
@@ -44,7 +45,7 @@ impl<'a> Masked<'a> {
     }
 
     pub fn properties(bytes: &'a [u8]) -> Vec<u8> {
-        let Ok(super::Properties { headers, reply_to, .. }) = super::Properties::parse(bytes) else {
+        let Ok(Properties { headers, reply_to, .. }) = Properties::parse(bytes) else {
             return Vec::new();
         };
         Self::with(bytes, |masked| {
@@ -86,7 +87,7 @@ impl<'a> Masked<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::frame::{Properties, TableBuilder};
+    use crate::frame::TableBuilder;
 
     fn table(word: &[u8], number: i64, login: &str) -> TableBuilder {
         let mut array = Vec::new();

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{ClientInfo, Disposition, Reply};
+use super::client::{ClientInfo, Reply};
+use super::tickets::Disposition;
 
 pub struct Call {
     pub client: Arc<ClientInfo>,
@@ -57,20 +58,4 @@ pub enum CallResult {
     Refused(Reply),
     /// It may or may not have been carried out.
     TimedOut,
-}
-
-/// What a broker is dialled with.
-#[derive(Clone)]
-pub struct Login {
-    pub(crate) group: Arc<str>,
-    /// None for an auth pool, which only checks a password before its client has named a vhost.
-    pub(crate) vhost: Option<Vec<u8>>,
-    pub(crate) user: Vec<u8>,
-    pub(crate) password: Vec<u8>,
-}
-
-impl std::fmt::Debug for Login {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str("Login")
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::Caller;
+use crate::caller::Caller;
 use crate::id::{ClientId, Time};
 use crate::policy::Call;
 

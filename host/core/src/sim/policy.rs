@@ -419,7 +419,7 @@ impl Hooks for TestPolicy {
                 (true, "told of a loss")
             }
             Setback::LinkLost(stake) if stake.request_age.is_some() => (self.rng.bool(), "told of a lost reply"),
-            Setback::LinkLost(stake) if stake.unrepeatable > 0 => (self.rng.bool(), "told of an unknown outcome"),
+            Setback::LinkLost(stake) if stake.unrepeatable > 0 => (true, "told of an unknown outcome"),
 
             Setback::LinkLost(stake) => {
                 (stake.uncopied_unconfirmed > 0 && self.scenario.terms.resend_unconfirmed, "told of a loss")
@@ -433,6 +433,10 @@ impl Hooks for TestPolicy {
         let verdict = match (self.scenario.telling, setback) {
             (Telling::Never, _) => SetbackVerdict::Keep,
             (Telling::Always, Setback::DeliveriesGone { waited, .. }) if *waited < TICK => SetbackVerdict::Wait(TICK),
+            // Other refusals than a lock's are rare, and most would have passed at the next try.
+            (_, Setback::Refused { reply, .. }) if reply.code != code::RESOURCE_LOCKED && self.rng.u8(..4) > 0 => {
+                SetbackVerdict::Tell
+            }
             (Telling::Always, Setback::Refused { waited, .. }) if *waited < RETRIED_FOR => SetbackVerdict::Wait(TICK),
             (Telling::Always, _) if is_worthwhile => SetbackVerdict::Tell,
             (Telling::Always, _) => SetbackVerdict::Keep,

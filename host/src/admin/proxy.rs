@@ -49,6 +49,7 @@ pub struct Proxy {
 pub struct Reloaded {
     needs_restart: Vec<&'static str>,
     /// The plugins that stay as they were loaded by hand.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     kept_plugins: Vec<String>,
 }
 

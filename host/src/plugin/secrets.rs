@@ -62,7 +62,7 @@ pub struct Secrets(BTreeMap<String, Node>);
 
 /// Serde's usual error would quote a secret that was written in its place.
 #[derive(Deserialize)]
-#[serde(untagged, expecting = r#"each secret is named by NAME = { env = "VARIABLE" } or NAME = { file = "PATH" }"#)]
+#[serde(untagged, expecting = r#"a secret is named by SETTING = { env = "NAME" } or SETTING = { file = "PATH" }"#)]
 enum Table {
     Of(BTreeMap<String, Node>),
 }

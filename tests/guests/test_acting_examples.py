@@ -78,7 +78,11 @@ class Pika:
 
 class PyAmqp:
     def __init__(self, port, vhost):
-        self.connection = amqp.Connection(f"127.0.0.1:{port}", virtual_host=vhost, confirm_publish=True)
+        self.port, self.vhost = port, vhost
+        self.connect()
+
+    def connect(self):
+        self.connection = amqp.Connection(f"127.0.0.1:{self.port}", virtual_host=self.vhost, confirm_publish=True)
         self.connection.connect()
         self.channel = self.connection.channel()
         assert self.channel.queue_declare("jobs", durable=True, auto_delete=False).queue == "jobs"
@@ -87,6 +91,15 @@ class PyAmqp:
         self.channel.basic_publish(amqp.Message(body), "", "jobs", confirm_timeout=2 * PATIENCE)
 
     def consume(self, received, is_over):
+        try:
+            self.drain(received, is_over)
+        except (OSError, amqp.ConnectionForced):
+            # This library is told of a loss if it holds a delivery then.
+            self.connection.collect()
+            self.connect()
+            self.drain(received, is_over)
+
+    def drain(self, received, is_over):
         def take(message):
             received.append((message.delivery_info["routing_key"], bytes(message.body)))
             self.channel.basic_ack(message.delivery_tag)

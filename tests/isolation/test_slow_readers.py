@@ -89,7 +89,10 @@ def test_a_client_that_sends_gets_and_reads_nothing(proxy, relay, node, queue, m
 
 @pytest.mark.parametrize(
     ("config", "copies"),
-    [(plugin("reconnect", in_doubt="nack"), 0), ('[limits]\nbuffer_total = "32MiB"\nmessage_size = "4MiB"\n', 8 * MIB)],
+    [
+        (plugin("reconnect", in_doubt="nack"), 0),
+        ('[limits]\nbuffer_total = "64MiB"\nmessage_size = "4MiB"\n', 16 * MIB),
+    ],
     ids=["no copies", "copies up to a quarter of the budget"],
 )
 def test_a_publisher_that_never_reads_its_returns(start_proxy, workers, make_queue, make_bystanders, config, copies):

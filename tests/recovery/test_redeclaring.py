@@ -81,7 +81,8 @@ def test_redeclare_transient_leaves_durable_topology_alone(start_proxy, relay, v
     proxy = start_proxy(plugin("reconnect", redeclare="transient"))
     declare_route(channel := proxy.connect(vhost=vhost).channel())
     channel.declare("inbox", exclusive=True)
-    assert [(method.name, method.queue) for method in replayed(relay, proxy)] == [("queue.declare", "inbox")]
+    # It is repeated for as long as the broker has the queue locked for the lost link.
+    assert {(method.name, method.queue) for method in replayed(relay, proxy)} == {("queue.declare", "inbox")}
 
 
 @pytest.mark.parametrize("remover", ["itself", "another client"])

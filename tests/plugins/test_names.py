@@ -95,7 +95,7 @@ def test_a_mapped_login_is_the_brokers_also_in_user_id(start_proxy, node, user, 
     channel.publish_confirmed(queue, user_id=name)
     assert node.take(queue, 1)[0].properties["user_id"] == user["user"]
     assert [client["user"] for client in proxy.json("clients")] == [name]
-    assert refused_with(proxy, user="unlucky") == 403
+    assert refused_with(proxy, user="unlucky") == 320
 
 
 @pytest.mark.parametrize("event", ["login", "method"])

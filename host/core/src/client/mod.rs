@@ -331,7 +331,19 @@ impl Client {
 
     /// Closes a client for which no link can be had, and drops what was waiting for one.
     pub fn give_up(&mut self, reason: &CloseReason, env: &mut Env) {
-        self.cut_off(reason, env);
+        let info = self.session.info();
+        if reason.reply.code == code::ACCESS_REFUSED
+            && let Some((broker_user, _)) = info.names.as_ref().and_then(|names| names.login.as_ref())
+        {
+            // The client's own password is good, and some libraries never try again after a 403.
+            let detail = "the broker refused the login that a plugin gave this client";
+            if !self.session.is_held() {
+                tracing::warn!(client = info.id, user = %info.user, %broker_user, "{detail}");
+            }
+            self.cut_off(&CloseReason::general(code::CONNECTION_FORCED, detail), env);
+        } else {
+            self.cut_off(reason, env);
+        }
         self.end_recovery("failed", env);
         self.session.membership_mut().stop_waiting(Wait::Shared);
         self.session.membership_mut().stop_waiting(Wait::Private);

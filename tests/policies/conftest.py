@@ -1,3 +1,5 @@
+import subprocess
+
 import pytest
 
 
@@ -7,3 +9,14 @@ def start_policy(start_proxy):
     return lambda name, config, **options: start_proxy(
         f'[[plugin]]\nname = "{name}"\n[plugin.config]\n{config}\n', **options
     )
+
+
+@pytest.fixture(scope="session")
+def bcrypt_line():
+    """A line of a password file, as htpasswd writes it."""
+
+    def make(user, password, cost=4):
+        command = ["htpasswd", "-nbBC", str(cost), user, password]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip() + "\n"
+
+    return make

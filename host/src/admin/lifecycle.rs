@@ -38,9 +38,10 @@ pub fn check(config: &Config) -> Result<()> {
     for settings in config.listeners.iter().filter_map(|listen| listen.tls.as_ref()) {
         tls::toward_clients(settings)?;
     }
-    PluginAdmin::start(config.plugins.clone(), 1, &Registry::new(), Instant::now(), None)
-        .map(drop)
-        .map_err(|error| config.locate(error))
+    let (plugins, _) = PluginAdmin::start(config.plugins.clone(), 1, &Registry::new(), Instant::now(), None)
+        .map_err(|error| config.locate(error))?;
+    plugins.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+    Ok(())
 }
 
 pub fn serve(flags: Flags) -> Result<ExitCode> {

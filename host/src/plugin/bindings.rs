@@ -11,6 +11,7 @@ mod generated {
                 import amqplug:plugin/verdicts@0.1.0;
                 import amqplug:plugin/broker@0.1.0;
                 import amqplug:plugin/http@0.1.0;
+                import amqplug:plugin/hashes@0.1.0;
                 import amqplug:plugin/names@0.1.0;
                 import amqplug:plugin/passwords@0.1.0;
             }",
@@ -19,7 +20,8 @@ mod generated {
             "amqplug:plugin/verdicts": trappable,
             "amqplug:plugin/calls": trappable,
             "amqplug:plugin/broker": trappable,
-            "amqplug:plugin/http": trappable,
+            "amqplug:plugin/http.send": trappable,
+            "amqplug:plugin/hashes.verify": trappable,
             "amqplug:plugin/names": trappable,
             "amqplug:plugin/random.secure-bytes": trappable,
         },
@@ -29,7 +31,7 @@ mod generated {
 
 pub use generated::All as World;
 pub use generated::amqplug::plugin::{
-    actions, broker, calls, clock, http, log, metrics, names, passwords, random, store, types, verdicts, views,
+    actions, broker, calls, clock, hashes, http, log, metrics, names, passwords, random, store, types, verdicts, views,
 };
 pub use generated::exports::amqplug::plugin::{
     channels, clients, frames, lifecycle, links, messages, outages, outcomes,

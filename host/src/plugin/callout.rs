@@ -72,6 +72,23 @@ impl HttpClient {
     }
 }
 
+/// The error quotes no more of the URL than its host.
+pub fn listed_url(url: &str, version: &Version) -> Result<Url, String> {
+    let url = Url::parse(url).map_err(|why| format!("the URL is not valid: {why}"))?;
+    let (origin, hosts) = (Origin::of(&url), &version.spec.http.hosts);
+    if !matches!(url.scheme(), "http" | "https") {
+        return Err("the URL must start with https:// or http://".into());
+    }
+    // Outside a proxy nothing is sent, so a test need not list its hosts.
+    if !(hosts.contains(&origin) || hosts.is_empty() && !matches!(version.shared.clock, Clock::Running(_))) {
+        return Err(format!("{} is not among the plugin's http.hosts", origin.as_str()));
+    }
+    if !url.username().is_empty() || url.password().is_some() {
+        return Err("the URL holds a login; send an authorization header".into());
+    }
+    Ok(url)
+}
+
 /// A request that has been checked.
 pub struct Callout {
     pub request: Request<Vec<u8>>,
@@ -80,19 +97,10 @@ pub struct Callout {
 }
 
 impl Callout {
-    /// The error quotes no more of the URL than its host.
     pub fn new(given: http::Request, version: &Version, timeout: Duration) -> Result<Self, String> {
         let (client, http::Request { method, url, headers, body }) = (version.http.clone(), given);
-        let mut url = Url::parse(&url).map_err(|why| format!("the URL is not valid: {why}"))?;
-        let origin = Origin::of(&url);
-        // Outside a proxy nothing is sent, so a test need not list its hosts.
-        let is_listed = client.grant.hosts.contains(&origin)
-            || (client.grant.hosts.is_empty() && !matches!(version.shared.clock, Clock::Running(_)));
-        if !is_listed || !matches!(url.scheme(), "http" | "https") {
-            return Err(format!("{} is not among the plugin's http.hosts", origin.as_str()));
-        } else if !url.username().is_empty() || url.password().is_some() {
-            return Err("the URL holds a login; send an authorization header".into());
-        } else if body.len() as u64 > client.grant.max_size {
+        let mut url = listed_url(&url, version)?;
+        if body.len() as u64 > client.grant.max_size {
             return Err("the request's body is larger than http.max_size".into());
         } else if url.as_str().len() + headers.iter().map(|it| it.name.len() + it.value.len() + 32).sum::<usize>()
             > LARGEST_HEAD

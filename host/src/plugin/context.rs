@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use amqplug_core::policy::{ClientInfo, MessageEvent, MethodEvent, OwnedMessage};
+use amqplug_core::policy::{ChannelMode, ClientInfo, MessageEvent, MethodEvent, OwnedMessage};
 
 use super::convert::PendingMessage;
 use super::effects::Progress;
@@ -54,6 +54,11 @@ impl<'a> CallContext<'a> {
     pub fn delivery(&self) -> Option<&MessageEvent<'_>> {
         let Subject::Message(pending) = self.subject else { return None };
         Some(pending.event()).filter(|event| event.delivery.is_some())
+    }
+
+    #[inline]
+    pub fn channel_mode(&self) -> ChannelMode {
+        if let Subject::Message(pending) = self.subject { pending.event().mode } else { ChannelMode::Plain }
     }
 
     pub fn channel(&self) -> u16 {

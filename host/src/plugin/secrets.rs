@@ -121,6 +121,45 @@ impl Secrets {
     }
 }
 
+/// Settings that are read from files as secrets are, and are not hidden.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Files(BTreeMap<String, FileNode>);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged, expecting = r#"a file is named by SETTING = "PATH""#)]
+enum FileNode {
+    Path(PathBuf),
+    Table(Files),
+}
+
+impl Files {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn within(self, folder: &Path) -> Result<Self> {
+        let entries = self.0.into_iter().map(|(key, node)| match node {
+            FileNode::Path(path) => {
+                Ok((key, FileNode::Path(std::path::absolute(folder.join(path)).context("a path in files is empty")?)))
+            }
+            FileNode::Table(inner) => Ok((key, FileNode::Table(inner.within(folder)?))),
+        });
+        entries.collect::<Result<_>>().map(Self)
+    }
+
+    pub fn fill_in(&self, settings: &mut Value) -> Result<()> {
+        self.places().fill_in_at("files", settings, &mut Vec::new())
+    }
+
+    fn places(&self) -> Secrets {
+        let place = |node: &FileNode| match node {
+            FileNode::Path(file) => Node::Secret(Secret::File { file: file.clone() }),
+            FileNode::Table(inner) => Node::Table(inner.places()),
+        };
+        Secrets(self.0.iter().map(|(key, node)| (key.clone(), place(node))).collect())
+    }
+}
+
 /// The texts to hide, longest first.
 #[derive(Clone, Default)]
 pub struct Mask(Vec<String>);

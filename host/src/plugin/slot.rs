@@ -179,6 +179,7 @@ impl Slot {
         let host = instance.host();
         host.timer.limit = limit;
         host.resumed = resumed;
+        host.mode = context.channel_mode();
         if host.client.as_ref().map(Arc::as_ptr) != context.client.map(Arc::as_ptr) {
             host.client = context.client.cloned();
         }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::grants::{Grant, HttpGrant, HttpTable};
 use super::load::bundled;
 use super::scope::Scope;
-use super::secrets::{Secret, Secrets};
+use super::secrets::{Files, Secret, Secrets};
 use super::source::{MAX_NAME_LEN, Pin, Source, name_of_file};
 use crate::config::units::{Size, Span};
 use crate::config::values::{OneOrMany, Percent};
@@ -42,6 +42,8 @@ pub struct PluginTable {
     pub config: Option<toml::Table>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secrets: Option<Secrets>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub files: Option<Files>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub users: Option<OneOrMany<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -102,6 +104,7 @@ pub struct PluginSpec {
     pub mode: Mode,
     pub config: toml::Table,
     pub secrets: Secrets,
+    pub files: Files,
     pub scope: Scope,
     /// The plugin that is not asked about the clients in this one's scope.
     pub instead_of: Option<String>,
@@ -130,6 +133,7 @@ impl PluginSpec {
             credentials: None,
             config: toml::Table::new(),
             secrets: Secrets::default(),
+            files: Files::default(),
             scope: Scope::default(),
             instead_of: None,
             grants: Vec::new(),
@@ -171,6 +175,7 @@ impl PluginSpec {
         self.credentials = table.credentials.clone().or(self.credentials).map(|it| it.within(folder)).transpose()?;
         self.config = table.config.clone().unwrap_or(self.config);
         self.secrets = table.secrets.clone().unwrap_or(self.secrets).within(folder)?;
+        self.files = table.files.clone().unwrap_or(self.files).within(folder)?;
         self.scope = Scope {
             users: table.users.clone().map_or(self.scope.users, |users| users.0),
             vhosts: table.vhosts.clone().map_or(self.scope.vhosts, |vhosts| vhosts.0),
@@ -206,11 +211,17 @@ impl PluginSpec {
 
     /// Says what to add, if the code imports what this has not been granted.
     pub fn check_grants(&self, code: &super::Code) -> Result<()> {
-        if let Some(interface) = ["broker", "http"].into_iter().find(|interface| code.imports_interface(interface)) {
+        if let Some(interface) =
+            ["broker", "http", "hashes"].into_iter().find(|interface| code.imports_interface(interface))
+        {
             ensure!(
                 code.exports.contains(&"results"),
                 "it imports {interface} but does not export results, so each call would be a fault"
             );
+        }
+        // To name a bundled plugin is to grant what it is for. A file that takes its place inherits nothing by that.
+        if let Source::Bundled(_) = self.source {
+            return Ok(());
         }
         super::grants::check(|interface| code.imports_interface(interface), &self.grants, &self.http)
     }
@@ -227,6 +238,7 @@ impl PluginSpec {
             mode: Some(self.mode),
             config: Some(self.config.clone()),
             secrets: Some(self.secrets.clone()),
+            files: Some(self.files.clone()).filter(|files| !files.is_empty()),
             users: Some(OneOrMany(self.scope.users.clone())),
             vhosts: Some(OneOrMany(self.scope.vhosts.clone())),
             percent: Some(Percent(self.scope.percent)),
@@ -328,7 +340,7 @@ mod tests {
     #[test]
     fn a_spec_comes_back_whole_from_its_table() {
         let table = format!(
-            "path = 'oci://a.test/f:1'\nsha256 = '{}'\ncredentials.env = 'A'\nconfig.at = 2024-01-02\nsecrets.k.file = 'k'\n\
+            "path = 'oci://a.test/f:1'\nsha256 = '{}'\ncredentials.env = 'A'\nconfig.at = 2024-01-02\nsecrets.k.file = 'k'\nfiles.a.b = 'f'\n\
              users = 'a'\nvhosts = ['b']\npercent = '5%'\ninstead_of = 'stamp'\ndeadline_per_mib = '2s'\nmode = 'shadow'\n\
              grant = 'names'\nhttp.hosts = 'a.test'",
             "0".repeat(64)

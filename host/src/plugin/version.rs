@@ -29,9 +29,10 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Reads the secrets.
+    /// Reads the files and the secrets.
     pub fn of(spec: &PluginSpec) -> Result<Self> {
         let mut settings = to_json(&spec.config.clone().into());
+        spec.files.fill_in(&mut settings)?;
         let mask = spec.secrets.fill_in(&mut settings)?;
         Ok(Self { json: settings.to_string(), mask })
     }

@@ -4,17 +4,17 @@ mod request;
 mod rule;
 
 use std::num::NonZeroU16;
+use std::time::Duration;
 
 use amqplug_sdk::{
     Client, ClientId, Clients, Direction, Frames, LoginVerdict, Message, MessageParts, MessageVerdict, Messages,
-    Method, MethodEvent, MethodVerdict, Plugin, Qos, Reply, Subscriptions, actions, info, metrics, views,
+    Method, MethodEvent, MethodVerdict, Plugin, Qos, Reply, Subscriptions, actions, info, metrics, views, warn,
 };
+use common::ACCESS_REFUSED;
 use serde::Deserialize;
 
 use crate::request::{Name, Operation, Request};
 use crate::rule::{Action, Rule};
-
-const ACCESS_REFUSED: u16 = 403;
 
 const EXCHANGE_METHODS: (u16, u16) = (40, 0);
 const QUEUE_METHODS: (u16, u16) = (50, 0);
@@ -37,6 +37,15 @@ impl Plugin for Access {
     fn configure(access: Self) -> Result<(Self, Subscriptions), String> {
         for (index, rule) in access.rules.iter().enumerate() {
             rule.check().map_err(|error| format!("rules[{index}]: {error}"))?;
+            if rule.allows_binding_anywhere()
+                && !access.rules[..index].iter().any(|earlier| earlier.denies_bindings_of(rule))
+                && common::keys::is_news(&format!("warned:{index}"), Duration::from_secs(1))
+            {
+                warn!(
+                    "rules[{index}] allows binding its queues to any exchange, and so reading what is published there; \
+                     leave bind out of its operations, and allow that in a rule that names the exchange"
+                );
+            }
         }
         if access.max_prefetch.is_some() && access.default_prefetch > access.max_prefetch {
             return Err("default_prefetch: must not be above max_prefetch".into());

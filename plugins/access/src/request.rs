@@ -55,10 +55,8 @@ impl<'a> Name<'a> {
         Self::Exactly(key.into())
     }
 
-    /// RabbitMQ strips CR and LF from the names of queues and exchanges, so "sec\nret" is "secret".
     fn resource(name: &'a str) -> Self {
-        let breaks = ['\r', '\n'];
-        Self::Exactly(if name.contains(breaks) { name.replace(breaks, "").into() } else { name.into() })
+        Self::Exactly(common::routes::resource(name))
     }
 
     /// A topic wildcard stands for every key that shares the words before it.

@@ -60,6 +60,21 @@ impl Rule {
         }
     }
 
+    /// It was written for a client's own queues, and so lets that client read whatever is published anywhere.
+    pub fn allows_binding_anywhere(&self) -> bool {
+        self.action == Action::Allow && self.covers(Operation::Bind) && self.queue.is_some() && self.exchange.is_none()
+    }
+
+    /// It stands in the way of every binding that `later` would allow.
+    pub fn denies_bindings_of(&self, later: &Self) -> bool {
+        let takes_in = |own: &Patterns, other: &Patterns| other.0.iter().all(|pattern| own.matches(pattern.as_str()));
+        self.action == Action::Deny
+            && self.covers(Operation::Bind)
+            && takes_in(&self.user, &later.user)
+            && takes_in(&self.vhost, &later.vhost)
+            && (self.address.is_none() && self.exchange.is_none() && self.queue.is_none() && self.routing_key.is_none())
+    }
+
     /// Refuses a rule that nothing can match, since one that denies would give false comfort.
     pub fn check(&self) -> Result<(), &'static str> {
         use Operation::*;

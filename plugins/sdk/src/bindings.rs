@@ -9,6 +9,7 @@ pub mod base {
             import amqplug:plugin/verdicts@0.1.0;
             import amqplug:plugin/broker@0.1.0;
             import amqplug:plugin/http@0.1.0;
+            import amqplug:plugin/hashes@0.1.0;
             import amqplug:plugin/names@0.1.0;
             import amqplug:plugin/passwords@0.1.0;
         }",

@@ -22,3 +22,8 @@ impl Request {
 pub fn send(context: &Context, request: &Request) {
     host::http::send(context, request);
 }
+
+/// Says why [`send`] would not take this URL, so that `configure` can refuse it.
+pub fn check_url(url: &str) -> Result<(), String> {
+    host::http::check_url(url)
+}

@@ -38,6 +38,7 @@ pub mod actions;
 pub mod broker;
 pub mod calls;
 pub mod clock;
+pub mod hashes;
 pub mod http;
 pub mod log;
 pub mod metrics;

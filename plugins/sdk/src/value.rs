@@ -55,10 +55,43 @@ impl Value {
         Some(fields)
     }
 
+    /// A nested table. Names are cut to 255 bytes.
+    pub fn table(fields: &[Field]) -> Self {
+        let mut contents = Vec::new();
+        for Field { name, value } in fields {
+            let name = &name.as_bytes()[..name.len().min(255)];
+            contents.push(name.len() as u8);
+            contents.extend(name);
+            contents.extend(value.to_wire());
+        }
+        Self::Raw(sized(b'F', &contents))
+    }
+
+    pub fn array(items: &[Value]) -> Self {
+        Self::Raw(sized(b'A', &items.iter().flat_map(Self::to_wire).collect::<Vec<_>>()))
+    }
+
+    fn to_wire(&self) -> Vec<u8> {
+        match self {
+            Self::Void => vec![b'V'],
+            Self::Boolean(flag) => vec![b't', u8::from(*flag)],
+            Self::Integer(number) => [&b"l"[..], &number.to_be_bytes()].concat(),
+            Self::Real(number) => [&b"d"[..], &number.to_be_bytes()].concat(),
+            Self::Timestamp(seconds) => [&b"T"[..], &seconds.to_be_bytes()].concat(),
+            Self::Text(text) => sized(b'S', text.as_bytes()),
+            Self::Bytes(bytes) => sized(b'x', bytes),
+            Self::Raw(raw) => raw.clone(),
+        }
+    }
+
     fn contents(&self, kind: u8) -> Option<Wire<'_>> {
         let Self::Raw(raw) = self else { return None };
         Wire(raw.strip_prefix(&[kind])?).sized().map(Wire)
     }
+}
+
+fn sized(kind: u8, bytes: &[u8]) -> Vec<u8> {
+    [&[kind][..], &(bytes.len() as u32).to_be_bytes(), bytes].concat()
 }
 
 /// What is left to read of an encoded table or array.
@@ -135,6 +168,15 @@ mod tests {
         assert_eq!(Field::find(&fields, "n"), Some(&Value::Integer(-1)));
         assert_eq!(fields[1].value.to_array().unwrap(), ["hi".into(), true.into(), Value::Void]);
         assert_eq!(table.to_array(), None);
+    }
+
+    #[test]
+    fn what_is_nested_comes_back_as_it_was() {
+        let items =
+            [Value::Void, true.into(), (-7).into(), 0.5.into(), Value::Timestamp(9), "é".into(), vec![255].into()];
+        let fields = [Field::new("items", Value::array(&items)), Field::new("", Value::table(&[]))];
+        assert_eq!(Value::table(&fields).to_table().unwrap(), fields);
+        assert_eq!(fields[0].value.to_array().unwrap(), items);
     }
 
     #[test]

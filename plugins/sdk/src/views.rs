@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-pub use crate::bindings::base::amqplug::plugin::views::{Consumer, ConsumerQuery, ConsumerState, Holder};
+pub use crate::bindings::base::amqplug::plugin::views::{ChannelMode, Consumer, ConsumerQuery, ConsumerState, Holder};
 use crate::{Client, ClientId, Field, Value, host};
 
 /// The most entries that one call of [`list_clients`] or [`list_consumers`] returns.
@@ -87,6 +87,16 @@ impl From<Consumer> for Holder {
 /// Whether the plugin's verdicts and actions are only counted and logged. An instance keeps its mode.
 pub fn is_shadow() -> bool {
     host::views::is_shadow()
+}
+
+/// The vhost that a client is in at the broker, which [`names`](crate::names) may have changed.
+pub fn broker_vhost(id: ClientId) -> Option<String> {
+    host::views::broker_vhost(id)
+}
+
+/// Of the channel that the current publish or delivery is on.
+pub fn current_mode() -> ChannelMode {
+    host::views::current_mode()
 }
 
 impl Default for ConsumerQuery {

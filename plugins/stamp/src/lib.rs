@@ -19,6 +19,19 @@ enum Header {
     Traceparent,
 }
 
+impl Header {
+    /// What follows the prefix. A trace context has none, and is the publisher's to set.
+    fn name(self) -> Option<&'static str> {
+        match self {
+            Self::Address => Some("address"),
+            Self::User => Some("user"),
+            Self::Vhost => Some("vhost"),
+            Self::Time => Some("time"),
+            Self::Traceparent => None,
+        }
+    }
+}
+
 #[derive(Deserialize)]
 #[serde(default)]
 struct Stamp {
@@ -27,6 +40,7 @@ struct Stamp {
     exchange: Patterns,
     routing_key: Patterns,
     sample_ratio: f64,
+    remove_elsewhere: bool,
 }
 
 impl Default for Stamp {
@@ -37,6 +51,7 @@ impl Default for Stamp {
             exchange: Patterns::default(),
             routing_key: Patterns::default(),
             sample_ratio: 1.0,
+            remove_elsewhere: true,
         }
     }
 }
@@ -52,7 +67,9 @@ impl Plugin for Stamp {
         if !(0.0..=1.0).contains(&stamp.sample_ratio) {
             return Err("sample_ratio: must be from 0 to 1".into());
         }
-        let reads_headers = stamp.headers.0.contains(&Header::Traceparent) || stamp.routing_key != Patterns::default();
+        let reads_headers = stamp.headers.0.contains(&Header::Traceparent)
+            || stamp.routing_key != Patterns::default()
+            || (stamp.remove_elsewhere && stamp.exchange != Patterns::default());
         let parts = if reads_headers { MessageParts::PROPERTIES } else { MessageParts::ROUTE };
         Ok((stamp, Subscriptions::new().publishes(parts)))
     }
@@ -63,6 +80,17 @@ impl Stamp {
         let matches = |key: &str| self.routing_key.matches(key);
         self.exchange.matches(&message.exchange)
             && (matches(&message.routing_key) || message.copied_keys().any(|key| matches(&key)))
+    }
+
+    fn remove_forged(&self, message: &Message) -> MessageVerdict {
+        let is_stamp = |name: &str| self.headers.0.iter().any(|header| header.name() == Some(name));
+        let forged = message.headers().iter().filter(|it| it.name.strip_prefix(&self.prefix).is_some_and(is_stamp));
+        let remove_headers: Vec<_> = forged.map(|header| header.name.clone()).collect();
+        if remove_headers.is_empty() || !self.remove_elsewhere {
+            return MessageVerdict::Forward;
+        }
+        metrics::count("removed_total", &[], 1);
+        Change { remove_headers, ..Change::new() }.into()
     }
 
     /// A new W3C trace context. Neither of its ids may be all zeros.
@@ -76,17 +104,17 @@ impl Stamp {
 impl Messages for Stamp {
     fn on_publish(&mut self, message: Message) -> MessageVerdict {
         if !self.covers(&message) {
-            return MessageVerdict::Forward;
+            return self.remove_forged(&message);
         }
         let client = views::client(message.client).expect("the client of an event can be found");
         let mut change = Change::new();
         for header in &self.headers.0 {
             // A publisher's own header of the same name is replaced, so consumers can trust these.
-            let (name, value): (_, Value) = match header {
-                Header::Address => ("address", client.address.as_str().into()),
-                Header::User => ("user", client.user.as_str().into()),
-                Header::Vhost => ("vhost", client.vhost.as_str().into()),
-                Header::Time => ("time", (clock::unix_millis() as i64).into()),
+            let value: Value = match header {
+                Header::Address => client.address.as_str().into(),
+                Header::User => client.user.as_str().into(),
+                Header::Vhost => client.vhost.as_str().into(),
+                Header::Time => (clock::unix_millis() as i64).into(),
                 Header::Traceparent => {
                     if matches!(message.header(TRACEPARENT), None | Some(Value::Void)) {
                         metrics::count("traces_started_total", &[], 1);
@@ -95,7 +123,7 @@ impl Messages for Stamp {
                     continue;
                 }
             };
-            change = change.set_header([&self.prefix, name].concat(), value);
+            change = change.set_header([&self.prefix, header.name().unwrap_or_default()].concat(), value);
         }
         if change.set_headers.is_empty() { MessageVerdict::Forward } else { change.into() }
     }

@@ -1,4 +1,5 @@
 use amqplug_sdk::testing::{self, message, string_array};
+use amqplug_sdk::{Binding, Field, Method, Properties, QueueDeclare, Value};
 
 use super::*;
 
@@ -76,4 +77,36 @@ fn bad_settings_name_their_key() {
     ] {
         assert!(configure(rule).err().unwrap().starts_with(error), "{rule}");
     }
+}
+
+#[test]
+fn a_schema_quotes_no_value_of_the_body() {
+    let rules = r#"{"schema": {"properties": {"card": {"type": "integer"}}}}"#;
+    let why = rejection(rules, message("x", "k", &[], br#"{"card": "4111"}"#));
+    assert_eq!(why, r#"the body fails the schema at '/card': it is not of type "integer""#);
+}
+
+#[test]
+fn dead_letters_may_return_to_a_rule_that_has_seen_them() {
+    let is_refused = |rule: &str| {
+        let (passive, durable, exclusive, auto_delete) = (false, true, false, false);
+        let arguments = vec![Field::new("x-dead-letter-exchange", "orders")];
+        let declare = QueueDeclare { queue: "later".into(), passive, durable, exclusive, auto_delete, arguments };
+        let mut validate = configure(&format!(r#"{{{rule} "json": true}}"#)).unwrap().0;
+        validate.on_method(testing::method(Method::QueueDeclare(declare))) != MethodVerdict::Forward
+    };
+    let rules =
+        [r#""exchange": "orders","#, "", r#""exchange": "orders", "queue": "later","#, r#""exchange": "other","#];
+    assert_eq!(rules.map(is_refused), [true, false, false, false]);
+}
+
+#[test]
+fn a_queue_is_not_bound_to_an_exchange_that_is_covered_in_part() {
+    let is_refused = |keys: &str| {
+        let binding =
+            Binding { destination: "q".into(), source: "x".into(), routing_key: "#".into(), arguments: vec![] };
+        let rule = format!(r#"{{"queue": "q", "exchange": "x", "routing_key": "{keys}", "json": true}}"#);
+        configure(&rule).unwrap().0.on_method(testing::method(Method::QueueBind(binding))) != MethodVerdict::Forward
+    };
+    assert_eq!(["eu.*", "*"].map(is_refused), [true, false]);
 }

@@ -8,8 +8,8 @@ use crate::context::Context;
 use crate::frame::{ContentHeader, Method, MethodId, Properties, code};
 use crate::message::{Content, Edit};
 use crate::policy::{
-    ChannelState, CloseEvent, CloseOrigin, CloseVerdict, Delivery, Direction, Filtering, MessageEvent, MessageVerdict,
-    MethodEvent, MethodVerdict, Reply, Resumed, Rewrite, local_answer,
+    ChannelMode, ChannelState, CloseEvent, CloseOrigin, CloseVerdict, Delivery, Direction, Filtering, MessageEvent,
+    MessageVerdict, MethodEvent, MethodVerdict, Reply, Resumed, Rewrite, local_answer,
 };
 use crate::rabbitmq::errors;
 use crate::session::Session;
@@ -36,16 +36,21 @@ pub struct Subject<'a> {
     pub session: &'a Session,
     pub channel: u16,
     pub prefetch: u16,
+    pub mode: ChannelMode,
 }
 
-impl Subject<'_> {
+impl<'a> Subject<'a> {
+    pub fn unopened(session: &'a Session, channel: u16) -> Self {
+        Self { session, channel, prefetch: 0, mode: ChannelMode::Plain }
+    }
+
     #[inline(always)]
     fn ask(self, direction: Direction, payload: &[u8], resumed: Resumed, cx: &mut Context) -> MethodVerdict {
         if (resumed.is_none() && !cx.interests.wants(direction, MethodId::of(payload))) || self.session.info().is_caller
         {
             return MethodVerdict::Forward;
         }
-        let Self { session, channel, prefetch } = self;
+        let Self { session, channel, prefetch, .. } = self;
         cx.policy.method(&MethodEvent { client: session.info(), channel, direction, prefetch, payload }, resumed)
     }
 
@@ -101,8 +106,8 @@ impl Subject<'_> {
             return Verdict::PASS;
         }
         let (client, channel, properties, size) = (self.session.info(), self.channel, content.properties, content.size);
-        let event =
-            MessageEvent { client, channel, exchange, routing_key, properties, size, body: content.body(), delivery };
+        let (mode, body) = (self.mode, content.body());
+        let event = MessageEvent { client, channel, mode, exchange, routing_key, properties, size, body, delivery };
         let (rewrite, hold, filtering) = match cx.policy.message(&event, resumed) {
             MessageVerdict::Absorb => return Verdict::Absorb,
             MessageVerdict::Defer(rewrite, ticket) => (rewrite, Duration::ZERO, Filtering::Due(Some(cx.defer(ticket)))),

@@ -42,9 +42,9 @@ use crate::charge::StateCharge;
 use crate::close_reason::CloseReason;
 use crate::frame::{Method, MethodId, code};
 use crate::id::{ClientId, LaneId, Name, PoolId, Time};
-use crate::link::{Lane, Links, Mode};
+use crate::link::{Lane, Links};
 use crate::names::Way;
-use crate::policy::{ChannelState, CloseOrigin, Direction, Reply, local_answer};
+use crate::policy::{ChannelMode, ChannelState, CloseOrigin, Direction, Reply, local_answer};
 use crate::session::{Phase, Session, Usage};
 use crate::turns::Turn;
 
@@ -155,7 +155,12 @@ impl Channel {
     }
 
     pub fn subject<'a>(&self, session: &'a Session) -> Subject<'a> {
-        Subject { session, channel: self.number, prefetch: self.consumers.qos().per_consumer }
+        Subject {
+            session,
+            channel: self.number,
+            prefetch: self.consumers.qos().per_consumer,
+            mode: self.publishes.mode(),
+        }
     }
 
     #[inline]
@@ -180,7 +185,7 @@ impl Channel {
 
     #[inline]
     pub fn is_transactional(&self) -> bool {
-        self.publishes.mode() == Mode::Transaction
+        self.publishes.mode() == ChannelMode::Transaction
     }
 
     pub fn has_publishes_in_flight(&self, lane: LaneId, links: &Links) -> bool {
@@ -243,7 +248,8 @@ impl Channel {
     /// No confirm can reach a client that has been closed, so it will send such a message again.
     #[inline]
     pub fn takes_publishes(&self, session: &Session) -> bool {
-        self.closing.is_open() && (self.publishes.mode() == Mode::Plain || session.phase() != Phase::ClosedByShutdown)
+        self.closing.is_open()
+            && (self.publishes.mode() == ChannelMode::Plain || session.phase() != Phase::ClosedByShutdown)
     }
 
     pub fn enqueue(&mut self, command: Command, usage: &mut Usage) {
@@ -434,7 +440,7 @@ impl Channel {
 
     /// Its client takes these for sent. One that lacks a confirm or a commit knows to send again.
     pub fn has_publishes_to_keep(&self) -> bool {
-        self.publishes.mode() == Mode::Plain && self.backlog.has_publishes()
+        self.publishes.mode() == ChannelMode::Plain && self.backlog.has_publishes()
     }
 
     /// For a client that has been closed in an outage.

@@ -4,7 +4,8 @@ use super::env::{Env, Escalation};
 use super::pin::{BRIEFLY, Pin};
 use crate::frame::MethodId;
 use crate::id::{LaneId, Time};
-use crate::link::{Links, Mode, Owner, Role};
+use crate::link::{Links, Owner, Role};
+use crate::policy::ChannelMode;
 use crate::rabbitmq::errors;
 use crate::recovery::Recovery;
 use crate::session::{LinkClass, Wait};
@@ -15,7 +16,7 @@ const MOST_PARKED: usize = 4;
 /// What the broker has yet to acknowledge of a channel, which a move must wait for.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Outstanding {
-    pub mode: Mode,
+    pub mode: ChannelMode,
     pub confirms: bool,
     pub transaction: bool,
     /// Those that it cannot settle once it has moved.
@@ -155,7 +156,8 @@ impl Placement {
     #[inline]
     pub fn end_precaution_for_publishes(&mut self, env: &mut Env) {
         let is_at_risk = |lane: LaneId| {
-            env.links[lane].mode() == Mode::Plain && env.links.link_of(lane).version().may_drop_publishes_at_close()
+            env.links[lane].mode() == ChannelMode::Plain
+                && env.links.link_of(lane).version().may_drop_publishes_at_close()
         };
         if self.pin.is_some_and(Pin::is_precaution) && self.lane.is_some_and(is_at_risk) {
             (self.pin, self.pinned_until) = (None, Time::MAX);
@@ -182,9 +184,9 @@ impl Placement {
     pub fn has_publishes_in_flight(&self, lane: LaneId, outstanding: Outstanding, links: &Links) -> bool {
         self.lane == Some(lane)
             && match outstanding.mode {
-                Mode::Plain => links[lane].pending().unfenced() > 0,
-                Mode::Confirm => outstanding.confirms,
-                Mode::Transaction => outstanding.transaction,
+                ChannelMode::Plain => links[lane].pending().unfenced() > 0,
+                ChannelMode::Confirm => outstanding.confirms,
+                ChannelMode::Transaction => outstanding.transaction,
             }
     }
 
@@ -283,7 +285,7 @@ impl Placement {
             env.links[lane].cancel_move();
             return None;
         }
-        (outstanding.mode == Mode::Confirm && outstanding.confirms && !env.links.link_of(lane).is_blocked())
+        (outstanding.mode == ChannelMode::Confirm && outstanding.confirms && !env.links.link_of(lane).is_blocked())
             .then_some(lane)
     }
 
@@ -428,9 +430,9 @@ mod tests {
     use crate::testing::{Fixture, ms, names, settings, with_publish};
 
     const PLAIN: Outstanding =
-        Outstanding { mode: Mode::Plain, confirms: false, transaction: false, deliveries: false };
+        Outstanding { mode: ChannelMode::Plain, confirms: false, transaction: false, deliveries: false };
     const UNCONFIRMED: Outstanding =
-        Outstanding { mode: Mode::Confirm, confirms: true, transaction: false, deliveries: false };
+        Outstanding { mode: ChannelMode::Confirm, confirms: true, transaction: false, deliveries: false };
 
     /// With a lane on a shared link, and a second link to move to.
     fn placed() -> (Placement, Fixture, LaneId) {

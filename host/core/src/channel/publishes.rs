@@ -8,16 +8,16 @@ use crate::close_reason::{Checked, CloseReason};
 use crate::context::Context;
 use crate::frame::{Frame, Kind, Method, MethodId, Properties, code, flag};
 use crate::ledger::{Ledger, Side};
-use crate::link::{Lane, Mode, Pending};
+use crate::link::{Lane, Pending};
 use crate::message::{Assembly, Content};
-use crate::policy::{Filtering, Terms};
+use crate::policy::{ChannelMode, Filtering, Terms};
 use crate::rabbitmq::errors;
 use crate::session::Usage;
 use crate::settings::Limits;
 
 #[derive(Default)]
 pub struct Publishes {
-    mode: Mode,
+    mode: ChannelMode,
     unconfirmed: Ledger,
     /// By the client's numbers, or without confirms by the lane's count of publishes.
     copies: Copies,
@@ -29,11 +29,11 @@ pub struct Publishes {
 
 impl Publishes {
     #[inline]
-    pub fn mode(&self) -> Mode {
+    pub fn mode(&self) -> ChannelMode {
         self.mode
     }
 
-    pub fn select(&mut self, mode: Mode) {
+    pub fn select(&mut self, mode: ChannelMode) {
         self.mode = mode;
     }
 
@@ -63,7 +63,7 @@ impl Publishes {
 
     /// Those at the head of the backlog that a broker may have, and whose client knows that they are in doubt.
     pub fn unconfirmed_resends(&self) -> usize {
-        if self.mode == Mode::Confirm { self.resending.len() } else { 0 }
+        if self.mode == ChannelMode::Confirm { self.resending.len() } else { 0 }
     }
 
     /// Before the publish is written to the lane.
@@ -71,22 +71,24 @@ impl Publishes {
     pub fn note_sent(&mut self, content: &Content, lane: &mut Lane, terms: Terms, cx: &Context) {
         let earlier = self.resending.pop_front().inspect(|_| crate::charge::shrink(&mut self.resending));
         match self.mode {
-            Mode::Plain if terms.resend_unconfirmed => self.copies.keep(lane.pending().published() + 1, content, cx),
-            Mode::Plain => {}
-            Mode::Confirm => {
+            ChannelMode::Plain if terms.resend_unconfirmed => {
+                self.copies.keep(lane.pending().published() + 1, content, cx)
+            }
+            ChannelMode::Plain => {}
+            ChannelMode::Confirm => {
                 let number = earlier.unwrap_or_else(|| self.unconfirmed.skip());
                 self.unconfirmed.reissue(number, lane.take_publish_number(), None);
                 if terms.resend_confirmed {
                     self.copies.keep(number, content, cx);
                 }
             }
-            Mode::Transaction => self.has_uncommitted = true,
+            ChannelMode::Transaction => self.has_uncommitted = true,
         }
     }
 
     /// After an answer on the channel's lane, which shows how far the broker has come.
     pub fn note_fenced(&mut self, pending: &Pending) {
-        if self.mode == Mode::Plain {
+        if self.mode == ChannelMode::Plain {
             self.copies.release(pending.published() - pending.unfenced(), true);
         }
     }
@@ -94,8 +96,10 @@ impl Publishes {
     /// How many of those in doubt could not be sent again.
     pub fn uncopied(&self, pending: &Pending) -> u64 {
         match self.mode {
-            Mode::Plain => pending.unfenced() - self.copies.count_after(pending.published() - pending.unfenced()),
-            Mode::Confirm | Mode::Transaction => self.unconfirmed().saturating_sub(self.copies.len()),
+            ChannelMode::Plain => {
+                pending.unfenced() - self.copies.count_after(pending.published() - pending.unfenced())
+            }
+            ChannelMode::Confirm | ChannelMode::Transaction => self.unconfirmed().saturating_sub(self.copies.len()),
         }
     }
 
@@ -126,17 +130,19 @@ impl Publishes {
 
     /// The client's number for the latest publish that it awaits a confirm for.
     pub fn last_number(&self) -> Option<u64> {
-        (self.mode == Mode::Confirm).then(|| self.unconfirmed.last())
+        (self.mode == ChannelMode::Confirm).then(|| self.unconfirmed.last())
     }
 
     /// For a publish that a plugin has taken over. Returns its confirm, if it gets one.
     pub fn absorb(&mut self) -> Option<Method<'static>> {
-        (self.mode == Mode::Confirm).then(|| Method::BasicAck { delivery_tag: self.unconfirmed.skip(), flags: 0 })
+        (self.mode == ChannelMode::Confirm)
+            .then(|| Method::BasicAck { delivery_tag: self.unconfirmed.skip(), flags: 0 })
     }
 
     /// For a publish that goes no further. Returns its nack, or None if only a close can tell the client.
     pub fn reject(&mut self) -> Option<Method<'static>> {
-        (self.mode == Mode::Confirm).then(|| Method::BasicNack { delivery_tag: self.unconfirmed.skip(), flags: 0 })
+        (self.mode == ChannelMode::Confirm)
+            .then(|| Method::BasicNack { delivery_tag: self.unconfirmed.skip(), flags: 0 })
     }
 
     /// The broker's basic.ack or basic.nack, in the client's numbers. None if it settles nothing.
@@ -255,7 +261,7 @@ mod tests {
     }
 
     fn confirming() -> Publishes {
-        Publishes { mode: Mode::Confirm, ..Publishes::default() }
+        Publishes { mode: ChannelMode::Confirm, ..Publishes::default() }
     }
 
     fn nack(delivery_tag: u64) -> Method<'static> {
@@ -285,7 +291,7 @@ mod tests {
 
     #[test]
     fn without_confirms_nothing_is_numbered() {
-        for (mode, is_uncommitted) in [(Mode::Plain, false), (Mode::Transaction, true)] {
+        for (mode, is_uncommitted) in [(ChannelMode::Plain, false), (ChannelMode::Transaction, true)] {
             let mut publishes = Publishes { mode, ..Publishes::default() };
             let mut lane = new_lane();
             send(&mut publishes, &mut lane, Terms::default());

@@ -181,11 +181,7 @@ fn open_channel(client: &mut Client, existing: Option<ChannelId>, frame: Frame, 
         client.remove_channel(id, env);
     }
     let session = &mut client.session;
-    Subject { session, channel: frame.channel, prefetch: 0 }.filter_method(
-        Direction::ToBroker,
-        frame.payload,
-        env.cx,
-    )?;
+    Subject::unopened(session, frame.channel).filter_method(Direction::ToBroker, frame.payload, env.cx)?;
     let pool = session.membership().pool().filter(|_| !session.channels().is_full());
     let pool = pool.ok_or_else(|| errors::too_many_channels(session.channels().max()))?;
     if !env.cx.has_memory_for(Growth::at(session.channels().len())) {
@@ -205,7 +201,7 @@ fn open_channel(client: &mut Client, existing: Option<ChannelId>, frame: Frame, 
 
 fn close_channel(client: &mut Client, id: Option<ChannelId>, frame: Frame, reply: &Reply, env: &mut Env) -> Checked {
     let (session, channel) = (&client.session, id.map(|id| &env.channels[id]));
-    let subject = channel.map_or(Subject { session, channel: frame.channel, prefetch: 0 }, |it| it.subject(session));
+    let subject = channel.map_or(Subject::unopened(session, frame.channel), |it| it.subject(session));
     let state = match channel {
         Some(channel) => channel.state(),
         None if session.channels().was_ever_open(frame.channel) => ChannelState::Closed,

@@ -8,8 +8,8 @@ use crate::close_reason::CloseReason;
 use crate::frame::code;
 use crate::id::{ConsumerId, LaneId, Time};
 
-use crate::link::{Links, Mode, Role};
-use crate::policy::{Holding, Item, QueueTraits, Reply, Setback, SetbackVerdict, Stake};
+use crate::link::{Links, Role};
+use crate::policy::{ChannelMode, Holding, Item, QueueTraits, Reply, Setback, SetbackVerdict, Stake};
 use crate::recovery::retry;
 use crate::session::Session;
 
@@ -63,7 +63,7 @@ pub fn may_hold(session: &mut Session, is_planned: bool, env: &mut Env) -> bool 
     let mut stake = Stake { is_planned, ..Stake::default() };
     for channel in env.channels.of(session) {
         if let Some(lane) = channel.placement().lane().filter(|&lane| is_lost(lane, links)) {
-            let is_plain = channel.publishes().mode() == Mode::Plain;
+            let is_plain = channel.publishes().mode() == ChannelMode::Plain;
             *if is_plain { &mut stake.uncopied_unconfirmed } else { &mut stake.uncopied_confirmed } +=
                 channel.publishes().uncopied(links[lane].pending());
             stake.unrepeatable += u64::from(channel.has_unrepeatable_work());

@@ -8,8 +8,9 @@ use crate::channel::{Channel, ConsumerState};
 use crate::charge::{self, Held};
 use crate::client::Client;
 use crate::id::{ChannelId, ClientId, LinkId, Task, Time};
-use crate::link::{Link, LinkState, Mode, Owner, Role};
+use crate::link::{Link, LinkState, Owner, Role};
 use crate::message::Unfinished;
+use crate::policy::ChannelMode;
 use crate::session::{Phase, Wait};
 
 impl<P: Policy> Core<P> {
@@ -142,7 +143,7 @@ impl<P: Policy> Core<P> {
             return assert!(channel.backlog().is_empty(), "commands wait on a channel that is released");
         }
         let awaits_confirms = channel.publishes().awaits_confirms();
-        assert!(!awaits_confirms || lane_mode == Some(Mode::Confirm), "confirms are awaited from no lane");
+        assert!(!awaits_confirms || lane_mode == Some(ChannelMode::Confirm), "confirms are awaited from no lane");
         let (has_lane, unacked) = (placement.delivery_lane().is_some(), channel.deliveries().unacked());
         let carried = || channel.deliveries().carryover().into_iter().flat_map(|carryover| carryover.held());
         assert!(has_lane || unacked == carried().count() as u64, "deliveries are held from no lane");

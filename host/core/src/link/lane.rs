@@ -12,6 +12,7 @@ use crate::charge::StateCharge;
 use crate::frame::{Method, MethodId};
 use crate::id::{ChannelId, ClientId, LinkId, Name, Time};
 use crate::message::Assembly;
+use crate::policy::ChannelMode;
 use crate::rabbitmq::qos::Qos;
 use crate::rabbitmq::{BURST_GAP, FLUSH_TIME, REOPEN_AFTER_NACK, SHORT_FLUSH_TIME, UNBUFFERED_COMMANDS};
 
@@ -19,14 +20,6 @@ use crate::rabbitmq::{BURST_GAP, FLUSH_TIME, REOPEN_AFTER_NACK, SHORT_FLUSH_TIME
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 /// For confirms to arrive before a move, after which they are nacked.
 const MOVE_TIMEOUT: Duration = Duration::from_secs(30);
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Mode {
-    #[default]
-    Plain,
-    Confirm,
-    Transaction,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {
@@ -80,7 +73,7 @@ pub struct Lane {
     number: u16,
     owner: Option<Owner>,
     state: LaneState,
-    mode: Mode,
+    mode: ChannelMode,
     qos: Qos,
     pending: Pending,
     delayed: Delayed,
@@ -112,7 +105,7 @@ impl Lane {
             number,
             owner: None,
             state: LaneState::Open,
-            mode: Mode::Plain,
+            mode: ChannelMode::Plain,
             qos: Qos::default(),
             pending,
             delayed: Delayed::default(),
@@ -184,11 +177,11 @@ impl Lane {
     }
 
     #[inline]
-    pub fn mode(&self) -> Mode {
+    pub fn mode(&self) -> ChannelMode {
         self.mode
     }
 
-    pub fn set_mode(&mut self, mode: Mode) {
+    pub fn set_mode(&mut self, mode: ChannelMode) {
         self.mode = mode;
     }
 
@@ -316,12 +309,12 @@ impl Lane {
     }
 
     fn may_buffer_publishes(&self, awaits_confirms: bool, now: Time) -> bool {
-        let all_confirmed = self.mode == Mode::Confirm && !awaits_confirms;
-        self.mode != Mode::Transaction && !all_confirmed && self.pending.has_recent_burst(now)
+        let all_confirmed = self.mode == ChannelMode::Confirm && !awaits_confirms;
+        self.mode != ChannelMode::Transaction && !all_confirmed && self.pending.has_recent_burst(now)
     }
 
     pub fn may_buffer_settlements(&self, now: Time) -> bool {
-        self.mode != Mode::Transaction
+        self.mode != ChannelMode::Transaction
             && self.settlement_burst > UNBUFFERED_COMMANDS
             && now < self.settled_at + BURST_GAP
     }

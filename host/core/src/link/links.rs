@@ -7,13 +7,14 @@ use std::sync::Arc;
 use slotmap::SlotMap;
 
 use super::connection::{Link, Role};
-use super::lane::{CloseFacts, CloseStep, Lane, Mode, Owner};
+use super::lane::{CloseFacts, CloseStep, Lane, Owner};
 use super::pending::Requester;
 use crate::context::Context;
 use crate::frame::Frame;
 use crate::frame::{Method, code, flag};
 use crate::id::{ClientId, LaneId, LinkId, Name, Task};
 use crate::message::{Assembly, Content};
+use crate::policy::ChannelMode;
 use crate::rabbitmq::FENCE;
 use crate::rabbitmq::qos::Qos;
 use crate::session::{LinkClass, Session, Sessions};
@@ -291,12 +292,12 @@ impl Links {
     }
 
     /// For a new lane.
-    pub fn select_mode(&mut self, id: LaneId, mode: Mode, cx: &mut Context) {
+    pub fn select_mode(&mut self, id: LaneId, mode: ChannelMode, cx: &mut Context) {
         self.lanes[id].set_mode(mode);
         match mode {
-            Mode::Plain => {}
-            Mode::Confirm => self.send_request(id, &Method::ConfirmSelect { flags: 0 }, Requester::Lane, cx),
-            Mode::Transaction => self.send_request(id, &Method::TxSelect {}, Requester::Lane, cx),
+            ChannelMode::Plain => {}
+            ChannelMode::Confirm => self.send_request(id, &Method::ConfirmSelect { flags: 0 }, Requester::Lane, cx),
+            ChannelMode::Transaction => self.send_request(id, &Method::TxSelect {}, Requester::Lane, cx),
         }
     }
 
@@ -323,7 +324,7 @@ impl Links {
         if link.is_open() {
             link.socket_mut().send_content(&mut cx.actions, lane.number(), content);
         }
-        if lane.mode() == Mode::Plain
+        if lane.mode() == ChannelMode::Plain
             && let Some(due) = lane.pending_mut().start_fence_timer(cx.now)
         {
             cx.timers.arm(Task::Lane(id), due);
@@ -342,7 +343,7 @@ impl Links {
     pub fn fence(&mut self, id: LaneId, cx: &mut Context) {
         let lane = &self.lanes[id];
         // In a transaction the commit is the fence, and nothing may be sent while that waits.
-        if lane.pending().needs_fence() && lane.mode() != Mode::Transaction {
+        if lane.pending().needs_fence() && lane.mode() != ChannelMode::Transaction {
             self.send_request(id, &FENCE, Requester::Lane, cx);
         }
     }

@@ -9,6 +9,6 @@ mod pending;
 
 pub use connection::{Link, LinkState, Role, Timeout};
 pub use delayed::DelayedFrame;
-pub use lane::{Lane, Mode, Owner};
+pub use lane::{Lane, Owner};
 pub use links::{Closed, Links};
 pub use pending::{Pending, Requester};

@@ -179,9 +179,19 @@ pub enum MethodVerdict {
     Defer(Option<Vec<u8>>, Ticket),
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ChannelMode {
+    #[default]
+    Plain,
+    Confirm,
+    Transaction,
+}
+
 pub struct MessageEvent<'a> {
     pub client: &'a Arc<ClientInfo>,
     pub channel: u16,
+    pub mode: ChannelMode,
     pub exchange: &'a [u8],
     pub routing_key: &'a [u8],
     /// The checked property flags and list; see `frame::Properties`.

@@ -20,7 +20,8 @@ use tokio::task::spawn_blocking;
 use tracing::{info, warn};
 
 use crate::net::WorkerHandle;
-use crate::plugin::{Chain, Clock, Exposition, Loader, PluginSpec, SharedState};
+use crate::plugin::order::{self, Outline};
+use crate::plugin::{Chain, Clock, Exposition, Loader, Mode, PluginSpec, SharedState};
 pub use handover::{Handover, Predecessor};
 use list::PluginList;
 use prepare::{Change, Preparer, Running, Step};
@@ -83,6 +84,13 @@ impl PluginAdmin {
         }));
         admin.publish(list);
         Ok((admin, entries.into_iter().map(Chain::new).collect()))
+    }
+
+    /// Where the order of the chain lets one plugin defeat another.
+    pub fn warnings(&self) -> Vec<String> {
+        let list = self.list();
+        let enforced = list.running.iter().filter(|plugin| plugin.version.spec.mode == Mode::Enforce);
+        order::warnings(&enforced.map(|plugin| Outline::of(&plugin.version, &plugin.subscribed)).collect::<Vec<_>>())
     }
 
     /// Must run inside a runtime, where it starts watching files.

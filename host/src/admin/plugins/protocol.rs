@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::list::PluginList;
 use super::prepare::Running;
-use crate::plugin::{Mode, OnError, PluginSpec, PluginTable, Source, name_of_file};
+use crate::plugin::{Grant, Mode, OnError, PluginSpec, PluginTable, Source, name_of_file};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -112,7 +112,9 @@ impl PluginReport {
             scope: spec.scope.describe(),
             instead_of: spec.instead_of.clone(),
             pinned: spec.sha256.is_some(),
-            grants: (spec.grants.iter().map(|grant| grant.name().into()))
+            grants: (Grant::ALL.into_iter())
+                .filter(|grant| spec.grants.contains(grant) || plugin.version.code.imports_interface(grant.name()))
+                .map(|grant| grant.name().into())
                 .chain(spec.http.hosts.iter().map(|host| format!("http {}", host.as_str())))
                 .collect(),
             by_hand: list.by_hand.contains(&spec.name),

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use crate::admin::plugins::LoadRequest;
 use crate::config::units::{Size, Span};
 use crate::config::values::OneOrMany;
-use crate::plugin::{Grant, HttpTable, Origin, Pin, PluginTable, Secret, Secrets, Source};
+use crate::plugin::{Files, Grant, HttpTable, Origin, Pin, PluginTable, Secret, Secrets, Source};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -27,6 +27,9 @@ pub struct Options {
     /// Settings that are read from a variable or a file, as TOML ('key.file = "PATH"')
     #[arg(long, value_name = "PLACES")]
     secrets: Option<String>,
+    /// Settings that are read from a file and are no secret, as TOML ('schema = "PATH"')
+    #[arg(long, value_name = "PATHS")]
+    files: Option<String>,
     /// What it may do beyond judging events. Only a running proxy asks for this
     #[arg(long, value_name = "GRANT", value_delimiter = ',')]
     grant: Vec<Grant>,
@@ -68,12 +71,14 @@ impl Options {
             _ => true,
         });
         let secrets: Option<Secrets> = parse("--secrets", self.secrets.as_deref())?;
+        let files: Option<Files> = parse("--files", self.files.as_deref())?;
         let options = PluginTable {
             path: if bundled.is_some() { None } else { source.path() },
             sha256,
             credentials: credentials.map(|place| place.within(here)).transpose()?,
             config: config.or(self.config.as_deref()).map(|text| table("--config", text)).transpose()?,
             secrets: secrets.map(|places| places.within(here)).transpose()?,
+            files: files.map(|paths| paths.within(here)).transpose()?,
             grant: (!self.grant.is_empty()).then(|| OneOrMany(self.grant.clone())),
             http: (!self.http_hosts.is_empty())
                 .then(|| HttpTable { hosts: Some(OneOrMany(self.http_hosts.clone())), ..HttpTable::default() }),

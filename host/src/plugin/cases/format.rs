@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use amqplug_core::policy::{ClientInfo, ConsumerStatus, Peer};
+use amqplug_core::policy::{ChannelMode, ClientInfo, ConsumerStatus, Peer};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use toml::Table;
@@ -20,6 +20,7 @@ pub struct Case {
     pub name: String,
     pub(super) client: Arc<ClientInfo>,
     pub(super) channel: u16,
+    pub(super) mode: ChannelMode,
     pub(super) after: Option<Span>,
     pub(super) event: Event,
     /// For its calls, in order.
@@ -52,11 +53,13 @@ macro_rules! events {
             #[serde(default)]
             client: Client,
             channel: Option<u16>,
+            #[serde(default)]
+            mode: ChannelMode,
             after: Option<Span>,
             expect: toml::Value,
-                #[serde(default)]
-                results: Vec<Scripted>,
-                then: Option<Ending>,
+            #[serde(default)]
+            results: Vec<Scripted>,
+            then: Option<Ending>,
             $($key: Option<Box<$details>>,)*
         }
 
@@ -98,6 +101,7 @@ impl Case {
             name: table.name.unwrap_or_else(|| format!("line {line}")),
             client: table.client.or(usual).build(1)?,
             channel: table.channel.unwrap_or(1),
+            mode: table.mode,
             after: table.after,
             results: table.results,
             then: table.then,

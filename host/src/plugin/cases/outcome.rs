@@ -70,6 +70,7 @@ pub fn disposition(given: Disposition) -> &'static str {
 pub fn call(given: &Unsent) -> Json {
     match given {
         Unsent::Wait(wait) => json!({ "call": "wait", "duration": duration(*wait) }),
+        Unsent::Verify(_) => json!({ "call": "verify" }),
         Unsent::Http(callout) => {
             let request = &callout.request;
             let headers: Map<_, _> =

@@ -162,6 +162,7 @@ impl Runner {
         let event = MessageEvent {
             client: &case.client,
             channel: case.channel,
+            mode: case.mode,
             exchange: short(&given.exchange)?,
             routing_key: short(&given.routing_key)?,
             properties: &properties,

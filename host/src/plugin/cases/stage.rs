@@ -70,7 +70,11 @@ impl Stage {
         for _ in 0..MOST_NOTICES {
             while let Some((call, reply)) = self.chain.effects.unsent.pop_front() {
                 self.calls.push(outcome::call(&call));
-                match (script(&call), call) {
+                let answer = match &call {
+                    Unsent::Verify(verification) => Answer::Result(verification.run(), None),
+                    _ => script(&call),
+                };
+                match (answer, call) {
                     (Answer::Result(result, message), _) => reply.send(result, message),
                     (Answer::Later, Unsent::Wait(wait)) => {
                         self.chain.effects.start_timer(self.shared.clock.now() + wait, reply)

@@ -16,6 +16,7 @@ use amqplug_core::policy::{Call, CallRequest, PluginAction};
 
 use super::bindings::calls::{self, CallResult};
 use super::callout::Callout;
+use super::hashing::Verification;
 pub use inbox::{Inbox, News, Notice, Recipient};
 pub use marks::{Mark, Marks};
 pub use quota::Quotas;
@@ -42,6 +43,7 @@ pub struct Effects {
 pub enum Unsent {
     Wait(Duration),
     Http(Box<Callout>),
+    Verify(Verification),
     Broker(CallRequest),
 }
 

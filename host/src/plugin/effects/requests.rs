@@ -16,6 +16,7 @@ use crate::plugin::callout::Callout;
 use crate::plugin::context::{CallContext, Subject};
 use crate::plugin::convert::{self, span};
 use crate::plugin::fault::Fault;
+use crate::plugin::hashing::Verification;
 use crate::plugin::host::clock::Clock;
 use crate::plugin::spec::Mode;
 use crate::plugin::stats::{Action, Event, Stats};
@@ -54,6 +55,7 @@ pub struct GuestCall {
 pub enum Request {
     Wait,
     Http(http::Request),
+    Verify { password: Vec<u8>, hash: String },
     Publish(Box<broker::Publication>),
     Method(Vec<u8>),
     Settle { receipt: u64, disposition: Disposition },
@@ -160,6 +162,9 @@ impl Author<'_> {
             Request::Http(request) => Callout::new(request, self.version, span(context.timeout))
                 .map(|it| Unsent::Http(Box::new(it)))
                 .map_err(Failure::Unreachable),
+            Request::Verify { password, hash } => {
+                Verification::new(password, &hash).map(Unsent::Verify).map_err(Failure::Unreachable)
+            }
             Request::Publish(publication) => {
                 let (mandatory, message) =
                     (publication.mandatory, convert::publication(*publication, || event.message())?);
@@ -172,6 +177,7 @@ impl Author<'_> {
         };
         let size = match &checked {
             Ok(Unsent::Http(callout)) => callout.weight(),
+            Ok(Unsent::Verify(verification)) => verification.weight(),
             Ok(Unsent::Broker(CallRequest::Publish { message, .. })) => message.properties.len() + message.body.len(),
             Ok(Unsent::Broker(CallRequest::Method(payload))) => payload.len(),
             _ => 0,
@@ -190,6 +196,7 @@ impl Author<'_> {
             Ok(call) if !matches!(shared.clock, Clock::Running(_)) => effects.unsent.push_back((call, reply)),
             Ok(Unsent::Wait(wait)) => effects.start_timer(shared.clock.now() + wait, reply),
             Ok(Unsent::Http(callout)) => callout.start(reply),
+            Ok(Unsent::Verify(verification)) => verification.start(timeout, |result| reply.send(result, None)),
             Ok(Unsent::Broker(request)) => match reply.to.client.clone() {
                 Some(client) => {
                     let on_result = Box::new(|result| {

@@ -1,4 +1,4 @@
-//! The `calls`, `broker` and `http` imports.
+//! The `calls`, `broker`, `http` and `hashes` imports.
 
 use amqplug_core::frame::{Method, flag};
 use wasmtime::Result;
@@ -6,10 +6,12 @@ use wasmtime::Result;
 use super::Host;
 use crate::plugin::bindings::broker::{self, Binding, Exchange, Publication, Queue};
 use crate::plugin::bindings::calls::{self, Context, Disposition};
-use crate::plugin::bindings::http;
 use crate::plugin::bindings::types::{Field, Value};
+use crate::plugin::bindings::{hashes, http};
+use crate::plugin::callout;
 use crate::plugin::convert::{self, new_table, short};
 use crate::plugin::effects::{GuestCall, Request};
+use crate::plugin::hashing::Hash;
 
 impl Host {
     fn call(&mut self, context: Context, request: Request, bytes: usize) -> Result<()> {
@@ -44,6 +46,21 @@ impl http::Host for Host {
         let headers: usize = request.headers.iter().map(|it| size_of_val(it) + it.name.len() + it.value.len()).sum();
         let bytes = request.method.len() + request.url.len() + headers + request.body.len();
         self.call(context, Request::Http(request), bytes)
+    }
+
+    fn check_url(&mut self, url: String) -> Result<(), String> {
+        callout::listed_url(&url, &self.version).map(drop)
+    }
+}
+
+impl hashes::Host for Host {
+    fn verify(&mut self, context: Context, password: Vec<u8>, hash: String) -> Result<()> {
+        let bytes = password.len() + hash.len();
+        self.call(context, Request::Verify { password, hash }, bytes)
+    }
+
+    fn check_hash(&mut self, hash: String) -> Result<(), String> {
+        Hash::parse(&hash).map(drop)
     }
 }
 

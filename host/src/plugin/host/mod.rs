@@ -14,7 +14,7 @@ pub mod wasi;
 
 use std::sync::Arc;
 
-use amqplug_core::policy::{ClientInfo, PluginAction};
+use amqplug_core::policy::{ChannelMode, ClientInfo, PluginAction};
 
 use super::bindings::{random, types};
 use super::deadline::CallTimer;
@@ -34,6 +34,8 @@ pub struct Host {
     pub memory: memory::Budget,
     /// The client of the running call.
     pub client: Option<Arc<ClientInfo>>,
+    /// Of the running call's channel, if it is about a message.
+    pub mode: ChannelMode,
     /// Present during a tick.
     pub view_source: Option<Box<views::ViewSource>>,
     /// Whom the views show.
@@ -59,6 +61,7 @@ impl Host {
             timer: CallTimer::new(version.code.ticker.clone(), version.spec.deadline),
             memory: memory::Budget::new(version.spec.memory),
             client: None,
+            mode: ChannelMode::Plain,
             view_source: None,
             audience: Audience::default(),
             is_on_trial: false,

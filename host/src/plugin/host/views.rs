@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use amqplug_core::policy::{ClientInfo, ConsumerQuery, ConsumerStatus, ConsumerView};
+use amqplug_core::policy::{ChannelMode, ClientInfo, ConsumerQuery, ConsumerStatus, ConsumerView};
 use amqplug_core::{Clients, Time};
 
 use super::Host;
@@ -67,6 +67,18 @@ fn filtered_page<T>(
 impl views::Host for Host {
     fn is_shadow(&mut self) -> bool {
         self.version.spec.mode == Mode::Shadow
+    }
+
+    fn broker_vhost(&mut self, id: u64) -> Option<String> {
+        self.client_by_id(id).map(|client| client.broker_vhost().into())
+    }
+
+    fn current_mode(&mut self) -> views::ChannelMode {
+        match self.mode {
+            ChannelMode::Plain => views::ChannelMode::Plain,
+            ChannelMode::Confirm => views::ChannelMode::Confirm,
+            ChannelMode::Transaction => views::ChannelMode::Transaction,
+        }
     }
 
     fn find_client(&mut self, id: u64) -> Option<Client> {

@@ -24,4 +24,10 @@ pub static ALL: &[Bundled] = &[
     bundled!("access", false),
     bundled!("validate", false),
     bundled!("stamp", false),
+    bundled!("compat", false),
+    bundled!("retry", false),
+    bundled!("delay", false),
+    bundled!("deduplicate", false),
+    bundled!("login", false),
+    bundled!("chaos", false),
 ];

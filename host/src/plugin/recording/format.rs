@@ -103,6 +103,8 @@ pub struct Views {
 #[derive(Serialize, Deserialize)]
 pub struct Message {
     pub channel: u16,
+    #[serde(default)]
+    pub mode: ChannelMode,
     pub exchange: String,
     pub routing_key: String,
     pub properties: Encoded,
@@ -152,6 +154,7 @@ impl Event {
             });
         Self::Message(Box::new(Message {
             channel: event.channel,
+            mode: event.mode,
             exchange: text(event.exchange).into(),
             routing_key: text(event.routing_key).into(),
             properties: Encoded(event.properties.into()),

@@ -38,7 +38,7 @@ pub struct Player {
 
 fn usual(call: &Unsent) -> Answer {
     let result = match call {
-        Unsent::Wait(_) => return Answer::Later,
+        Unsent::Wait(_) | Unsent::Verify(_) => return Answer::Later,
         Unsent::Http(_) => calls::CallResult::Failed(Failure::Unreachable("a replay makes no requests".into())),
         Unsent::Broker(CallRequest::Method(payload)) => match Method::parse(payload) {
             Ok(Method::QueueDeclare { queue, .. }) => {
@@ -180,6 +180,7 @@ impl Player {
         let event = MessageEvent {
             client,
             channel: message.channel,
+            mode: message.mode,
             exchange: message.exchange.as_bytes(),
             routing_key: message.routing_key.as_bytes(),
             properties: &message.properties.0,

@@ -69,6 +69,12 @@ extern void __wasm_import_amqplug_plugin_views_list_holders(int64_t, int32_t, in
 __attribute__((__import_module__("amqplug:plugin/views@0.1.0"), __import_name__("is-shadow")))
 extern int32_t __wasm_import_amqplug_plugin_views_is_shadow(void);
 
+__attribute__((__import_module__("amqplug:plugin/views@0.1.0"), __import_name__("broker-vhost")))
+extern void __wasm_import_amqplug_plugin_views_broker_vhost(int64_t, uint8_t *);
+
+__attribute__((__import_module__("amqplug:plugin/views@0.1.0"), __import_name__("current-mode")))
+extern int32_t __wasm_import_amqplug_plugin_views_current_mode(void);
+
 // Imported Functions from `amqplug:plugin/actions@0.1.0`
 
 __attribute__((__import_module__("amqplug:plugin/actions@0.1.0"), __import_name__("cancel-consumer")))
@@ -804,6 +810,12 @@ void amqplug_plugin_views_list_holder_free(amqplug_plugin_views_list_holder_t *p
   }
 }
 
+void plugin_option_string_free(plugin_option_string_t *ptr) {
+  if (ptr->is_some) {
+    plugin_string_free(&ptr->val);
+  }
+}
+
 void amqplug_plugin_actions_consumer_ref_free(amqplug_plugin_actions_consumer_ref_t *ptr) {
   amqplug_plugin_types_consumer_ref_free(ptr);
 }
@@ -820,12 +832,6 @@ void exports_amqplug_plugin_messages_reply_free(exports_amqplug_plugin_messages_
   amqplug_plugin_types_reply_free(ptr);
 }
 
-void plugin_option_string_free(plugin_option_string_t *ptr) {
-  if (ptr->is_some) {
-    plugin_string_free(&ptr->val);
-  }
-}
-
 void plugin_option_u8_free(plugin_option_u8_t *ptr) {
   if (ptr->is_some) {
   }
@@ -837,18 +843,9 @@ void plugin_option_u64_free(plugin_option_u64_t *ptr) {
 }
 
 void exports_amqplug_plugin_messages_properties_free(exports_amqplug_plugin_messages_properties_t *ptr) {
-  plugin_option_string_free(&ptr->content_type);
-  plugin_option_string_free(&ptr->content_encoding);
   plugin_option_u8_free(&ptr->delivery_mode);
   plugin_option_u8_free(&ptr->priority);
-  plugin_option_string_free(&ptr->correlation_id);
-  plugin_option_string_free(&ptr->reply_to);
-  plugin_option_string_free(&ptr->expiration);
-  plugin_option_string_free(&ptr->message_id);
   plugin_option_u64_free(&ptr->timestamp);
-  plugin_option_string_free(&ptr->kind);
-  plugin_option_string_free(&ptr->user_id);
-  plugin_option_string_free(&ptr->app_id);
 }
 
 void exports_amqplug_plugin_messages_list_field_free(exports_amqplug_plugin_messages_list_field_t *ptr) {
@@ -881,7 +878,6 @@ void exports_amqplug_plugin_messages_message_free(exports_amqplug_plugin_message
 
 void exports_amqplug_plugin_messages_delivery_free(exports_amqplug_plugin_messages_delivery_t *ptr) {
   plugin_string_free(&ptr->queue);
-  plugin_option_string_free(&ptr->consumer_tag);
 }
 
 void exports_amqplug_plugin_messages_option_properties_free(exports_amqplug_plugin_messages_option_properties_t *ptr) {
@@ -902,8 +898,6 @@ void plugin_list_string_free(plugin_list_string_t *ptr) {
 }
 
 void exports_amqplug_plugin_messages_change_free(exports_amqplug_plugin_messages_change_t *ptr) {
-  plugin_option_string_free(&ptr->exchange);
-  plugin_option_string_free(&ptr->routing_key);
   exports_amqplug_plugin_messages_option_properties_free(&ptr->properties);
   exports_amqplug_plugin_messages_list_field_free(&ptr->set_headers);
   plugin_list_string_free(&ptr->remove_headers);
@@ -1288,6 +1282,32 @@ void amqplug_plugin_views_list_holders(amqplug_plugin_views_consumer_query_t *qu
 
 bool amqplug_plugin_views_is_shadow(void) {
   int32_t ret = __wasm_import_amqplug_plugin_views_is_shadow();
+  return ret;
+}
+
+bool amqplug_plugin_views_broker_vhost(amqplug_plugin_views_client_id_t id, plugin_string_t *ret) {
+  __attribute__((__aligned__(sizeof(void*))))
+  uint8_t ret_area[(3*sizeof(void*))];
+  uint8_t *ptr = (uint8_t *) &ret_area;
+  __wasm_import_amqplug_plugin_views_broker_vhost((int64_t) (id), ptr);
+  plugin_option_string_t option;
+  switch ((int32_t) *((uint8_t*) (ptr + 0))) {
+    case 0: {
+      option.is_some = false;
+      break;
+    }
+    case 1: {
+      option.is_some = true;
+      option.val = (plugin_string_t) { (uint8_t*)(*((uint8_t **) (ptr + sizeof(void*)))), (*((size_t*) (ptr + (2*sizeof(void*))))) };
+      break;
+    }
+  }
+  *ret = option.val;
+  return option.is_some;
+}
+
+amqplug_plugin_views_channel_mode_t amqplug_plugin_views_current_mode(void) {
+  int32_t ret = __wasm_import_amqplug_plugin_views_current_mode();
   return ret;
 }
 

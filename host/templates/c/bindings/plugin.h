@@ -241,6 +241,12 @@ typedef struct amqplug_plugin_views_holder_t {
   bool   expires;
 } amqplug_plugin_views_holder_t;
 
+typedef uint8_t amqplug_plugin_views_channel_mode_t;
+
+#define AMQPLUG_PLUGIN_VIEWS_CHANNEL_MODE_PLAIN 0
+#define AMQPLUG_PLUGIN_VIEWS_CHANNEL_MODE_CONFIRM 1
+#define AMQPLUG_PLUGIN_VIEWS_CHANNEL_MODE_TRANSACTION 2
+
 typedef struct {
   bool is_some;
   amqplug_plugin_views_client_t val;
@@ -261,6 +267,11 @@ typedef struct {
   size_t len;
 } amqplug_plugin_views_list_holder_t;
 
+typedef struct {
+  bool is_some;
+  plugin_string_t val;
+} plugin_option_string_t;
+
 typedef amqplug_plugin_types_client_id_t amqplug_plugin_actions_client_id_t;
 
 typedef amqplug_plugin_types_consumer_ref_t amqplug_plugin_actions_consumer_ref_t;
@@ -274,11 +285,6 @@ typedef amqplug_plugin_types_field_t exports_amqplug_plugin_messages_field_t;
 typedef amqplug_plugin_types_millis_t exports_amqplug_plugin_messages_millis_t;
 
 typedef amqplug_plugin_types_reply_t exports_amqplug_plugin_messages_reply_t;
-
-typedef struct {
-  bool is_some;
-  plugin_string_t val;
-} plugin_option_string_t;
 
 typedef struct {
   bool is_some;
@@ -500,6 +506,11 @@ extern void amqplug_plugin_views_list_holders(amqplug_plugin_views_consumer_quer
 // Whether this instance runs in shadow mode, where its verdicts and actions have no effect. The
 // store outlives a change of mode, so what is written there must not count on them.
 extern bool amqplug_plugin_views_is_shadow(void);
+// The vhost that a client of `find-client` is in at the broker, which `names` may have changed.
+// During its login that is not settled yet.
+extern bool amqplug_plugin_views_broker_vhost(amqplug_plugin_views_client_id_t id, plugin_string_t *ret);
+// Of the channel that the current publish or delivery is on. `plain` during any other event.
+extern amqplug_plugin_views_channel_mode_t amqplug_plugin_views_current_mode(void);
 
 // Imported Functions from `amqplug:plugin/actions@0.1.0`
 // Cancels a consumer at the broker, requeues what it holds and sends its client basic.cancel.
@@ -577,6 +588,8 @@ void amqplug_plugin_views_list_consumer_free(amqplug_plugin_views_list_consumer_
 
 void amqplug_plugin_views_list_holder_free(amqplug_plugin_views_list_holder_t *ptr);
 
+void plugin_option_string_free(plugin_option_string_t *ptr);
+
 void amqplug_plugin_actions_consumer_ref_free(amqplug_plugin_actions_consumer_ref_t *ptr);
 
 void amqplug_plugin_actions_reply_free(amqplug_plugin_actions_reply_t *ptr);
@@ -584,8 +597,6 @@ void amqplug_plugin_actions_reply_free(amqplug_plugin_actions_reply_t *ptr);
 void exports_amqplug_plugin_messages_field_free(exports_amqplug_plugin_messages_field_t *ptr);
 
 void exports_amqplug_plugin_messages_reply_free(exports_amqplug_plugin_messages_reply_t *ptr);
-
-void plugin_option_string_free(plugin_option_string_t *ptr);
 
 void plugin_option_u8_free(plugin_option_u8_t *ptr);
 

@@ -157,6 +157,20 @@ declare module "amqplug:plugin/http@0.1.0" {
   export type Request = { method: string; url: string; headers: Array<Header>; body: Uint8Array };
   export interface Functions {
     send(context: Context, request: Request): void;
+    /** Says why `send` would not take this URL, so that `configure` can refuse it. */
+    checkUrl(url: string): void;
+  }
+  const host: Functions;
+  export default host;
+}
+
+declare module "amqplug:plugin/hashes@0.1.0" {
+  export type Context = import("amqplug:plugin/calls@0.1.0").Context;
+  export interface Functions {
+    /** Its result is `done` if they match, and otherwise `refused`. A hash that `check-hash` would not take gives `unreachable`. It is made in shadow mode too, and its timeout is a minute at most. */
+    verify(context: Context, password: Uint8Array, hash: string): void;
+    /** Says why a hash cannot be used. The text does not quote it. */
+    checkHash(hash: string): void;
   }
   const host: Functions;
   export default host;
@@ -338,6 +352,7 @@ declare module "amqplug:plugin/views@0.1.0" {
   export type ConsumerQuery = { after: bigint; limit: number; stalledFor?: Millis | null; state?: ConsumerState | null };
   /** A consumer, or whatever else holds deliveries. */
   export type Holder = { consumer: Consumer; consuming: boolean; timeout?: Millis | null; expires: boolean };
+  export type ChannelMode = "plain" | "confirm" | "transaction";
   export interface Functions {
     /** During `tick`, any client of this worker. During other calls, the client of that event. */
     findClient(id: ClientId): Client | null;
@@ -349,6 +364,10 @@ declare module "amqplug:plugin/views@0.1.0" {
     listHolders(query: ConsumerQuery): Array<Holder>;
     /** Whether this instance runs in shadow mode, where its verdicts and actions have no effect. The store outlives a change of mode, so what is written there must not count on them. */
     isShadow(): boolean;
+    /** The vhost that a client of `find-client` is in at the broker, which `names` may have changed. During its login that is not settled yet. */
+    brokerVhost(id: ClientId): string | null;
+    /** Of the channel that the current publish or delivery is on. `plain` during any other event. */
+    currentMode(): ChannelMode;
   }
   const host: Functions;
   export default host;

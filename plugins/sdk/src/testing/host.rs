@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Action;
-pub use super::requests::{broker, calls, http, names, passwords, verdicts};
+pub use super::requests::{broker, calls, hashes, http, names, passwords, verdicts};
 use crate::log::Level;
-use crate::views::{Consumer, Holder};
+use crate::views::{ChannelMode, Consumer, Holder};
 use crate::{Client, ClientId};
 
 #[derive(Default)]
@@ -23,6 +23,7 @@ pub struct Host {
     pub consumers: BTreeMap<u64, Holder>,
     pub actions: Vec<Action>,
     pub shadow: bool,
+    pub mode: Option<ChannelMode>,
     pub requests: Vec<super::Request>,
     pub tickets: u64,
     pub resumed: Option<Vec<u8>>,
@@ -153,10 +154,18 @@ pub mod views {
     use std::ops::Bound::{Excluded, Unbounded};
 
     use super::{Client, ClientId, Consumer, Holder, with};
-    use crate::views::{ConsumerQuery, PAGE};
+    use crate::views::{ChannelMode, ConsumerQuery, PAGE};
 
     pub fn is_shadow() -> bool {
         with(|host| host.shadow)
+    }
+
+    pub fn broker_vhost(id: ClientId) -> Option<String> {
+        find_client(id).map(|client| client.vhost)
+    }
+
+    pub fn current_mode() -> ChannelMode {
+        with(|host| host.mode.unwrap_or(ChannelMode::Plain))
     }
 
     pub fn find_client(id: ClientId) -> Option<Client> {

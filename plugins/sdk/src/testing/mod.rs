@@ -11,7 +11,7 @@ use std::time::Duration;
 use self::host::with;
 pub use self::requests::Request;
 use crate::log::Level;
-use crate::views::{Consumer, ConsumerState, Holder};
+use crate::views::{ChannelMode, Consumer, ConsumerState, Holder};
 use crate::{
     Client, ClientId, ConsumerRef, Direction, Field, Message, Metadata, Method, MethodEvent, Plugin, Properties, Reply,
     Subscriptions, Value,
@@ -77,6 +77,11 @@ pub fn metric(name: &str, labels: &[(&str, &str)]) -> f64 {
 /// Sets what `views::is_shadow` says.
 pub fn set_shadow(shadow: bool) {
     with(|host| host.shadow = shadow);
+}
+
+/// Sets what `views::current_mode` says. At first that is `Plain`.
+pub fn set_mode(mode: ChannelMode) {
+    with(|host| host.mode = Some(mode));
 }
 
 /// Caps the bytes of keys and values in the store.
@@ -178,7 +183,5 @@ pub fn method(method: Method) -> MethodEvent {
 
 /// An array of strings, as the `CC` header holds.
 pub fn string_array(items: &[&str]) -> Value {
-    let sized = |kind: u8, bytes: &[u8]| [&[kind][..], &(bytes.len() as u32).to_be_bytes(), bytes].concat();
-    let items: Vec<u8> = items.iter().flat_map(|item| sized(b'S', item.as_bytes())).collect();
-    Value::Raw(sized(b'A', &items))
+    Value::array(&items.iter().map(|&item| item.into()).collect::<Vec<_>>())
 }

@@ -1,4 +1,4 @@
-//! The stand-ins for `verdicts`, `calls`, `broker`, `http`, `names` and `passwords`, which only take notes.
+//! The stand-ins for `verdicts`, `calls`, `broker`, `http`, `hashes`, `names` and `passwords`, which only take notes.
 
 use super::host::with;
 use crate::broker::{Binding, Exchange, Publication, Queue};
@@ -32,6 +32,8 @@ pub enum Request {
     Get(Context, String),
     Settle(Context, u64, Disposition),
     Http(Context, crate::http::Request),
+    /// The password and the hash.
+    Verify(Context, Vec<u8>, String),
     MapNames(Vec<Rule>),
     UseVhost(String),
     UseLogin(String, Vec<u8>),
@@ -92,6 +94,26 @@ pub mod http {
     use super::*;
 
     recording! { send(context: &Context, it: &crate::http::Request) => Request::Http(context.clone(), it.clone()); }
+
+    /// Every host counts as listed.
+    pub fn check_url(url: &str) -> Result<(), String> {
+        let is_http = url.starts_with("http://") || url.starts_with("https://");
+        if is_http { Ok(()) } else { Err("the URL must start with https:// or http://".into()) }
+    }
+}
+
+pub mod hashes {
+    use super::*;
+
+    recording! {
+        verify(context: &Context, password: &[u8], hash: &str) => Request::Verify(context.clone(), password.into(), hash.into());
+    }
+
+    /// Only its start is looked at.
+    pub fn check_hash(hash: &str) -> Result<(), String> {
+        let is_known = hash.starts_with("$2") || hash.starts_with("$argon2");
+        if is_known { Ok(()) } else { Err("it is neither a bcrypt hash nor an Argon2 one".into()) }
+    }
 }
 
 pub mod names {

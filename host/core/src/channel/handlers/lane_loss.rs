@@ -9,8 +9,8 @@ use crate::channel::request::Request;
 use crate::close_reason::CloseReason;
 use crate::frame::{MethodId, code};
 use crate::id::{ConsumerId, LaneId, Time};
-use crate::link::{Links, Mode, Role};
-use crate::policy::{CloseOrigin, Exposure, Reply};
+use crate::link::{Links, Role};
+use crate::policy::{ChannelMode, CloseOrigin, Exposure, Reply};
 use crate::rabbitmq::replies;
 use crate::session::Phase;
 
@@ -18,7 +18,7 @@ use crate::session::Phase;
 pub fn expose(channel: &Channel, lane: LaneId, links: &Links, exposure: &mut Exposure) {
     if channel.placement.lane() == Some(lane) {
         let lane = &links[lane];
-        exposure.unconfirmed += if lane.mode() == Mode::Plain { lane.pending().unfenced() } else { 0 };
+        exposure.unconfirmed += if lane.mode() == ChannelMode::Plain { lane.pending().unfenced() } else { 0 };
         exposure.awaiting_confirm += channel.publishes.unconfirmed();
         exposure.transactions += u32::from(channel.outstanding().transaction);
     }

@@ -9,8 +9,9 @@ use crate::channel::request::Request;
 use crate::channel::{Channel, topology};
 use crate::frame::{Method, MethodId, flag};
 use crate::id::{LaneId, Name};
-use crate::link::{Mode, Requester};
+use crate::link::Requester;
 use crate::memory::Growth;
+use crate::policy::ChannelMode;
 use crate::rabbitmq::errors;
 
 /// Returns the request if it has to wait.
@@ -104,8 +105,8 @@ fn answer_client(channel: &mut Channel, lane: LaneId, answer: Method, env: &mut 
             channel.consumers.qos_mut().apply(prefetch, flags & flag::QOS_GLOBAL != 0);
             env.links[lane].qos_mut().apply(prefetch, flags & flag::QOS_GLOBAL != 0);
         }
-        (Method::ConfirmSelect { .. }, _) => channel.publishes.select(Mode::Confirm),
-        (Method::TxSelect {}, _) => channel.publishes.select(Mode::Transaction),
+        (Method::ConfirmSelect { .. }, _) => channel.publishes.select(ChannelMode::Confirm),
+        (Method::TxSelect {}, _) => channel.publishes.select(ChannelMode::Transaction),
         (Method::TxCommit {}, _) => {
             channel.publishes.end_transaction();
             for run in channel.deliveries.commit() {

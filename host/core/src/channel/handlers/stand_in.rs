@@ -4,7 +4,7 @@ use crate::channel::env::Env;
 use crate::channel::request::Request;
 use crate::channel::{Channel, Command, topology};
 use crate::frame::{Method, flag};
-use crate::link::Mode;
+use crate::policy::ChannelMode;
 
 /// Nothing is under way at a broker, and the client awaits no answer that this one would overtake.
 fn may_answer(channel: &Channel, env: &Env) -> bool {
@@ -57,7 +57,7 @@ pub fn answer(channel: &mut Channel, request: Request, env: &mut Env) -> Option<
         Method::QueueBind { .. } if was_granted => Method::QueueBindOk {},
         Method::ExchangeBind { .. } if was_granted => Method::ExchangeBindOk {},
         Method::ConfirmSelect { .. } if is_setting && !channel.is_transactional() => {
-            channel.publishes.select(Mode::Confirm);
+            channel.publishes.select(ChannelMode::Confirm);
             Method::ConfirmSelectOk {}
         }
         Method::BasicQos { prefetch, flags, .. } if is_setting => {
@@ -84,7 +84,7 @@ pub fn answer(channel: &mut Channel, request: Request, env: &mut Env) -> Option<
 
 /// For a channel that its client closes. True if it is kept without its number, so that close-ok can go at once.
 pub fn keep(channel: &mut Channel, env: &mut Env) -> bool {
-    let awaits_broker = channel.publishes.mode() != Mode::Plain && channel.backlog.has_publishes();
+    let awaits_broker = channel.publishes.mode() != ChannelMode::Plain && channel.backlog.has_publishes();
     if !may_answer(channel, env) || channel.backlog.is_empty() || awaits_broker || !channel.consumers.is_empty() {
         return false;
     }

@@ -78,6 +78,13 @@ Timeout witTypes.Option[uint64]
 Expires bool
 }
 
+const (
+        ChannelModePlain uint8 = 0
+ChannelModeConfirm uint8 = 1
+ChannelModeTransaction uint8 = 2
+)
+type ChannelMode = uint8
+
 //go:wasmimport amqplug:plugin/views@0.1.0 find-client
 func wasm_import_find_client(arg0 int64, arg1 uintptr) 
 
@@ -351,5 +358,42 @@ func IsShadow() bool {
         
         result := wasm_import_is_shadow()
 return (result != 0)
+
+}
+
+//go:wasmimport amqplug:plugin/views@0.1.0 broker-vhost
+func wasm_import_broker_vhost(arg0 int64, arg1 uintptr) 
+
+func BrokerVhost(id uint64) witTypes.Option[string] {
+        pinner := &runtime.Pinner{}
+defer pinner.Unpin()
+
+        returnArea := uintptr(witRuntime.Allocate(pinner, (3*4), 4))
+        wasm_import_broker_vhost(int64(id), returnArea)
+var option witTypes.Option[string]
+switch uint8(*(*uint32)(unsafe.Add(unsafe.Pointer(returnArea), 0))) {
+case 0:
+        
+        option = witTypes.None[string]()
+case 1:
+        value := unsafe.String((*uint8)(unsafe.Pointer(uintptr(*(*uint32)(unsafe.Add(unsafe.Pointer(returnArea), 4))))), *(*uint32)(unsafe.Add(unsafe.Pointer(returnArea), (2*4))))
+
+        option = witTypes.Some[string](value)
+default:
+        panic("unreachable")
+}
+result := option;
+return result
+
+}
+
+//go:wasmimport amqplug:plugin/views@0.1.0 current-mode
+func wasm_import_current_mode() int32
+
+func CurrentMode() ChannelMode {
+        
+        
+        result := wasm_import_current_mode()
+return uint8(result)
 
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import time
 import uuid
 from collections.abc import Callable
 from typing import Any
@@ -87,6 +88,42 @@ class Scenes:
         self.receive("after the outage")
         print("   That same worker, on the same connection and channel, received 'after the outage'.")
         self.show_metric("amqplug_plugin_reconnect_clients_restored_total")
+
+    def retry(self) -> None:
+        queue, channel, started = f"{self.queue}.jobs", self.connection.channel(), time.monotonic()
+
+        def fail(_channel: Any, delivery: Any, properties: Any, body: bytes) -> None:
+            tries = (properties.headers or {}).get("x-amqplug-retry-v1-tries", 0)
+            print(f"   After {time.monotonic() - started:.1f} s, try {tries + 1} of {body.decode()!r} failed.")
+            channel.basic_nack(delivery.delivery_tag, requeue=True)
+
+        channel.queue_declare(queue, durable=True, arguments={"x-expires": 600_000})
+        channel.basic_consume(queue, fail)
+        channel.basic_publish("", queue, b"poison")
+        metric = "amqplug_plugin_retry_parked_total"
+        wait_for("the job to be parked", lambda: self.proxy.metric(metric), self.connection.sleep)
+        parked = channel.basic_get(f"{queue}.parked", auto_ack=True)[2] or b""
+        print(f"   The queue of parked jobs now has {parked.decode()!r}.")
+        self.show_metric(metric)
+        channel.close()
+        waits = [f"amqplug.retry.v1.{queue}.{delay}ms" for delay in (500, 1000)]
+        for name in [queue, f"{queue}.parked", *waits]:
+            self.channel.queue_delete(name)
+        for name in [f"amqplug.retry.v1.{queue}.back", *waits]:
+            self.channel.exchange_delete(name)
+
+    def delay(self) -> None:
+        self.channel.exchange_declare("reminders", "x-delayed-message", arguments={"x-delayed-type": "fanout"})
+        self.channel.queue_bind(self.queue, "reminders")
+        started = time.monotonic()
+        for seconds in (2, 1):
+            properties = pika.BasicProperties(headers={"x-delay": seconds * 1000})
+            self.channel.basic_publish("reminders", "", f"in {seconds} s".encode(), properties)
+        print("   Two messages went to an x-delayed-message exchange, which this broker has no plugin for.")
+        for text in ("in 1 s", "in 2 s"):
+            self.receive(text)
+            print(f"   After {time.monotonic() - started:.1f} s, the worker received {text!r}.")
+        self.show_metric("amqplug_plugin_delay_delivered_total")
 
     def finish(self) -> None:
         self.channel.queue_delete(self.queue)

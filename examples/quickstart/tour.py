@@ -80,7 +80,11 @@ def tour(options: argparse.Namespace, cleanup: contextlib.ExitStack) -> None:
         ("close-dedup: a repeated close harms nobody", scenes.close_dedup),
         ("consumer-reaper: a hung worker gives its messages back", scenes.consumer_reaper),
         ("reconnect: a consumer lives through an outage", lambda: scenes.reconnect(outage)),
+        ("retry: a failing job backs off, and is parked", scenes.retry),
     ]
+    # Its queues serve a whole vhost, so the tour could not safely delete them from a broker that is not its own.
+    if not url:
+        steps.append(("delay: messages wait in the broker until they are due", scenes.delay))
     proxy.new_log_lines()
     for number, (title, scene) in enumerate(steps, 1):
         print(f"\n{number}. {title}")

@@ -14,6 +14,8 @@ SHOWN = [
     "amqplug_plugin_close_dedup_suppressed_total 1",
     "amqplug_plugin_consumer_reaper_reaped_total 1",
     "received 'after the outage'",
+    "try 3 of 'poison' failed",
+    "parked jobs now has 'poison'",
     "The tour is over",
 ]
 TIMEOUT = 500
@@ -75,7 +77,8 @@ def test_the_tour_with_its_own_broker_until_ctrl_c(quickstart):
     tour = quickstart("--keep")
     tour.interrupt_at("Ctrl-C stops everything")
     tour.ends_cleanly(130)
-    assert [text for text in [*SHOWN, "Starting RabbitMQ again"] if text not in tour.output] == [], tour.output
+    shown = [*SHOWN, "Starting RabbitMQ again", "amqplug_plugin_delay_delivered_total 2"]
+    assert [text for text in shown if text not in tour.output] == [], tour.output
 
 
 def test_ctrl_c_while_the_broker_starts(quickstart):

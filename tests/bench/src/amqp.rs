@@ -28,7 +28,11 @@ pub const CLOSE: MethodId = (10, 50);
 pub const CHANNEL_OPEN: MethodId = (20, 10);
 pub const FLOW: MethodId = (20, 20);
 pub const CHANNEL_CLOSE: MethodId = (20, 40);
+pub const EXCHANGE_DECLARE: MethodId = (40, 10);
+pub const EXCHANGE_DELETE: MethodId = (40, 20);
 pub const QUEUE_DECLARE: MethodId = (50, 10);
+pub const QUEUE_BIND: MethodId = (50, 20);
+pub const QUEUE_PURGE: MethodId = (50, 30);
 pub const QUEUE_DELETE: MethodId = (50, 40);
 pub const QOS: MethodId = (60, 10);
 pub const CONSUME: MethodId = (60, 20);
@@ -36,6 +40,7 @@ pub const CANCEL: MethodId = (60, 30);
 pub const PUBLISH: MethodId = (60, 40);
 pub const DELIVER: MethodId = (60, 60);
 pub const ACK: MethodId = (60, 80);
+pub const NACK: MethodId = (60, 120);
 pub const CONFIRM_SELECT: MethodId = (85, 10);
 
 pub fn reply_to((class, method): MethodId) -> MethodId {

@@ -75,6 +75,55 @@ impl Client {
         self.call(CHANNEL, QUEUE_DELETE, &[Short(0), Name(queue.as_bytes()), Octet(0)]).map(drop)
     }
 
+    /// How many messages it had.
+    pub fn purge(&mut self, queue: &str) -> Result<u64> {
+        Ok(self.call(CHANNEL, QUEUE_PURGE, &[Short(0), Name(queue.as_bytes()), Octet(0)])?.long()?.into())
+    }
+
+    pub fn declare_delayed_exchange(&mut self, name: &str) -> Result<()> {
+        let arguments = Blob(b"\x0ex-delayed-typeS\0\0\0\x06fanout");
+        let fields = [Short(0), Name(name.as_bytes()), Name(b"x-delayed-message"), Octet(0), arguments];
+        self.call(CHANNEL, EXCHANGE_DECLARE, &fields).map(drop)
+    }
+
+    pub fn bind(&mut self, queue: &str, exchange: &str) -> Result<()> {
+        let fields = [Short(0), Name(queue.as_bytes()), Name(exchange.as_bytes()), Name(b""), Octet(0), Blob(b"")];
+        self.call(CHANNEL, QUEUE_BIND, &fields).map(drop)
+    }
+
+    pub fn delete_exchange(&mut self, name: &str) -> Result<()> {
+        self.call(CHANNEL, EXCHANGE_DELETE, &[Short(0), Name(name.as_bytes()), Octet(0)]).map(drop)
+    }
+
+    /// Sends `body` with each id, and waits for the confirms. `headers` are a table's entries.
+    pub fn publish_with_ids(&mut self, route: [&str; 2], headers: &[u8], body: &[u8], ids: Range<u64>) -> Result<()> {
+        const HEADERS_AND_MESSAGE_ID: u16 = 0x2080;
+        let ([exchange, key], mut out) = (route.map(|name| Name(name.as_bytes())), Vec::new());
+        let method = [Short(0), exchange, key, Octet(0)];
+        for id in ids {
+            put_method(&mut out, CHANNEL, PUBLISH, &method);
+            put_frame(&mut out, HEADER, CHANNEL, |out| {
+                put_fields(out, &[Short(60), Short(0), LongLong(body.len() as u64), Short(HEADERS_AND_MESSAGE_ID)]);
+                put_fields(out, &[Blob(headers), Name(id.to_string().as_bytes())]);
+            });
+            put_frame(&mut out, BODY, CHANNEL, |out| out.extend_from_slice(body));
+            self.published += 1;
+        }
+        self.socket.write_all(&out)?;
+        self.await_confirms()
+    }
+
+    /// Takes messages 0 to `count - 1`, and nacks each with requeue.
+    pub fn fail(&mut self, queue: &str, count: u64, size: usize) -> Result<()> {
+        const REQUEUE: u8 = 2;
+        self.call(CHANNEL, QOS, &[Long(0), Short(100), Octet(0)])?;
+        self.call(CHANNEL, CONSUME, &[Short(0), Name(queue.as_bytes()), Name(b"bench"), Octet(0), Blob(b"")])?;
+        (0..count).try_for_each(|number| {
+            let tag = self.receive(number, size)?;
+            self.send(CHANNEL, NACK, &[LongLong(tag), Octet(REQUEUE)])
+        })
+    }
+
     pub fn select_confirms(&mut self) -> Result<()> {
         self.call(CHANNEL, CONFIRM_SELECT, &[Octet(0)]).map(drop)
     }

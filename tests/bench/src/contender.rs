@@ -26,6 +26,8 @@ pub struct Amqplug {
     pub under: Vec<String>,
     pub workers: Option<usize>,
     pub filter: Option<Filter>,
+    /// Bundled plugins, each with its settings as an inline TOML table.
+    pub policies: Vec<(&'static str, &'static str)>,
     /// Kept between starts. Without one, each start compiles its plugins.
     pub cache: Option<PathBuf>,
 }
@@ -101,12 +103,14 @@ impl Amqplug {
         let filter = self.filter.as_ref().map_or_else(String::new, |Filter { path, config }| {
             format!("[[plugin]]\nname = 'filter'\npath = '{}'\nconfig = {config}", path.display())
         });
+        let table = |(name, config): &(_, _)| format!("[[plugin]]\nname = '{name}'\nconfig = {config}\n");
+        let policies: String = self.policies.iter().map(table).collect();
         let config = format!(
             "upstream = '{scheme}://127.0.0.1:{upstream_port}'\n\
              [listen]\naddress = '127.0.0.1'\nport = {port}\n{listen_tls}\n\
              [http]\nport = {http_port}\n\
              [control]\nsocket = '{}'\n\
-             {upstream_tls}\n{filter}\n",
+             {upstream_tls}\n{policies}{filter}\n",
             folder.join("control").display()
         );
         let path = folder.join("amqplug.toml");

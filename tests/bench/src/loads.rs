@@ -219,6 +219,72 @@ impl Trial<'_> {
         Ok(cost)
     }
 
+    /// JSON with a message id, in batches whose confirms are awaited.
+    fn publish_orders(&self, mut client: Client, route: [&str; 2], headers: &[u8]) -> Result<Cost> {
+        const BATCH: u64 = 500;
+        let order = format!(r#"{{"id": 1, "items": [{{"count": 2}}, {{"count": 1}}], "note": "{:196}"}}"#, "");
+        ensure!(order.len() == SMALL, "an order has {} bytes", order.len());
+        client.select_confirms()?;
+        let cost = self.cost(self.count, || {
+            (0..self.count).step_by(BATCH as usize).try_for_each(|first| {
+                client.publish_with_ids(route, headers, order.as_bytes(), first..self.count.min(first + BATCH))
+            })
+        })?;
+        client.close()?;
+        Ok(cost)
+    }
+
+    pub fn orders(&self) -> Result<Cost> {
+        let mut queues = Queues::declare(self, 1)?;
+        let cost = self.publish_orders(Client::connect(self.port)?, ["", &queues.names[0]], b"")?;
+        queues.await_depth(self.count)?;
+        Ok(cost)
+    }
+
+    /// Each is delayed by an hour. Also returns the most seconds by which short delays are late while those wait.
+    pub fn delayed(&self) -> Result<(Cost, f64)> {
+        const FIRST_LEVEL: &str = "amqplug.delay.v1.13";
+        let header = |millis: u32| [&b"\x07x-delayI"[..], &millis.to_be_bytes()].concat();
+        let (mut queues, mut client) = (Queues::declare(self, 1)?, Client::connect(self.port)?);
+        let name = queues.names[0].clone();
+        client.declare_delayed_exchange(&name)?;
+        client.bind(&name, &name)?;
+        let cost = self.publish_orders(client, [&name, ""], &header(3_600_000))?;
+
+        let (mut client, mut latest) = (Client::connect(self.port)?, 0.0);
+        client.select_confirms()?;
+        // The worst for rounding, and one that passes four levels.
+        for (arrived, millis) in (1..).zip(if self.smoke { &[1][..] } else { &[1, 3501] }) {
+            let started = Instant::now();
+            client.publish_with_ids([&name, ""], &header(*millis), b"short", 0..1)?;
+            queues.await_depth(arrived)?;
+            let late = started.elapsed().as_secs_f64() - f64::from(*millis) / 1e3;
+            ensure!(late >= 0.0, "a delay of {millis} ms ended early");
+            latest = late.max(latest);
+        }
+        client.close()?;
+        ensure!(queues.observer.purge(FIRST_LEVEL)? == self.count, "not all messages wait in {FIRST_LEVEL}");
+        queues.observer.delete_exchange(&name)?;
+        Ok((cost, latest))
+    }
+
+    /// Each is delivered, nacked and copied to wait for an hour.
+    pub fn retried(&self) -> Result<Cost> {
+        let mut queues = Queues::declare(self, 1)?;
+        self.fill(self.broker_port, &mut queues, SMALL)?;
+        let (queue, mut client) = (queues.names[0].clone(), Client::connect(self.port)?);
+        let (back, wait) = (format!("amqplug.retry.v1.{queue}.back"), format!("amqplug.retry.v1.{queue}.3600000ms"));
+        let cost = self.cost(self.count, || {
+            client.fail(&queue, self.count, SMALL)?;
+            client.close()
+        })?;
+        queues.await_depth(0)?;
+        ensure!(queues.observer.purge(&wait)? == self.count, "not all messages wait in {wait}");
+        [&back, &wait].into_iter().try_for_each(|exchange| queues.observer.delete_exchange(exchange))?;
+        queues.names.push(wait);
+        Ok(cost)
+    }
+
     /// Connects `count` clients to a proxy that has served only one before.
     pub fn idle(&self) -> Result<Idle> {
         let mut queues = Queues::declare(self, 1)?;

@@ -15,6 +15,29 @@ const MB: usize = 1_000_000;
 const ACK_PER_100: Acks = Acks::Every { deliveries: 100, prefetch: 500 };
 const ACK_PER_10: Acks = Acks::Every { deliveries: 10, prefetch: 50 };
 
+const DELAY: (&str, &str) = ("delay", "{}");
+const RETRY: (&str, &str) = ("retry", "{ rules = [{ queue = '*', delays = ['1h'] }] }");
+/// Each covers the load's messages, and lets them all pass.
+const POLICIES: [(&str, &str); 10] = [
+    ("rate-limit", "{ rules = [{ messages = 100_000_000 }] }"),
+    ("access", "{ rules = [{ action = 'deny', operation = 'publish', queue = 'secret.*' }] }"),
+    (
+        "validate",
+        "{ rules = [{ schema = { required = ['id'], properties.items.items.properties.count.minimum = 1 } }] }",
+    ),
+    ("stamp", "{}"),
+    ("compat", "{}"),
+    RETRY,
+    DELAY,
+    ("deduplicate", "{ window = '5s' }"),
+    (
+        "login",
+        "{ passwords = 'guest:$2y$04$XuJDbNOpSeJjHLp6f4w7U.uPoS3AQMhbk7crCXjHVwx0I57POvTwy', \
+           rules = [{ broker_user = 'guest', broker_password = 'guest' }] }",
+    ),
+    ("chaos", "{ rules = [{ action = 'delay', probability = 0 }] }"),
+];
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Broker {
     RabbitMq,
@@ -91,6 +114,9 @@ pub fn tables(options: &Options, cache: &Path) -> Vec<Table> {
             .iter()
             .map(|(name, filter)| amqplug(name, Amqplug { filter: Some(filter.clone()), ..plain.clone() })),
     );
+    let with_policies = |name, policies| amqplug(name, Amqplug { policies, ..plain.clone() });
+    let mut policies = vec![amqplug("Defaults", plain.clone())];
+    policies.extend(POLICIES.map(|policy| with_policies(policy.0, vec![policy])));
     let caches =
         vec![amqplug("Empty cache", Amqplug { cache: None, ..plain.clone() }), amqplug("Warm cache", plain.clone())];
     let workers = vec![with_workers("1 worker", 1), with_workers("2 workers", 2)];
@@ -106,6 +132,8 @@ pub fn tables(options: &Options, cache: &Path) -> Vec<Table> {
         table("memory", Null, everyone[1..].to_vec(), RatioTo(0), memory()),
         table("scale", Null, vec![with_workers("amqplug, 2 workers", 2)], Absent, scale()),
         table("filters", Null, filters, DifferenceTo(0), filtered()),
+        table("policies", RabbitMq, policies, DifferenceTo(0), judged()),
+        table("waiting", RabbitMq, vec![with_policies("delay and retry", vec![DELAY, RETRY])], Absent, waiting()),
         table("workers", Null, workers, RatioTo(0), ceiling(&[100])),
         table("tls", Null, tls, RatioTo(0), encrypted()),
         table("start-up", Null, caches, Absent, start_up()),
@@ -196,6 +224,30 @@ fn scale() -> Vec<Workload> {
 
 fn filtered() -> Vec<Workload> {
     vec![workload("publish", 1_000_000, &["CPU per 256 B publish (µs)"], |t| t.publish(1).map(cpu_micros))]
+}
+
+fn judged() -> Vec<Workload> {
+    vec![
+        workload("publish", 20_000, &["CPU per confirmed 256 B publish (µs)"], |t| t.orders().map(cpu_micros)),
+        workload("deliver", 20_000, &["CPU per 256 B delivery (µs)"], |t| t.deliver(1, ACK_PER_100).map(cpu_micros)),
+    ]
+}
+
+fn waiting() -> Vec<Workload> {
+    vec![
+        from_cold(workload(
+            "delayed",
+            100_000,
+            &["CPU per delayed publish (µs)", "A short delay's lateness, with 100,000 waiting (ms)"],
+            |t| t.delayed().map(|(cost, late)| vec![cost.cpu_seconds * 1e6, late * 1e3]),
+        )),
+        workload(
+            "retried",
+            1_000,
+            &["CPU per delivery that is nacked and copied (µs)", "Such deliveries a second, on one channel"],
+            |t| t.retried().map(|cost| vec![cost.cpu_seconds * 1e6, 1.0 / cost.seconds]),
+        ),
+    ]
 }
 
 fn encrypted() -> Vec<Workload> {

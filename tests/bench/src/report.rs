@@ -9,6 +9,9 @@ use anyhow::{Context, Result};
 
 use crate::plan::{Comparison, Table};
 
+/// A table with more is printed with its columns as rows.
+const MOST_COLUMNS: usize = 8;
+
 pub struct Row {
     pub label: &'static str,
     /// For each column, a figure from each round.
@@ -56,10 +59,14 @@ pub fn markdown(table: &Table, rows: &[Row]) -> String {
         Comparison::RatioTo(base) => format!("Median (range) **ratio to {}**", names[base]),
         Comparison::DifferenceTo(_) => "Median (range) **added**".to_owned(),
     };
-    let mut text = format!("| {corner} | {} |\n|---|{}\n", names.join(" | "), "---|".repeat(names.len()));
-    for row in rows {
-        let cells: Vec<_> = (0..names.len()).map(|column| cell(row, column, table.comparison)).collect();
-        let _ = writeln!(text, "| {} | {} |", row.label, cells.join(" | "));
+    let labels: Vec<_> = rows.iter().map(|row| row.label).collect();
+    let is_turned = names.len() > MOST_COLUMNS;
+    let (across, down) = if is_turned { (labels, names) } else { (names, labels) };
+    let mut text = format!("| {corner} | {} |\n|---|{}\n", across.join(" | "), "---|".repeat(across.len()));
+    for (line, label) in down.iter().enumerate() {
+        let places = (0..across.len()).map(|place| if is_turned { (place, line) } else { (line, place) });
+        let cells: Vec<_> = places.map(|(row, column)| cell(&rows[row], column, table.comparison)).collect();
+        let _ = writeln!(text, "| {label} | {} |", cells.join(" | "));
     }
     text
 }

@@ -122,7 +122,39 @@ def test_an_exchange_that_the_settings_name_needs_no_declare(start_proxy, node, 
     assert lateness(channel.delivery()) >= 0
 
 
-def test_messages_for_a_deleted_exchange_hold_up_no_others(proxy, queue):
+def test_subscribers_that_come_and_go_hold_up_nothing(start_proxy, node, vhost):
+    channel = start_proxy(DELAY, node.url).connect(vhost=vhost).channel(confirm=True)
+    exchange = declare(channel, "fanout")
+    for _ in range(150):
+        with node.connect(vhost=vhost) as client:
+            subscriber = client.channel()
+            subscriber.call("queue.bind", queue=subscriber.declare(exclusive=True), exchange=exchange)
+            for _ in range(5):
+                channel.publish_all("key", [b""] * 10, exchange=exchange, headers={"x-delay": 1})
+                time.sleep(0.01)
+    channel.call("queue.bind", queue=channel.declare(exclusive=True), exchange=exchange)
+    channel.consume("", no_ack=True)
+    channel.publish_confirmed("key", b"last", exchange=exchange, headers={"x-delay": 1})
+    assert b"last" in iter(lambda: channel.delivery().body, None)
+
+
+def test_a_full_queue_holds_up_only_what_is_sent_at_least_once(start_proxy, node, vhost):
+    proxy, direct = start_proxy(plugin("delay", at_least_once="kept")), node.connect(vhost=vhost).channel()
+    full = direct.declare("full", durable=True, arguments={"x-max-length": 1, "x-overflow": "reject-publish"})
+    channel, exchange = subscribed(proxy, direct.declare("jobs", durable=True), vhost=vhost)
+    for name in ["kept", "dropped"]:
+        channel.call("queue.bind", queue=full, exchange=declare(channel, "fanout", name))
+        channel.publish_all("key", [b""] * 100, exchange=name, headers={"x-delay": 500})
+    send(channel, exchange, 500)
+    assert lateness(channel.delivery()) >= 0
+    held = f'rabbit_amqqueue:with(rabbit_misc:r(<<"{vhost}">>, queue, <<"amqplug.delay.v1.at-least-once">>), F)'
+    count = f"F = fun(Q) -> rabbit_amqqueue:info(Q, [messages]) end, [{{messages, N}}] = {held}, N"
+    eventually(lambda: node.eval(count) in ("99", "100"), "the broker to keep what was refused")
+
+
+@pytest.mark.parametrize("config", [DELAY, plugin("delay", at_least_once="*")], ids=["default", "at least once"])
+def test_messages_for_a_deleted_exchange_hold_up_no_others(start_proxy, queue, config):
+    proxy = start_proxy(config)
     channel, exchange = subscribed(proxy, queue)
     doomed = declare(channel)
     channel.publish_all("key", [b""] * 200, exchange=doomed, headers={"x-delay": 250})
@@ -144,14 +176,24 @@ def test_a_transaction_is_obeyed(proxy, queue):
     assert consumer.delivery().body == b"tx.commit"
 
 
-def test_a_message_waits_through_a_restart_of_the_broker(own_broker, proxy, queue):
-    channel, exchange = subscribed(proxy, queue)
-    send(channel, exchange, 4000, delivery_mode=2)
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+def test_messages_wait_through_a_restart_of_the_broker(own_broker, proxy, make_queue, kind):
+    queue, channel = make_queue(kind), proxy.connect().channel(confirm=True)
+    exchange = declare(channel, "fanout")
+    channel.call("queue.bind", queue=queue, exchange=exchange)
+    # The first comes due while the broker is down.
+    for delay in [4250, 8250]:
+        send(channel, exchange, delay, delivery_mode=2)
     own_broker.stop_app()
+    time.sleep(4.5)
     own_broker.start_app()
-    assert lateness(channel.delivery(timeout=60)) >= 0
+    channel.consume(queue, no_ack=True)
     send(channel, exchange, 250)
-    assert lateness(channel.delivery()) >= 0
+    bodies = set()
+    while len(bodies) < 3:
+        delivery = channel.delivery(timeout=60)
+        assert lateness(delivery) >= 0
+        bodies.add(delivery.body)
 
 
 def test_what_cannot_be_delayed_is_refused_with_its_cause(proxy, queue):

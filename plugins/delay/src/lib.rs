@@ -32,6 +32,7 @@ const RESTORE_TIMEOUT: Duration = Duration::from_secs(60);
 #[serde(default)]
 struct Delay {
     exchanges: Option<Patterns>,
+    at_least_once: Option<Patterns>,
 }
 
 impl Plugin for Delay {
@@ -72,7 +73,7 @@ fn refuse(reason: &str, reply: Reply) -> MessageVerdict {
 }
 
 /// The publish stays on its channel, so confirms, transactions and backpressure work as for any other.
-fn postpone(message: &Message, exchange: &str, delay: Millis) -> MessageVerdict {
+fn postpone(message: &Message, exchange: &str, delay: Millis, is_at_least_once: bool) -> MessageVerdict {
     if delay > LONGEST_DELAY {
         return refuse(
             "too_long",
@@ -83,7 +84,7 @@ fn postpone(message: &Message, exchange: &str, delay: Millis) -> MessageVerdict 
     // As with the broker's plugin, the sign says that it has waited, and keeps a repeat from waiting again.
     let mut change = FORMAT.of_publish(message).pack(&[]).set_header(DELAY, -(delay as i64));
     change.remove_headers.extend(steering_headers(message));
-    change.set_headers.extend(topology::steering(exchange, delay));
+    change.set_headers.extend(topology::steering(exchange, delay, is_at_least_once));
     Change { exchange: Some(topology::entrance(exchange)), ..change }.into()
 }
 
@@ -94,10 +95,11 @@ impl Messages for Delay {
         }
         let exchange = routes::resource(&message.exchange);
         if let Some(delay) = delay_of(&message).filter(|_| can_be_delayed(&exchange)) {
-            let is_listed = self.exchanges.as_ref().is_some_and(|listed| listed.matches(&exchange));
+            let [is_listed, is_at_least_once] =
+                [&self.exchanges, &self.at_least_once].map(|it| it.as_ref().is_some_and(|it| it.matches(&exchange)));
             let channel = Channel(message.client, message.channel);
             match if views::is_shadow() { Answer::Delayed } else { channel.find(&exchange, is_listed) } {
-                Answer::Delayed => return postpone(&message, &exchange, delay),
+                Answer::Delayed => return postpone(&message, &exchange, delay, is_at_least_once),
                 Answer::Refused(reply) => return MessageVerdict::reject(reply.code, reply.text),
                 Answer::Deferred | Answer::Ordinary => {}
             }

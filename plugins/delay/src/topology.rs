@@ -2,6 +2,10 @@
 //!
 //! A delay is a number of steps. Each binary digit of that has a level: a queue with one TTL, so that no message waits
 //! behind a later one, and a headers exchange that sends a message into the queue or on to the level below.
+//!
+//! The levels dead-letter at least once, but only to each other. Toward applications' queues that would stall: the
+//! broker keeps a message for good whose queue was deleted as it arrived, and after 32 of those passes on no more. So
+//! the last step is taken in a queue that dead-letters at most once, unless the settings ask for the other.
 
 use amqplug_sdk::broker::{self, Binding, Exchange, Queue};
 use amqplug_sdk::calls::Context;
@@ -14,6 +18,8 @@ const LEVELS: u32 = 25;
 /// Some 97 days.
 pub const LONGEST_DELAY: Millis = STEP * ((1 << LEVELS) - 1);
 
+const AT_LEAST_ONCE: &str = "amqplug.delay.v1.at-least-once";
+const AT_MOST_ONCE: &str = "amqplug.delay.v1.at-most-once";
 const DUE: &str = "amqplug.delay.v1.due";
 pub const LONGEST_NAME: usize = 255 - DELAY_SUFFIX.len();
 /// The start of the headers that steer a message.
@@ -33,10 +39,15 @@ fn digit(number: u32) -> Field {
     Field::new(format!("{STEERING}{number:02}"), true)
 }
 
-/// Rounded up, so that it is never early.
-pub fn steering(exchange: &str, delay: Millis) -> Vec<Field> {
-    let steps = delay.div_ceil(STEP);
-    (0..LEVELS).filter(|number| steps >> number & 1 == 1).map(digit).chain([Field::new(TARGET, exchange)]).collect()
+fn at_least_once() -> Field {
+    Field::new(format!("{STEERING}at-least-once"), true)
+}
+
+/// Rounded up, so that it is never early. `delay` is more than 0.
+pub fn steering(exchange: &str, delay: Millis, is_at_least_once: bool) -> Vec<Field> {
+    let steps = delay.div_ceil(STEP) - 1;
+    let digits = (0..LEVELS).filter(|number| steps >> number & 1 == 1).map(digit);
+    digits.chain(is_at_least_once.then(at_least_once)).chain([Field::new(TARGET, exchange)]).collect()
 }
 
 fn binding(source: &str, destination: &str, header: Option<Field>) -> Binding {
@@ -49,18 +60,34 @@ fn headers_exchange(name: &str, alternate: Option<&str>) -> Exchange {
     Exchange { internal: true, arguments, ..Exchange::durable(name, "headers") }
 }
 
+/// A queue, and an exchange of its name that sends it the messages with `header` and the others to `next`.
+fn declare_stage(call: &Context, queue: &Queue, header: Option<Field>, next: Option<&str>) {
+    broker::declare_queue(call, queue);
+    broker::declare_exchange(call, &headers_exchange(&queue.name, next));
+    broker::bind_queue(call, &binding(&queue.name, &queue.name, header));
+}
+
+fn expiring(name: &str, wait: Millis, exchange: Option<&str>) -> Queue {
+    let arguments = [Field::new("x-queue-type", "quorum"), Field::new("x-message-ttl", wait as i64)];
+    let arguments = arguments.into_iter().chain(exchange.map(|it| Field::new("x-dead-letter-exchange", it))).collect();
+    Queue { arguments, ..Queue::durable(name) }
+}
+
 /// From the bottom up, so that what exists always leads somewhere.
 pub fn declare_levels(call: &Context) {
-    // A level would keep a message that no queue takes, and after a few of those pass on no more.
-    let arguments = vec![Field::new("x-queue-type", "quorum"), Field::new("x-message-ttl", 0)];
-    broker::declare_queue(call, &Queue { arguments, ..Queue::durable(DUE) });
-    broker::declare_exchange(call, &headers_exchange(DUE, None));
-    broker::bind_queue(call, &binding(DUE, DUE, None));
+    // Dead-lettering at least once also keeps a message that no queue takes.
+    declare_stage(call, &expiring(DUE, 0, None), Some(at_least_once()), None);
+    // The wait here gives applications' queues time to start after a restart of the broker.
+    declare_stage(call, &expiring(AT_MOST_ONCE, STEP, Some(DUE)), None, None);
+    declare_stage(call, &common::wait_queue(AT_LEAST_ONCE, STEP, DUE), Some(at_least_once()), Some(AT_MOST_ONCE));
     for number in 0..LEVELS {
-        let (name, below) = (level(number), number.checked_sub(1).map_or(DUE.into(), level));
-        broker::declare_queue(call, &common::wait_queue(&name, STEP << number, &below));
-        broker::declare_exchange(call, &headers_exchange(&name, Some(&below)));
-        broker::bind_queue(call, &binding(&name, &name, Some(digit(number))));
+        let below = number.checked_sub(1).map_or(AT_LEAST_ONCE.into(), level);
+        declare_stage(
+            call,
+            &common::wait_queue(&level(number), STEP << number, &below),
+            Some(digit(number)),
+            Some(&below),
+        );
     }
 }
 
@@ -93,11 +120,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_levels_of_a_delay_add_up_to_it_or_less_than_a_step_more() {
+    fn the_levels_of_a_delay_and_the_last_step_add_up_to_it_or_less_than_a_step_more() {
         for delay in [1, 249, 250, 251, 1000, 30 * 86_400_000, u64::from(u32::MAX), LONGEST_DELAY] {
-            let fields = steering("x", delay);
+            let fields = steering("x", delay, false);
             let waited: Millis = (0..LEVELS).filter(|&it| fields.contains(&digit(it))).map(|it| STEP << it).sum();
-            assert!((delay..delay + STEP).contains(&waited), "{delay} takes {waited}");
+            assert!((delay..delay + STEP).contains(&(waited + STEP)), "{delay} takes {waited}");
         }
     }
 }

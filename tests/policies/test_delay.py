@@ -176,24 +176,39 @@ def test_a_transaction_is_obeyed(proxy, queue):
     assert consumer.delivery().body == b"tx.commit"
 
 
-@pytest.mark.parametrize("kind", ["classic", "quorum"])
-def test_messages_wait_through_a_restart_of_the_broker(own_broker, proxy, make_queue, kind):
-    queue, channel = make_queue(kind), proxy.connect().channel(confirm=True)
+def test_messages_wait_through_a_restart_of_the_broker(own_broker, start_proxy, make_queue):
+    queue, kept = make_queue("quorum"), unique("kept")
+    channel = start_proxy(plugin("delay", at_least_once=kept)).connect().channel(confirm=True)
     exchange = declare(channel, "fanout")
-    channel.call("queue.bind", queue=queue, exchange=exchange)
-    # The first comes due while the broker is down.
-    for delay in [4250, 8250]:
-        send(channel, exchange, delay, delivery_mode=2)
+    for name in (exchange, declare(channel, "fanout", kept)):
+        channel.call("queue.bind", queue=queue, exchange=name)
+    # Or it would be three minutes until the broker tries again what it could not route during its start.
+    own_broker.eval(
+        "application:set_env(rabbit, dead_letter_worker_publisher_confirm_timeout, 1000, [{persistent, true}])"
+    )
+    send(channel, kept, 2250, delivery_mode=2)
     own_broker.stop_app()
-    time.sleep(4.5)
+    time.sleep(2.5)
     own_broker.start_app()
     channel.consume(queue, no_ack=True)
+    assert lateness(channel.delivery()) >= 0
     send(channel, exchange, 250)
-    bodies = set()
-    while len(bodies) < 3:
-        delivery = channel.delivery(timeout=60)
-        assert lateness(delivery) >= 0
-        bodies.add(delivery.body)
+    assert exchange in iter(lambda: channel.delivery().exchange, None)
+
+
+def test_a_stream_gets_what_is_sent_at_least_once(start_proxy, node, make_queue):
+    stream, channel = (
+        make_queue("stream"),
+        start_proxy(plugin("delay", at_least_once="*")).connect().channel(confirm=True),
+    )
+    exchange = declare(channel, "fanout")
+    channel.call("queue.bind", queue=stream, exchange=exchange)
+    channel.consume(stream, prefetch=1, arguments={"x-stream-offset": "first"})
+    send(channel, exchange, 250)
+    delivery = channel.delivery()
+    # A stream of 3.10 keeps no header that is a table.
+    shown = "amqplug.delay.v1.due" if node.version == "3.10" else exchange
+    assert (delivery.exchange, delivery.routing_key) == (shown, "key") and lateness(delivery) >= 0
 
 
 def test_what_cannot_be_delayed_is_refused_with_its_cause(proxy, queue):

@@ -68,8 +68,14 @@ fn declare_stage(call: &Context, queue: &Queue, header: Option<Field>, next: Opt
 }
 
 fn expiring(name: &str, wait: Millis, exchange: Option<&str>) -> Queue {
-    let arguments = [Field::new("x-queue-type", "quorum"), Field::new("x-message-ttl", wait as i64)];
-    let arguments = arguments.into_iter().chain(exchange.map(|it| Field::new("x-dead-letter-exchange", it))).collect();
+    let mut arguments = vec![Field::new("x-queue-type", "quorum"), Field::new("x-message-ttl", wait as i64)];
+    if let Some(exchange) = exchange {
+        // The strategy is the default, but a broker's policy must not change it.
+        arguments.extend([
+            Field::new("x-dead-letter-exchange", exchange),
+            Field::new("x-dead-letter-strategy", "at-most-once"),
+        ]);
+    }
     Queue { arguments, ..Queue::durable(name) }
 }
 
@@ -77,7 +83,7 @@ fn expiring(name: &str, wait: Millis, exchange: Option<&str>) -> Queue {
 pub fn declare_levels(call: &Context) {
     // Dead-lettering at least once also keeps a message that no queue takes.
     declare_stage(call, &expiring(DUE, 0, None), Some(at_least_once()), None);
-    // The wait here gives applications' queues time to start after a restart of the broker.
+    // The wait here gives applications' queues a moment to start before an overdue backlog reaches them.
     declare_stage(call, &expiring(AT_MOST_ONCE, STEP, Some(DUE)), None, None);
     declare_stage(call, &common::wait_queue(AT_LEAST_ONCE, STEP, DUE), Some(at_least_once()), Some(AT_MOST_ONCE));
     for number in 0..LEVELS {

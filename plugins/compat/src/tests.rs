@@ -79,3 +79,30 @@ fn celerys_global_prefetch_is_kept_unless_its_queues_may_be_quorum_queues() {
     };
     assert_eq!(["{}", TO_QUORUM, r#"{"keep_global_qos": ""}"#].map(is_kept), [true, false, false]);
 }
+
+#[test]
+fn a_quorum_queue_gets_the_master_locator_by_its_new_name() {
+    for (old, new) in [("min-masters", "balanced"), ("client-local", "client-local")] {
+        let declare = QueueDeclare { arguments: vec![Field::new("x-queue-master-locator", old)], ..transient() };
+        let arguments = sent(TO_QUORUM, declare, &[]).arguments;
+        let locators = ["x-queue-master-locator", "x-queue-leader-locator"].map(|name| Field::find(&arguments, name));
+        assert_eq!(locators, [None, Some(&new.into())]);
+    }
+}
+
+#[test]
+fn the_audit_finds_a_body_over_rabbitmq_4s_limit() {
+    let mut compat = testing::load::<Compat>("{}");
+    let labels = [
+        ("feature", "large_message"),
+        ("user", "guest"),
+        ("vhost", "/"),
+        ("product", "unknown"),
+        ("version", "unknown"),
+    ];
+    let counts = [16 << 20, (16 << 20) + 1].map(|size| {
+        compat.on_publish(Message { size, ..testing::message("x", "k", &[], b"") });
+        testing::metric("uses_total", &labels)
+    });
+    assert_eq!(counts, [0.0, 1.0]);
+}

@@ -116,8 +116,7 @@ impl Client {
     /// Takes messages 0 to `count - 1`, and nacks each with requeue.
     pub fn fail(&mut self, queue: &str, count: u64, size: usize) -> Result<()> {
         const REQUEUE: u8 = 2;
-        self.call(CHANNEL, QOS, &[Long(0), Short(100), Octet(0)])?;
-        self.call(CHANNEL, CONSUME, &[Short(0), Name(queue.as_bytes()), Name(b"bench"), Octet(0), Blob(b"")])?;
+        self.subscribe(queue, Some(100))?;
         (0..count).try_for_each(|number| {
             let tag = self.receive(number, size)?;
             self.send(CHANNEL, NACK, &[LongLong(tag), Octet(REQUEUE)])
@@ -153,14 +152,7 @@ impl Client {
 
     /// Fails unless messages 0 to `count - 1` arrive, whole and in order.
     pub fn consume(&mut self, queue: &str, count: u64, size: usize, acks: Acks) -> Result<()> {
-        const NO_ACK: u8 = 2;
-        let flags = match acks {
-            Acks::None => NO_ACK,
-            Acks::Every { prefetch, .. } => {
-                self.call(CHANNEL, QOS, &[Long(0), Short(prefetch), Octet(0)]).map(|_| 0)?
-            }
-        };
-        self.call(CHANNEL, CONSUME, &[Short(0), Name(queue.as_bytes()), Name(b"bench"), Octet(flags), Blob(b"")])?;
+        self.subscribe(queue, if let Acks::Every { prefetch, .. } = acks { Some(prefetch) } else { None })?;
         for number in 0..count {
             let tag = self.receive(number, size).with_context(|| format!("delivery {number} of {count}"))?;
             if matches!(acks, Acks::Every { deliveries, .. } if (number + 1) % deliveries == 0 || number + 1 == count) {
@@ -168,6 +160,17 @@ impl Client {
             }
         }
         Ok(())
+    }
+
+    /// Without a prefetch, it is a consumer without acks.
+    fn subscribe(&mut self, queue: &str, prefetch: Option<u16>) -> Result<()> {
+        const NO_ACK: u8 = 2;
+        let flags = match prefetch {
+            None => NO_ACK,
+            Some(prefetch) => self.call(CHANNEL, QOS, &[Long(0), Short(prefetch), Octet(0)]).map(|_| 0)?,
+        };
+        self.call(CHANNEL, CONSUME, &[Short(0), Name(queue.as_bytes()), Name(b"bench"), Octet(flags), Blob(b"")])
+            .map(drop)
     }
 
     fn receive(&mut self, number: u64, size: usize) -> Result<u64> {

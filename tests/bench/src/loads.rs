@@ -253,7 +253,7 @@ impl Trial<'_> {
 
         let (mut client, mut latest) = (Client::connect(self.port)?, 0.0);
         client.select_confirms()?;
-        // The worst for rounding, and one that passes four levels.
+        // The worst for rounding, and one that passes four queues.
         for (arrived, millis) in (1..).zip(if self.smoke { &[1][..] } else { &[1, 3501] }) {
             let started = Instant::now();
             client.publish_with_ids([&name, ""], &header(*millis), b"short", 0..1)?;

@@ -80,8 +80,7 @@ impl Access {
     fn check_publish(&self, message: &Message) -> Result<(), Reply> {
         let client = identify(message.client)?;
         let check = |key: &str| self.check(&client, &Request::publish(&message.exchange, Name::key(key)));
-        check(&message.routing_key)?;
-        message.copied_keys().try_for_each(|key| check(&key))
+        common::routes::keys_of(message).try_for_each(|key| check(&key))
     }
 
     fn check_method(&self, event: &MethodEvent) -> Result<(), Reply> {

@@ -9,11 +9,16 @@ pub mod turn;
 
 use amqplug_sdk::broker::Queue;
 use amqplug_sdk::calls::Failure;
-use amqplug_sdk::{Field, Millis, Reply};
+use amqplug_sdk::settings::Patterns;
+use amqplug_sdk::{ClientId, Field, Millis, Reply, views};
 
 pub const ACCESS_REFUSED: u16 = 403;
 pub const NOT_FOUND: u16 = 404;
+pub const RESOURCE_LOCKED: u16 = 405;
 pub const PRECONDITION_FAILED: u16 = 406;
+
+/// The header in which `retry` tells consumers how often a message has failed.
+pub const TRIES: &str = "x-amqplug-retry-v1-tries";
 
 pub fn precondition_failed(why: impl std::fmt::Display) -> Reply {
     Reply::new(PRECONDITION_FAILED, format!("PRECONDITION_FAILED - {why}"))
@@ -32,15 +37,25 @@ pub fn explain(failure: &Failure) -> &str {
     }
 }
 
+/// For a rule's `vhost`, which may be left out.
+pub fn is_in_vhost(client: ClientId, vhosts: &Option<Patterns>) -> bool {
+    vhosts.as_ref().is_none_or(|vhosts| views::client(client).is_some_and(|client| vhosts.matches(&client.vhost)))
+}
+
+/// A quorum queue whose messages expire after `wait`, with further arguments.
+pub fn expiring_queue(name: &str, wait: Millis, further: &[(&str, &str)]) -> Queue {
+    let mut arguments = vec![Field::new("x-queue-type", "quorum"), Field::new("x-message-ttl", wait as i64)];
+    arguments.extend(further.iter().map(|&(name, value)| Field::new(name, value)));
+    Queue { arguments, ..Queue::durable(name) }
+}
+
 /// A queue that passes each message on to `exchange` after `wait`, and keeps it until the next queue has it.
 pub fn wait_queue(name: &str, wait: Millis, exchange: &str) -> Queue {
-    let arguments = vec![
-        Field::new("x-queue-type", "quorum"),
-        Field::new("x-message-ttl", wait as i64),
-        Field::new("x-dead-letter-exchange", exchange),
-        Field::new("x-dead-letter-strategy", "at-least-once"),
+    let arguments = [
+        ("x-dead-letter-exchange", exchange),
+        ("x-dead-letter-strategy", "at-least-once"),
         // That strategy needs it.
-        Field::new("x-overflow", "reject-publish"),
+        ("x-overflow", "reject-publish"),
     ];
-    Queue { arguments, ..Queue::durable(name) }
+    expiring_queue(name, wait, &arguments)
 }

@@ -3,7 +3,7 @@
 //! Some of its parts would be acted on or overwritten there. They travel in one header, a table, which
 //! `docs/policies/formats.md` describes.
 
-use amqplug_sdk::{Change, Field, Message, Properties, Value};
+use amqplug_sdk::{Change, Field, Message, MessageVerdict, Properties, Value};
 
 use crate::reserved;
 
@@ -61,6 +61,14 @@ impl Format {
     /// A publisher's own copy of the header counts for nothing.
     pub fn of_publish(self, message: &Message) -> Original {
         self.read(message, Vec::new())
+    }
+
+    /// For a publish that is not to wait.
+    pub fn remove_forged(self, message: &Message) -> MessageVerdict {
+        match message.header(self.header) {
+            Some(_) => Change::new().remove_header(self.header).into(),
+            None => MessageVerdict::Forward,
+        }
     }
 
     pub fn of_delivery(self, message: &Message) -> Original {

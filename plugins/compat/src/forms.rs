@@ -90,17 +90,15 @@ impl Settings {
     /// A quorum queue takes no consumer under a global prefetch.
     pub fn keeps_global_qos(&self, client: ClientId) -> bool {
         let Some(client) = views::client(client) else { return false };
-        let makes_quorum =
-            |it: &Rule| it.kind == Kind::Quorum && it.vhost.as_ref().is_none_or(|it| it.matches(&client.vhost));
+        let makes_quorum = |it: &Rule| it.kind == Kind::Quorum && common::is_in_vhost(client.id, &it.vhost);
         client.property("product").and_then(Value::as_str).is_some_and(|product| self.keep_global_qos.matches(product))
             && !self.rules.iter().any(makes_quorum)
     }
 
     /// The preferred one first. The client's own is not among them.
     pub fn forms(&self, client: ClientId, declare: &QueueDeclare) -> Vec<QueueDeclare> {
-        let in_vhost = |vhost: &Patterns| views::client(client).is_some_and(|client| vhost.matches(&client.vhost));
         let rule =
-            self.rules.iter().find(|it| it.queue.matches(&declare.queue) && it.vhost.as_ref().is_none_or(in_vhost));
+            self.rules.iter().find(|it| it.queue.matches(&declare.queue) && common::is_in_vhost(client, &it.vhost));
         let is_quorum = rule.is_some_and(|rule| rule.kind == Kind::Quorum) && can_be_quorum(declare);
         let accepted = self.accepted(declare);
         let quorum = is_quorum.then(|| quorum(declare, accepted.clone()));

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 const STORED: &[u8] = &[];
 /// A message that is sent back from a parked or dead-letter queue is no repeat, though it may look like an
 /// earlier one in every byte. Its sender is about to ack the only other copy.
-const FAILURES: [&str; 2] = ["x-amqplug-retry-v1-tries", "x-death"];
+const FAILURES: [&str; 2] = [common::TRIES, "x-death"];
 /// The first publish may be on another worker, so its outcome shows only in the store.
 const FIRST_POLL: Duration = Duration::from_millis(1);
 const SLOWEST_POLL: Duration = Duration::from_millis(50);

@@ -104,10 +104,7 @@ impl Messages for Delay {
                 Answer::Deferred | Answer::Ordinary => {}
             }
         }
-        match message.header(FORMAT.header) {
-            Some(_) => Change::new().remove_header(FORMAT.header).into(),
-            None => MessageVerdict::Forward,
-        }
+        FORMAT.remove_forged(&message)
     }
 
     fn on_delivery(&mut self, message: Message, _: Delivery) -> MessageVerdict {

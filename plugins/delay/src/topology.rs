@@ -67,24 +67,14 @@ fn declare_stage(call: &Context, queue: &Queue, header: Option<Field>, next: Opt
     broker::bind_queue(call, &binding(&queue.name, &queue.name, header));
 }
 
-fn expiring(name: &str, wait: Millis, exchange: Option<&str>) -> Queue {
-    let mut arguments = vec![Field::new("x-queue-type", "quorum"), Field::new("x-message-ttl", wait as i64)];
-    if let Some(exchange) = exchange {
-        // The strategy is the default, but a broker's policy must not change it.
-        arguments.extend([
-            Field::new("x-dead-letter-exchange", exchange),
-            Field::new("x-dead-letter-strategy", "at-most-once"),
-        ]);
-    }
-    Queue { arguments, ..Queue::durable(name) }
-}
-
 /// From the bottom up, so that what exists always leads somewhere.
 pub fn declare_levels(call: &Context) {
     // Dead-lettering at least once also keeps a message that no queue takes.
-    declare_stage(call, &expiring(DUE, 0, None), Some(at_least_once()), None);
+    declare_stage(call, &common::expiring_queue(DUE, 0, &[]), Some(at_least_once()), None);
+    // The strategy is the default, but a broker's policy must not change it.
+    let to_due = [("x-dead-letter-exchange", DUE), ("x-dead-letter-strategy", "at-most-once")];
     // The wait here gives applications' queues a moment to start before an overdue backlog reaches them.
-    declare_stage(call, &expiring(AT_MOST_ONCE, STEP, Some(DUE)), None, None);
+    declare_stage(call, &common::expiring_queue(AT_MOST_ONCE, STEP, &to_due), None, None);
     declare_stage(call, &common::wait_queue(AT_LEAST_ONCE, STEP, DUE), Some(at_least_once()), Some(AT_MOST_ONCE));
     for number in 0..LEVELS {
         let below = number.checked_sub(1).map_or(AT_LEAST_ONCE.into(), level);

@@ -3,14 +3,12 @@
 use amqplug_sdk::broker::Publication;
 use amqplug_sdk::{Field, Properties, Value};
 use common::original::{Format, Original};
-use common::reserved;
+use common::{TRIES, reserved};
 use serde::{Deserialize, Serialize};
 
 use crate::topology::{self, Destination};
 
 pub const FORMAT: Format = Format { header: "x-amqplug-retry-v1", owns: reserved::is_retrys, carries_user: true };
-/// For consumers to read.
-pub const TRIES: &str = "x-amqplug-retry-v1-tries";
 /// A quorum queue's count is of the original's deliveries.
 const COUNTERS: [&str; 2] = ["x-delivery-count", "x-acquired-count"];
 

@@ -10,11 +10,11 @@ use amqplug_sdk::calls::{CallResult, Context, Disposition, Failure};
 use amqplug_sdk::outcomes::{Outcome, Report, Settlement};
 use amqplug_sdk::views::ChannelMode;
 use amqplug_sdk::{
-    Change, ClientId, Delivery, Frames, Message, MessageParts, MessageVerdict, Messages, MethodEvent, MethodVerdict,
-    Outcomes, Plugin, Reply, Results, Subscriptions, broker, metrics, store, verdicts, views, warn,
+    ClientId, Delivery, Frames, Message, MessageParts, MessageVerdict, Messages, MethodEvent, MethodVerdict, Outcomes,
+    Plugin, Reply, Results, Subscriptions, broker, metrics, store, verdicts, views, warn,
 };
 use common::routes::Forwarding;
-use common::{NOT_FOUND, keys, note, reserved};
+use common::{NOT_FOUND, RESOURCE_LOCKED, keys, note, reserved};
 use serde::{Deserialize, Serialize};
 
 use crate::copy::{Copy, FORMAT};
@@ -25,7 +25,6 @@ use crate::topology::Destination;
 const COPY_TIMEOUT: Duration = Duration::from_secs(10);
 /// A copy that timed out may yet arrive. This keeps such repeats few, and lets consumers empty a broker in an alarm.
 const PAUSE_AFTER_TIMEOUT: Duration = Duration::from_secs(30);
-const RESOURCE_LOCKED: u16 = 405;
 const WARN_EVERY: Duration = Duration::from_secs(30);
 /// The host's limit is 64 KiB.
 const LARGEST_NOTE: usize = 60_000;
@@ -69,19 +68,18 @@ fn count_failure(reason: &str) {
     metrics::count("failed_total", &[("reason", reason)], 1);
 }
 
-/// True once the broker has confirmed the copy. Until it has answered, the current event is deferred.
-fn store_copy(client: ClientId, copy: &Copy, destination: Destination) -> bool {
+/// What became of the copy. None while the current event is deferred for it, and if the client's copies are paused.
+fn store_copy(client: ClientId, copy: &Copy, destination: Destination) -> Option<Step> {
     let has_declared = match note::resumed() {
-        Some(Step::Copied) => return true,
-        Some(Step::Failed | Step::Unfit) => return false,
         Some(Step::Declare) => true,
+        Some(end) => return Some(end),
         None if store::get(&pause_key(client)).is_some() => {
             count_failure("paused");
-            return false;
+            return None;
         }
         None if views::is_shadow() => {
             destination.count();
-            return true;
+            return Some(Step::Copied);
         }
         None => false,
     };
@@ -95,15 +93,14 @@ fn store_copy(client: ClientId, copy: &Copy, destination: Destination) -> bool {
     let attempt = Attempt { queue: copy.queue.clone(), destination, has_declared };
     let call = call.ticket(verdicts::defer(2 * COPY_TIMEOUT)).note(note::write(&attempt));
     broker::publish(&call, &copy.publication(destination));
-    false
+    None
 }
 
 impl Messages for Retry {
     fn on_publish(&mut self, message: Message) -> MessageVerdict {
         match reserved::check_publish(&message, reserved::is_retrys) {
             Err(reply) => MessageVerdict::reject(reply.code, reply.text),
-            Ok(()) if message.header(FORMAT.header).is_some() => Change::new().remove_header(FORMAT.header).into(),
-            Ok(()) => MessageVerdict::Forward,
+            Ok(()) => FORMAT.remove_forged(&message),
         }
     }
 
@@ -129,12 +126,13 @@ impl Messages for Retry {
             return verdict;
         }
         if delivery.redelivered && rule.on_redelivery == OnRedelivery::Retry {
-            if store_copy(message.client, &copy, rule.destination(copy.tries)) {
-                verdicts::absorb();
-                return verdict;
-            }
-            if !matches!(note::resumed(), Some(Step::Failed | Step::Unfit)) {
-                return verdict;
+            match store_copy(message.client, &copy, rule.destination(copy.tries)) {
+                Some(Step::Copied) => {
+                    verdicts::absorb();
+                    return verdict;
+                }
+                None => return verdict,
+                Some(_) => {}
             }
         }
         verdicts::mark_and_keep(mark);
@@ -161,13 +159,11 @@ impl Outcomes for Retry {
             (Disposition::Discard, OnReject::Park) => Destination::Parked,
             _ => rule.destination(copy.tries),
         };
-        if store_copy(client, &copy, destination) {
-            Disposition::Ack
-        } else if matches!(note::resumed(), Some(Step::Unfit)) {
-            disposition
-        } else {
+        match store_copy(client, &copy, destination) {
+            Some(Step::Copied) => Disposition::Ack,
+            Some(Step::Unfit) => disposition,
             // The rule is there to keep a rejected message, so that is requeued too.
-            Disposition::Requeue
+            _ => Disposition::Requeue,
         }
     }
 

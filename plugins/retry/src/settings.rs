@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use amqplug_sdk::ClientId;
 use amqplug_sdk::settings::{Patterns, Span};
-use amqplug_sdk::{ClientId, views};
 use serde::Deserialize;
 
 use crate::topology::Destination;
@@ -55,8 +55,7 @@ impl Settings {
     }
 
     pub fn rule_for(&self, client: ClientId, queue: &str) -> Option<&Rule> {
-        let in_vhost = |vhost: &Patterns| views::client(client).is_some_and(|client| vhost.matches(&client.vhost));
-        self.rules.iter().find(|rule| rule.queue.matches(queue) && rule.vhost.as_ref().is_none_or(in_vhost))
+        self.rules.iter().find(|rule| rule.queue.matches(queue) && common::is_in_vhost(client, &rule.vhost))
     }
 }
 

@@ -5,6 +5,7 @@ use amqplug_sdk::{
     Change, Message, MessageParts, MessageVerdict, Messages, Plugin, Subscriptions, Value, clock, metrics, random,
     views,
 };
+use common::routes;
 use serde::Deserialize;
 
 const TRACEPARENT: &str = "traceparent";
@@ -77,9 +78,7 @@ impl Plugin for Stamp {
 
 impl Stamp {
     fn covers(&self, message: &Message) -> bool {
-        let matches = |key: &str| self.routing_key.matches(key);
-        self.exchange.matches(&message.exchange)
-            && (matches(&message.routing_key) || message.copied_keys().any(|key| matches(&key)))
+        self.exchange.matches(&message.exchange) && routes::keys_of(message).any(|key| self.routing_key.matches(&key))
     }
 
     fn remove_forged(&self, message: &Message) -> MessageVerdict {

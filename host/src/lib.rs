@@ -4,6 +4,7 @@ mod admin;
 mod cli;
 mod config;
 mod crypto;
+mod families;
 mod logging;
 mod net;
 mod plugin;

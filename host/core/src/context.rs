@@ -1,10 +1,12 @@
 //! What every part of a worker's core may use: the time, the settings, the scheduler and the plugins.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::cutover::{Rule, Watch};
+use crate::history::Event;
 use crate::id::{Task, Time};
 use crate::loss_log::LossLog;
 use crate::memory::{Budget, Growth};
@@ -15,6 +17,7 @@ use crate::shared::Shared;
 use crate::socket::Actions;
 use crate::tap::Tap;
 use crate::timers::Timers;
+use crate::traffic::Meter;
 
 /// It holds nothing of any client, channel or link. Only `Core` knows the policy's type.
 pub struct Context<P: ?Sized = dyn Hooks> {
@@ -28,6 +31,10 @@ pub struct Context<P: ?Sized = dyn Hooks> {
     pub counts: MessageCounts,
     pub losses: LossLog,
     pub tap: Tap,
+    pub meter: Meter,
+    /// By vhost.
+    pub(crate) cutovers: BTreeMap<String, Arc<Rule>>,
+    pub(crate) watches: Vec<Watch>,
     pub interests: Interests,
     /// Rises with each change of the policy, from 1.
     pub policy_version: u32,
@@ -49,6 +56,9 @@ impl<P: Hooks> Context<P> {
             now: Time::ZERO,
             stopping: false,
             budget: Budget::new(shared.memory.clone(), &shared.metrics, &settings.limits),
+            meter: Meter::new(shared.traffic.clone()),
+            cutovers: BTreeMap::new(),
+            watches: Vec::new(),
             settings,
             shared,
             actions: Actions::new(),
@@ -130,6 +140,15 @@ impl<P: ?Sized> Context<P> {
     #[inline]
     pub fn has_memory_for(&self, growth: Growth) -> bool {
         self.budget.levels().admits(growth)
+    }
+
+    #[cold]
+    pub fn record(&self, event: Event) {
+        self.shared.history.record(event, self.epoch + self.now);
+    }
+
+    pub fn flush_losses(&mut self) {
+        self.losses.flush().into_iter().for_each(|event| self.record(event));
     }
 
     pub fn metrics(&self) -> &Metrics {

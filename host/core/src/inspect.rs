@@ -1,13 +1,18 @@
 //! Makes the reports that operators ask for.
 
+use std::collections::BTreeMap;
+
 use crate::client::Client;
 use crate::clients::Clients;
 use crate::id::Time;
 use crate::link::{Lane, Link, LinkState, Role};
 use crate::policy::{ConsumerQuery, ConsumerView, Direction};
-use crate::pool::Pools;
-use crate::report::{ClientReport, ConsumerReport, LaneReport, LinkReport};
+use crate::pool::{Pool, Pools};
+use crate::report::{
+    ClientReport, ConsumerReport, FlowKey, FlowReport, LaneReport, LinkReport, QueueReport, WaitReport,
+};
 use crate::session::{LinkClass, Phase, Session};
+use crate::traffic::{Key, Kind};
 
 fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
@@ -103,4 +108,48 @@ pub fn consumers(clients: &Clients, now: Time) -> Vec<ConsumerReport> {
     };
     let all = ConsumerQuery { limit: usize::MAX, ..ConsumerQuery::default() };
     clients.consumers(now, all).into_iter().map(report).collect()
+}
+
+pub fn queues(clients: &Clients, now: Time) -> BTreeMap<Key, QueueReport> {
+    let mut queues = BTreeMap::<_, QueueReport>::new();
+    for (_, consumer, channel) in clients.channels().consumers_after(0) {
+        let (session, unacked) = (clients[channel.client()].session(), consumer.unacked());
+        let (info, stalled_for) = (session.info(), session.flow().own_time_since(consumer.progress_at(), now));
+        if !info.is_caller {
+            queues.entry((&info.user, &info.vhost, Kind::Queue.fold(consumer.queue()))).or_default().add(QueueReport {
+                consumers: channel.consumers().find(consumer.tag()).is_some().into(),
+                unacked,
+                stalled_seconds: if unacked > 0 { stalled_for.as_secs() } else { 0 },
+                stalled_client: (unacked > 0).then_some(info.id),
+            });
+        }
+    }
+    // Two names that are not UTF-8 can have the same key.
+    let mut by_key = BTreeMap::<_, QueueReport>::new();
+    for ((user, vhost, queue), report) in queues {
+        by_key.entry(Key::new(Kind::Queue, user, vhost, queue)).or_default().add(report);
+    }
+    by_key
+}
+
+pub fn flows(pools: &Pools) -> BTreeMap<FlowKey, FlowReport> {
+    let key = |pool: &Pool| Some((text(&pool.login().user), text(pool.login().vhost.as_ref()?)));
+    let mut flows = BTreeMap::<_, FlowReport>::new();
+    for pool in
+        pools.ids().into_iter().map(|id| &pools[id]).filter(|it| it.open_links() > 0 || !it.members().is_empty())
+    {
+        key(pool).into_iter().for_each(|key| flows.entry(key).or_default().clients += pool.members().len() as u64);
+    }
+    for (id, link) in pools.links().iter().filter(|(_, link)| link.is_open()) {
+        if let Some(flow) = pools.of_link(id).and_then(key).and_then(|key| flows.get_mut(&key)) {
+            let links = if link.owner().is_some() { &mut flow.private_links } else { &mut flow.shared_links };
+            *links.entry(link.upstream().name.clone()).or_default() += 1;
+        }
+    }
+    flows
+}
+
+pub fn waits(clients: &Clients, memory_waiters: usize) -> WaitReport {
+    let waiting = clients.channels().iter().map(|(_, channel)| channel.backlog().count_publishes());
+    WaitReport { waiting_publishes: waiting.sum(), memory_waiters: memory_waiters as u64 }
 }

@@ -13,8 +13,10 @@ mod clients;
 mod close_reason;
 mod context;
 mod core;
+pub mod cutover;
 mod fingerprint;
 pub mod frame;
+pub mod history;
 mod id;
 mod inspect;
 mod journal;
@@ -38,10 +40,12 @@ mod shared;
 mod sim;
 mod socket;
 mod steps;
+mod survey;
 mod tap;
 #[cfg(test)]
 mod testing;
 mod timers;
+pub mod traffic;
 mod turns;
 mod upstream;
 

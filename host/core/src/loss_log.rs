@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::history::{Event, Kind};
 use crate::policy::ClientInfo;
 
 /// At each flush. The log takes a burst of 50 lines of a kind.
@@ -57,10 +58,13 @@ impl LossLog {
         self.sums.iter().all(Option::is_none) && self.publishes.is_empty()
     }
 
-    pub fn flush(&mut self) {
+    /// Returns what it has logged, for the history.
+    pub fn flush(&mut self) -> Vec<Event> {
+        let mut events = Vec::new();
         for (sum, wording) in self.sums.iter_mut().zip(WORDING) {
             if let Some(Sum { count, first_client, first_reason }) = sum.take() {
                 tracing::warn!(count, first_client, first_reason, "{wording}");
+                events.push(Event::new(Kind::Loss, &format!("{count} {wording}: {first_reason}")));
             }
         }
         if self.publishes.len() > 1 {
@@ -82,7 +86,13 @@ impl LossLog {
                 first_reason,
                 "publishes never reached a broker"
             );
+            let route = exchange.zip(routing_key).map(|(to, key)| format!(" to exchange {to:?} with key {key:?}"));
+            let reason =
+                format!("{count} publishes{} never reached a broker: {first_reason}", route.unwrap_or_default());
+            let event = Event::new(Kind::Loss, &reason).of_user(user.unwrap_or_default());
+            events.push(event.in_vhost(vhost.unwrap_or_default()));
         }
+        events
     }
 }
 

@@ -1,5 +1,7 @@
 //! What a worker tells an operator about itself. The field names are part of `--json` output.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::policy::ConsumerStatus;
@@ -65,4 +67,47 @@ pub struct ConsumerReport {
     pub unacked: u64,
     pub settled: u64,
     pub stalled_seconds: u64,
+}
+
+/// The consumers of one queue under one login.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct QueueReport {
+    pub consumers: u64,
+    pub unacked: u64,
+    /// The longest that any of them has had deliveries and settled none, and that one's client.
+    pub stalled_seconds: u64,
+    pub stalled_client: Option<u64>,
+}
+
+impl QueueReport {
+    pub fn add(&mut self, other: Self) {
+        self.consumers += other.consumers;
+        self.unacked += other.unacked;
+        if (other.stalled_client.is_some(), other.stalled_seconds)
+            > (self.stalled_client.is_some(), self.stalled_seconds)
+        {
+            (self.stalled_client, self.stalled_seconds) = (other.stalled_client, other.stalled_seconds);
+        }
+    }
+}
+
+/// The user and vhost that the broker sees.
+pub type FlowKey = (String, String);
+
+/// The clients of one login, and the links that they have.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct FlowReport {
+    pub clients: u64,
+    /// By upstream.
+    pub shared_links: BTreeMap<String, u64>,
+    pub private_links: BTreeMap<String, u64>,
+}
+
+/// What waits in the proxy.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct WaitReport {
+    /// Taken from clients, and not yet sent to a broker.
+    pub waiting_publishes: u64,
+    /// Sockets that are not read for want of memory.
+    pub memory_waiters: u64,
 }

@@ -150,12 +150,12 @@ impl Settings {
         self.groups.iter().flat_map(|group| &group.upstreams)
     }
 
-    pub(crate) fn in_rotation(&self, group: &str) -> Vec<Arc<Upstream>> {
+    pub fn in_rotation(&self, group: &str) -> Vec<Arc<Upstream>> {
         let upstreams = self.group(group).into_iter().flat_map(|group| &group.upstreams);
         upstreams.filter(|upstream| !upstream.draining.load(Relaxed)).cloned().collect()
     }
 
-    pub(crate) fn group_name_for(&self, vhost: &str) -> &str {
+    pub fn group_name_for(&self, vhost: &str) -> &str {
         let route = self.routes.iter().find(|route| matches_pattern(&route.vhost, vhost));
         route.map_or(DEFAULT_GROUP, |route| &route.group)
     }

@@ -8,11 +8,13 @@ use std::time::Duration;
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 
+use crate::history::History;
 use crate::id::Time;
 use crate::journal::{Entry, QueueUse};
 use crate::memory::Totals;
 use crate::metrics::Metrics;
 use crate::policy::QueueTraits;
+use crate::traffic;
 use crate::turns::{Turn, Turns};
 
 /// A worker that waits for a link asks again sooner than this.
@@ -20,6 +22,8 @@ const SHORTAGE_LASTS: Duration = Duration::from_secs(1);
 
 pub struct Shared {
     pub metrics: Metrics,
+    pub history: Arc<History>,
+    pub traffic: Arc<traffic::Table>,
     last_id: AtomicU64,
 
     pub(crate) clients: AtomicUsize,
@@ -48,6 +52,8 @@ impl Shared {
     pub fn new(metrics: Metrics) -> Self {
         Self {
             metrics,
+            history: Arc::default(),
+            traffic: Arc::default(),
             last_id: AtomicU64::new(0),
 
             clients: AtomicUsize::new(0),

@@ -17,6 +17,8 @@ pub struct Upstream {
     /// Open links, over all workers.
     pub links: AtomicUsize,
     probing: AtomicBool,
+    /// A dial has failed since it last answered.
+    unreachable: AtomicBool,
 }
 
 impl Upstream {
@@ -26,6 +28,17 @@ impl Upstream {
 
     pub(crate) fn is_down(&self) -> bool {
         self.down.load(Relaxed)
+    }
+
+    /// True if it was down.
+    pub fn note_answer(&self) -> bool {
+        self.unreachable.store(false, Relaxed);
+        self.down.swap(false, Relaxed)
+    }
+
+    /// True for the first failed dial, over all workers.
+    pub(crate) fn note_unreachable(&self) -> bool {
+        !self.unreachable.swap(true, Relaxed)
     }
 
     /// One dial at a time, over all workers, may try an upstream that is down. False if another is.

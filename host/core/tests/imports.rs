@@ -23,6 +23,9 @@ const LAYERS: &[&str] = &[
     "caller",
     "fingerprint",
     "journal",
+    "history",
+    "traffic",
+    "cutover",
     "metrics",
     "upstream",
     "settings",
@@ -41,6 +44,7 @@ const LAYERS: &[&str] = &[
     "client",
     "clients",
     "inspect",
+    "survey",
     "core",
 ];
 

@@ -67,6 +67,24 @@ impl Brokers {
         self.dialer.targets.iter().map(|target| &target.upstream)
     }
 
+    /// Asks them all at once for a greeting. Returns what went wrong with each.
+    pub async fn probe_all(&self, upstreams: impl Iterator<Item = &Arc<Upstream>>) -> Vec<Option<String>> {
+        let probe = |upstream: &Arc<Upstream>| {
+            let (dialer, upstream, limit) = (self.dialer.clone(), upstream.clone(), self.settings.pool.connect_timeout);
+            tokio::task::spawn_local(async move {
+                let outcome = tokio::time::timeout(limit, dialer.probe(&upstream)).await;
+                outcome.map_or(Some("no answer within pool.connect_timeout".into()), |it| {
+                    it.err().map(|it| it.to_string())
+                })
+            })
+        };
+        let mut outcomes = Vec::new();
+        for task in upstreams.map(probe).collect::<Vec<_>>() {
+            outcomes.push(task.await.unwrap_or_else(|error| Some(error.to_string())));
+        }
+        outcomes
+    }
+
     pub fn has(&self, upstream: &Arc<Upstream>) -> bool {
         self.upstreams().any(|listed| Arc::ptr_eq(listed, upstream))
     }

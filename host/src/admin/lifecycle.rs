@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use amqplug_core::history::{Event, Kind};
 use amqplug_core::{Core, Metrics, Shared};
 use anyhow::{Context, Result};
 use prometheus::Registry;
@@ -21,9 +22,10 @@ use super::metrics::AdminMetrics;
 use super::plugins::{Handover, PluginAdmin, Predecessor};
 use super::proxy::{Current, Proxy};
 use super::sockets::{BindOptions, Bound, Listening};
-use super::{http, tls};
+use super::{advice, cutover, http, predecessors, service, tls};
 use crate::config::{Address, Config, Flags};
-use crate::{logging, net};
+use crate::logging::{self, history};
+use crate::net;
 
 const CLIENT_POLL: Duration = Duration::from_millis(50);
 /// For confirms and answers in flight. Half of a shorter timeout is left for the closes.
@@ -40,8 +42,17 @@ pub fn check(config: &Config) -> Result<()> {
     }
     let (plugins, _) = PluginAdmin::start(config.plugins.clone(), 1, &Registry::new(), Instant::now(), None)
         .map_err(|error| config.locate(error))?;
-    plugins.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+    advice::warnings(config, &plugins).iter().for_each(|warning| tracing::warn!("{warning}"));
     Ok(())
+}
+
+/// Connects to each upstream, as far as the broker's greeting. Returns their names, and what went wrong.
+pub fn probe_upstreams(config: &Config) -> Result<Vec<(String, Option<String>)>> {
+    let brokers = Brokers::new(config, &[])?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcomes = LocalSet::new().block_on(&runtime, brokers.probe_all(brokers.upstreams()));
+    runtime.shutdown_background();
+    Ok(brokers.upstreams().map(|upstream| upstream.name.clone()).zip(outcomes).collect())
 }
 
 pub fn serve(flags: Flags) -> Result<ExitCode> {
@@ -56,7 +67,11 @@ pub fn serve(flags: Flags) -> Result<ExitCode> {
     let (registry, epoch) = (Registry::new(), Instant::now());
     let shared = Arc::new(Shared::new(Metrics::register(&registry)?));
     let reuse_port = config.listeners.iter().any(|listen| listen.reuse_port);
+    shared.history.resize(config.history);
+    history::keep_in(shared.history.clone());
     let predecessor = reuse_port.then(|| ask_predecessor(&config)).flatten();
+    let old_control = predecessor_path(&config).filter(|_| predecessor.is_some());
+    old_control.iter().for_each(|path| _ = predecessors::inherit_history(path, shared.history.clone()));
     // Before listening, so that no client waits for a compiler and a broken plugin takes no port.
     let (plugins, chains) = PluginAdmin::start(config.plugins.clone(), config.workers, &registry, epoch, predecessor)
         .map_err(|error| config.locate(error))?;
@@ -66,22 +81,35 @@ pub fn serve(flags: Flags) -> Result<ExitCode> {
             StopSignals { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? };
         let (listening, http_sockets) = listen(&config, reuse_port)?;
         let port = listening.port().or(http_sockets.port()).unwrap_or_default();
+        let cutovers = old_control.as_deref().map(cutover::ask_predecessor).unwrap_or_default();
         let control = ControlSocket::open(config.control_socket.clone(), port, reuse_port)?;
 
         let current = Current { config, brokers, listening };
-        let workers = net::spawn_workers(chains, current.worker_config(), shared.clone(), epoch)
-            .context("cannot start the workers")?;
+        let mut worker_config = current.worker_config();
+        if !cutovers.is_empty() {
+            // No client may log in before the workers know where it belongs.
+            worker_config.listeners.clear();
+        }
+        let workers =
+            net::spawn_workers(chains, worker_config, shared.clone(), epoch).context("cannot start the workers")?;
         plugins.attach(workers.clone());
         let metrics = AdminMetrics::register(registry)?;
         let proxy = Rc::new(Proxy::new(flags, current, workers, shared, plugins, metrics, http_sockets));
+        proxy.metering.review(&proxy).await;
+        proxy.cutovers.resume(&proxy, cutovers).await;
+        proxy.configure_workers().await;
+        let old_sockets = proxy.predecessors.refresh(control.old_sockets()).await;
         let http = http::serve(&proxy)?;
         announce(&proxy, &control);
 
+        spawn_local(keep_house(proxy.clone(), old_sockets));
         spawn_local(reload_on(hangup, proxy.clone()));
         let status = tokio::select! {
             status = run(&proxy, &control, stop, http) => status,
             never = control.serve(&proxy) => match never {},
         };
+        history::record(Event::new(Kind::Process, &format!("pid {} stopped", std::process::id())));
+        proxy.followers.flush().await;
         proxy.successors.send_last(&proxy.plugins).await;
         Ok(status)
     });
@@ -127,6 +155,16 @@ fn announce(proxy: &Proxy, control: &ControlSocket) {
         workers = proxy.workers.len(),
         "listening"
     );
+    if current.config.console.is_some() {
+        proxy.http_names().iter().take(1).for_each(|address| info!("the console is at http://{address}/console/"));
+    }
+    let started = format!("amqplug {} started as pid {}", env!("CARGO_PKG_VERSION"), std::process::id());
+    history::record(Event::new(Kind::Process, &started));
+    service::ready();
+}
+
+async fn keep_house(proxy: Rc<Proxy>, old_sockets: Vec<PathBuf>) {
+    tokio::join!(proxy.metering.run(&proxy), proxy.predecessors.watch(old_sockets));
 }
 
 fn raise_descriptor_limit() {
@@ -165,6 +203,7 @@ async fn run(proxy: &Proxy, control: &ControlSocket, mut stop: StopSignals, mut 
     let status = tokio::select! {
         signal = stop.next() => {
             info!(signal, clients = clients.get(), "shutting down");
+            history::record(Event::new(Kind::Process, &format!("pid {} is shutting down at {signal}", std::process::id())));
             ExitCode::SUCCESS
         }
         _ = running.join_next() => {
@@ -172,6 +211,7 @@ async fn run(proxy: &Proxy, control: &ControlSocket, mut stop: StopSignals, mut 
             ExitCode::FAILURE
         }
     };
+    service::stopping();
     // A successor answers on the same port, and probes must not meet this process's "draining".
     if control.is_taken_over().await && proxy.http.borrow_mut().take_if(|sockets| sockets.is_shared()).is_some() {
         http.abort_all();

@@ -62,7 +62,7 @@ impl AdminMetrics {
         self.reloads.with_label_values(&[if succeeded { "ok" } else { "failed" }]).inc();
     }
 
-    pub fn render(&self, core: &Metrics, brokers: &Brokers) -> Result<String> {
+    pub fn render(&self, core: &Metrics, brokers: &Brokers, more: Vec<MetricFamily>) -> Result<String> {
         self.amqproxy_clients.set(core.clients.get());
         self.amqproxy_links.set(core.links.get());
         // So that an upstream which a reload removed leaves no series behind.
@@ -73,7 +73,7 @@ impl AdminMetrics {
             self.upstream_down.with_label_values(&label).set(upstream.down.load(Relaxed).into());
             self.upstream_draining.with_label_values(&label).set(upstream.draining.load(Relaxed).into());
         }
-        TextEncoder::new().encode_to_string(&self.registry.gather())
+        TextEncoder::new().encode_to_string(&self.registry.gather().into_iter().chain(more).collect::<Vec<_>>())
     }
 
     pub fn snapshot(&self) -> Snapshot {

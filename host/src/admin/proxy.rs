@@ -5,19 +5,26 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use amqplug_core::history::{Event, Kind};
 use amqplug_core::report::ClientReport;
 use amqplug_core::{Core, Shared};
 use anyhow::{Result, anyhow, ensure};
+use tokio::time::timeout;
 use tracing::{error, info, warn};
 
 use super::brokers::Brokers;
+use super::cutover::Cutovers;
+use super::events::Followers;
 use super::metrics::AdminMetrics;
 use super::plugins::PluginAdmin;
+use super::predecessors::Predecessors;
 use super::readiness::Readiness;
 use super::sockets::{Bound, Listening};
 use super::successors::Successors;
+use super::traffic::{self, Metering};
+use super::{WORKER_TIMEOUT, service};
 use crate::config::{Config, Flags, redact};
-use crate::logging;
+use crate::logging::{self, history};
 use crate::net::{WorkerConfig, WorkerHandle};
 use crate::plugin::Chain;
 
@@ -39,6 +46,12 @@ pub struct Proxy {
     pub started: Instant,
     pub stopping: Cell<bool>,
     pub successors: Successors,
+    pub predecessors: Predecessors,
+    pub followers: Followers,
+    pub metering: Metering,
+    pub cutovers: Cutovers,
+    /// Held by the one rebalance that can run.
+    pub rebalancing: tokio::sync::Mutex<()>,
     /// Held by the one recording that can run.
     pub recording: tokio::sync::Mutex<()>,
     reloading: tokio::sync::Mutex<()>,
@@ -90,6 +103,11 @@ impl Proxy {
             started: Instant::now(),
             stopping: Cell::new(false),
             successors: Successors::default(),
+            predecessors: Predecessors::default(),
+            followers: Followers::default(),
+            metering: Metering::default(),
+            cutovers: Cutovers::default(),
+            rebalancing: tokio::sync::Mutex::default(),
             recording: tokio::sync::Mutex::default(),
             reloading: tokio::sync::Mutex::default(),
         }
@@ -99,6 +117,20 @@ impl Proxy {
         self.current.borrow().brokers.clone()
     }
 
+    pub fn with_config<T>(&self, look: impl FnOnce(&Config) -> T) -> T {
+        look(&self.current.borrow().config)
+    }
+
+    pub async fn render_metrics(&self) -> prometheus::Result<String> {
+        let mut more = self.predecessors.families();
+        if self.with_config(|config| config.traffic_metrics) {
+            let rows = self.shared.traffic.rows();
+            let consumers = timeout(WORKER_TIMEOUT, traffic::consumers(self, &rows)).await.unwrap_or_default();
+            more.extend(traffic::families(&rows, &consumers));
+        }
+        self.metrics.render(&self.shared.metrics, &self.brokers(), more)
+    }
+
     pub fn http_names(&self) -> Vec<String> {
         self.http.borrow().iter().flat_map(Bound::names).collect()
     }
@@ -106,19 +138,34 @@ impl Proxy {
     /// Reads the configuration again. After an error everything is as it was.
     pub async fn reload(&self, reset_plugins: bool) -> Result<Reloaded> {
         let _turn = self.reloading.lock().await;
+        ensure!(!self.stopping.get(), "the proxy is shutting down");
+        service::reloading();
         let outcome =
             self.replace_settings(reset_plugins).await.map_err(|error| anyhow!(redact(&format!("{error:#}"))));
         self.metrics.count_reload(outcome.is_ok());
-        match outcome.as_ref().map(|reloaded| &reloaded.needs_restart) {
-            Ok(ignored) if ignored.is_empty() => info!(upstream = self.brokers().names(), "reloaded"),
-            Ok(ignored) => warn!(needs_restart = ignored.join(","), "reloaded, but for some settings"),
-            Err(error) => error!("reload failed, and the old settings stay: {error}"),
+        let reason = match outcome.as_ref().map(|reloaded| &reloaded.needs_restart) {
+            Ok(ignored) if ignored.is_empty() => {
+                info!(upstream = self.brokers().names(), "reloaded");
+                "reloaded".into()
+            }
+            Ok(ignored) => {
+                warn!(needs_restart = ignored.join(","), "reloaded, but for some settings");
+                format!("reloaded; these change only with a restart: {}", ignored.join(", "))
+            }
+            Err(error) => {
+                let reason = format!("reload failed, and the old settings stay: {error}");
+                error!("{reason}");
+                reason
+            }
+        };
+        history::record(Event::new(Kind::Reload, &reason));
+        if !self.stopping.get() {
+            service::ready();
         }
         outcome
     }
 
     async fn replace_settings(&self, reset_plugins: bool) -> Result<Reloaded> {
-        ensure!(!self.stopping.get(), "the proxy is shutting down");
         // A file that was found by its name must be there again.
         let flags = Flags { config: self.current.borrow().config.file.clone(), ..self.flags.clone() };
         let old = self.brokers();
@@ -141,8 +188,11 @@ impl Proxy {
         }
         logging::configure(next.config.log_level, next.config.log_format);
         let removed: Vec<_> = old.upstreams().filter(|upstream| !next.brokers.has(upstream)).collect();
+        self.shared.history.resize(next.config.history);
         self.current.replace(next);
+        self.cutovers.review(self, &old.settings).await;
         self.configure_workers().await;
+        self.metering.review(self).await;
         // Only now, so that their clients have somewhere to go.
         removed.iter().for_each(|upstream| upstream.draining.store(true, Relaxed));
         self.on_each_worker(Core::drain_upstreams).await;
@@ -155,7 +205,7 @@ impl Proxy {
         self.configure_workers().await;
     }
 
-    async fn configure_workers(&self) {
+    pub async fn configure_workers(&self) {
         for worker in &self.workers {
             // Read anew each time: a shutdown may overtake a reload.
             let config = self.current.borrow().worker_config();
@@ -170,7 +220,9 @@ impl Proxy {
             upstream.draining.store(draining, Relaxed);
             name.clone_from(&upstream.name);
         }
-        info!(upstream = name, "{}", if draining { "draining an upstream" } else { "an upstream is back in rotation" });
+        let what = if draining { "draining an upstream" } else { "an upstream is back in rotation" };
+        info!(upstream = name, "{what}");
+        history::record(Event::new(Kind::Move, what).at_upstream(&name));
         self.on_each_worker(Core::drain_upstreams).await;
         Ok(name)
     }

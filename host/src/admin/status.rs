@@ -5,10 +5,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use amqplug_core::{Settings, Upstream};
 use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
 
+use super::WORKER_TIMEOUT;
+use super::cutover;
+use super::predecessors::OldProcess;
 use super::proxy::Proxy;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Status {
     pub version: String,
     pub pid: u32,
@@ -31,9 +35,23 @@ pub struct Status {
     pub delivered: u64,
     pub delivered_bytes: u64,
     pub upstreams: Vec<UpstreamStatus>,
+    // The first release has none of the rest.
+    #[serde(default)]
+    pub memory_bytes: u64,
+    #[serde(default)]
+    pub memory_limit_bytes: u64,
+    #[serde(default)]
+    pub dropped_publishes: u64,
+    /// These two are null if a worker is too busy to say.
+    pub waiting_publishes: Option<u64>,
+    pub memory_waiters: Option<u64>,
+    #[serde(default)]
+    pub cutovers: Vec<cutover::Report>,
+    #[serde(default)]
+    pub old_processes: Vec<OldProcess>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct UpstreamStatus {
     pub name: String,
     pub groups: Vec<String>,
@@ -43,7 +61,8 @@ pub struct UpstreamStatus {
     pub links: usize,
 }
 
-pub(super) fn of(proxy: &Proxy) -> Status {
+pub(super) async fn of(proxy: &Proxy) -> Status {
+    let waits = timeout(WORKER_TIMEOUT, proxy.on_each_worker(|core| core.wait_report())).await.ok();
     let (series, current) = (proxy.metrics.snapshot(), proxy.current.borrow());
     let targets = current.brokers.dialer.targets.iter();
     Status {
@@ -67,6 +86,13 @@ pub(super) fn of(proxy: &Proxy) -> Status {
         delivered: series.total("amqplug_messages_total", Some("to_client")),
         delivered_bytes: series.total("amqplug_message_bytes_total", Some("to_client")),
         upstreams: targets.map(|to| upstream(&to.upstream, to.tls.is_some(), &current.brokers.settings)).collect(),
+        memory_bytes: series.total("amqplug_memory_bytes", None),
+        memory_limit_bytes: current.config.limits.buffer_total as u64,
+        dropped_publishes: series.total("amqplug_dropped_publishes_total", None),
+        waiting_publishes: waits.as_ref().map(|all| all.iter().map(|it| it.waiting_publishes).sum()),
+        memory_waiters: waits.as_ref().map(|all| all.iter().map(|it| it.memory_waiters).sum()),
+        cutovers: proxy.cutovers.reports(proxy),
+        old_processes: proxy.predecessors.list(),
     }
 }
 

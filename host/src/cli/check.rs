@@ -1,19 +1,24 @@
 //! `amqplug check`
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::table::print;
 use crate::admin;
 use crate::config::{Config, Flags};
+use crate::logging::escape;
 
 #[derive(clap::Args)]
 #[command(override_usage = "amqplug check [OPTIONS] [FILE] [URL]...")]
 pub struct Args {
+    /// Also connect to each upstream, and fail if one does not answer
+    #[arg(long)]
+    connect: bool,
+
     #[command(flatten)]
     flags: Flags,
 }
 
-pub fn run(Args { mut flags }: Args) -> Result<()> {
+pub fn run(Args { mut flags, connect }: Args) -> Result<()> {
     if flags.config.is_none() && flags.upstream.first().is_some_and(|word| !word.contains(['@', ':'])) {
         flags.config = Some(flags.upstream.remove(0).into());
     }
@@ -36,5 +41,12 @@ pub fn run(Args { mut flags }: Args) -> Result<()> {
     for plugin in &config.plugins {
         text += &format!("plugin    {}\n", plugin.name);
     }
-    print(&text)
+    print(&text)?;
+    let probes = if connect { admin::probe_upstreams(&config)? } else { Vec::new() };
+    for (name, failure) in &probes {
+        print(&format!("connect   {name}: {}\n", escape(failure.as_deref().unwrap_or("a broker answers"))))?;
+    }
+    let failed = probes.iter().filter(|(_, failure)| failure.is_some()).count();
+    ensure!(failed == 0, "{failed} of {} upstreams do not answer", probes.len());
+    Ok(())
 }

@@ -15,8 +15,8 @@ use crate::config::{DEFAULT_PORT, variable};
 use crate::logging::json_text;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
-/// A large plugin is compiled before the answer comes.
-const COMPILE_TIMEOUT: Duration = Duration::from_secs(600);
+/// A large plugin is compiled, or a vhost's topology declared, before the answer comes.
+const WORK_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct ControlArgs {
@@ -56,12 +56,15 @@ impl ControlArgs {
                 "no proxy is running at {}; give its port with -p or its socket with --control-socket, as its user",
                 path.display()
             ),
+            ErrorKind::PermissionDenied => {
+                anyhow!("only the proxy's own user and root may open the control socket {}; try sudo", path.display())
+            }
             _ => anyhow!("cannot open the control socket {}: {error}", path.display()),
         })?;
-        let timeout = if matches!(request, Request::Plugin(_) | Request::Reload | Request::ReloadResettingPlugins) {
-            COMPILE_TIMEOUT
-        } else {
-            TIMEOUT
+        let timeout = match request {
+            Request::Plugin(_) | Request::Reload | Request::ReloadResettingPlugins => WORK_TIMEOUT,
+            Request::Rebalance | Request::Cutover(_) => WORK_TIMEOUT,
+            _ => TIMEOUT,
         };
         Ok((connection.call(request, timeout)?, connection))
     }
@@ -70,9 +73,13 @@ impl ControlArgs {
         match (&self.control_socket, self.port) {
             (Some(path), _) => Ok(path.clone()),
             (None, Some(Port(port))) => control::default_path(port),
-            (None, None) => match variable("AMQPLUG_CONTROL_SOCKET")? {
-                Some(path) => Ok(path),
-                None => control::default_path(variable("LISTEN_PORT")?.map_or(DEFAULT_PORT, |Port(port)| port)),
+            (None, None) => match (variable("AMQPLUG_CONTROL_SOCKET")?, variable("LISTEN_PORT")?) {
+                (Some(path), _) => Ok(path),
+                (None, Some(Port(port))) => control::default_path(port),
+                (None, None) => {
+                    let (own, service) = (control::default_path(DEFAULT_PORT)?, PathBuf::from(control::SERVICE_PATH));
+                    Ok(if service.exists() && Connection::open(&own).is_err() { service } else { own })
+                }
             },
         }
     }

@@ -6,9 +6,13 @@ mod close;
 mod completions;
 mod consumers;
 mod control;
+mod cutover;
 mod drain;
+mod events;
 mod links;
+mod man;
 pub mod plugin;
+mod rebalance;
 mod reload;
 mod status;
 pub mod table;
@@ -48,27 +52,35 @@ enum Command {
     Check(Box<check::Args>),
     /// Show a running proxy's totals and upstreams
     Status(ControlArgs),
-    /// List its clients
+    /// List a running proxy's clients
     Clients(ControlArgs),
-    /// List its broker connections, and which client has each channel on them
+    /// List the broker connections, and which client has each channel on them
     Links(ControlArgs),
-    /// List its consumers
+    /// List the consumers, with what each has not acked and for how long
     Consumers(ControlArgs),
-    /// Watch its busiest clients
+    /// Watch the busiest logins, clients, exchanges, queues and plugins
     Top(top::Args),
-    /// Print the methods that pass between it and its clients
+    /// Show who was closed, what was lost and what was changed, with the time and the reason
+    Events(events::Args),
+    /// Print the methods that pass between the proxy and its clients
     Tap(tap::Args),
     /// Close one client's connection
     Close(close::Args),
     /// Take an upstream out of rotation and move its clients
     Drain(drain::Args),
-    /// Make it read its configuration again, as SIGHUP does, and report the outcome
+    /// Spread the broker connections evenly over the nodes again
+    Rebalance(ControlArgs),
+    /// Move a vhost to another group of brokers, with no client disconnected
+    Cutover(cutover::Args),
+    /// Make the proxy read its configuration again, as SIGHUP does, and report the outcome
     Reload(reload::Args),
     /// Write, try, load and unload plugins
     #[command(subcommand)]
     Plugin(plugin::Command),
     /// Print a shell's completion script
     Completions(completions::Args),
+    /// Write the man pages
+    Man(man::Args),
 }
 
 /// Runs the `amqplug` command with this process's arguments.
@@ -112,6 +124,10 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Links(args) => links::run(&args),
         Command::Consumers(args) => consumers::run(&args),
         Command::Top(args) => top::run(&args),
+        Command::Events(args) => events::run(args),
+        Command::Rebalance(args) => rebalance::run(&args),
+        Command::Cutover(args) => cutover::run(args),
+        Command::Man(args) => man::run(&args),
         Command::Tap(args) => tap::run(args),
         Command::Close(args) => close::run(&args),
         Command::Drain(args) => drain::run(args),

@@ -9,18 +9,27 @@ const WIDEST_PADDING: usize = 48;
 
 /// Columns under their headings. An empty cell shows as `-`.
 pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let shown = |cell: String| if cell.is_empty() { "-".into() } else { escape(&cell).into_owned() };
-    let rows: Vec<_> =
-        [headings.map(String::from)].into_iter().chain(rows.into_iter().map(|row| row.map(shown))).collect();
+    columns(&headings, rows.into_iter().map(Vec::from))
+}
+
+/// Each row has as many cells as there are headings.
+pub fn columns(headings: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+    let headings: Vec<_> = headings.iter().map(|heading| heading.to_string()).collect();
+    let count = headings.len();
+    let rows: Vec<_> = [headings].into_iter().chain(rows.map(|row| row.iter().map(|it| cell(it)).collect())).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: [usize; N] = std::array::from_fn(|column| width(column).min(WIDEST_PADDING));
+    let widths: Vec<_> = (0..count).map(|column| width(column).min(WIDEST_PADDING)).collect();
     let mut text = String::new();
     for row in &rows {
-        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}")).collect();
         text += cells.join("  ").trim_end();
         text.push('\n');
     }
     text
+}
+
+pub fn cell(text: &str) -> String {
+    if text.is_empty() { "-".into() } else { escape(text).into_owned() }
 }
 
 /// Unlike `print!`, does not panic when the reader has left.
@@ -44,4 +53,9 @@ pub fn age(seconds: u64) -> String {
 
 pub fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).to_string().replace(' ', "")
+}
+
+/// For the value of `name=value`, which must not pass for further fields.
+pub fn word(text: &str) -> String {
+    if text.is_empty() || text.contains([' ', '=', '"']) { format!("{text:?}") } else { text.into() }
 }

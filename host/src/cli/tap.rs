@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::ControlArgs;
 use super::control::decode;
-use super::table::print;
+use super::table::{print, word};
 use crate::admin::control::Request;
 use crate::admin::tap::{Event, Filter};
 use crate::logging::{escape, json_text};
@@ -45,8 +45,7 @@ fn render(event: Event) -> String {
     let arrow = if frame.direction == "to_broker" { "->" } else { "<-" };
     let mut line = format!("{} client={} channel={} {arrow} {}", frame.time, frame.client, frame.channel, frame.method);
     for (name, value) in frame.arguments {
-        let is_word = !value.is_empty() && !value.contains([' ', '=', '"']);
-        line += &if is_word { format!(" {name}={value}") } else { format!(" {name}={value:?}") };
+        line += &format!(" {name}={}", word(&value));
     }
     line + &frame.body_size.map(|bytes| format!(" body_size={bytes}")).unwrap_or_default()
 }

@@ -21,6 +21,9 @@ pub struct File {
     pub http: Http,
     pub control: Control,
     pub log: Log,
+    pub metrics: Metrics,
+    pub events: Events,
+    pub console: Console,
     pub upstream_tls: ClientTls,
     pub groups: BTreeMap<String, Group>,
     pub route: OneOrMany<Route>,
@@ -78,6 +81,27 @@ pub struct Control {
 pub struct Log {
     pub level: Option<logging::Level>,
     pub format: Option<logging::Format>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [metrics] table")]
+pub struct Metrics {
+    pub traffic: Option<Switch>,
+    pub max_series: Option<Count>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an [events] table")]
+pub struct Events {
+    pub history: Option<Count>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a [console] table")]
+pub struct Console {
+    pub enabled: Option<Switch>,
+    pub token_file: Option<PathBuf>,
+    pub hosts: OneOrMany<Host>,
 }
 
 #[derive(Deserialize)]

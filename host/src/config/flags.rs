@@ -63,6 +63,10 @@ pub struct Flags {
     #[arg(long)]
     pub watch: bool,
 
+    /// Serve the read-only web console at /console on the HTTP port
+    #[arg(long)]
+    pub console: bool,
+
     /// Share the ports with a running amqplug, to replace it without refusing a connection
     #[arg(long)]
     pub reuse_port: bool,

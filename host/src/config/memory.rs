@@ -11,6 +11,11 @@ pub fn default_buffer_total(most: usize) -> usize {
     cgroup_limit().map_or(most, |cap| within(cap).min(most as u64) as usize)
 }
 
+/// What the container, or else the machine, leaves for buffers.
+pub fn memory_for_buffers() -> Option<u64> {
+    cgroup_limit().map(|cap| cap.saturating_sub(FIXED_COST).max(LEAST))
+}
+
 /// Half, because one message as large as the limit may come on top of it.
 fn within(cap: u64) -> u64 {
     (cap.saturating_sub(FIXED_COST) / 2).max(LEAST)

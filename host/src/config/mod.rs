@@ -11,6 +11,7 @@ pub mod units;
 pub mod upstream;
 pub mod values;
 
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -21,6 +22,7 @@ use ipnet::IpNet;
 pub use explain::{nearest, redact};
 pub use file::{ClientTls, ServerTls};
 pub use flags::{Flags, variable};
+pub use memory::memory_for_buffers;
 use upstream::UpstreamUrl;
 
 use crate::logging;
@@ -41,6 +43,11 @@ pub struct Config {
     pub reload_resets_plugins: bool,
     pub log_level: logging::Level,
     pub log_format: logging::Format,
+    pub traffic_metrics: bool,
+    pub max_series: usize,
+    /// Events of each kind.
+    pub history: usize,
+    pub console: Option<Console>,
     /// The default group comes first.
     pub groups: Vec<Group>,
     pub routes: Vec<Route>,
@@ -62,6 +69,12 @@ pub struct Listen {
 pub enum Address {
     Tcp { host: String, port: u16 },
     Unix(PathBuf),
+}
+
+pub struct Console {
+    pub token: Option<String>,
+    /// The names, besides localhost and addresses, that a request's Host header may have. In lower case.
+    pub hosts: Vec<String>,
 }
 
 pub struct Group {
@@ -108,6 +121,14 @@ fn implicit_file() -> anyhow::Result<(Option<&'static Path>, file::File)> {
         }
     }
     Ok(Default::default())
+}
+
+impl Address {
+    /// Other machines can reach it.
+    pub fn is_public(&self) -> bool {
+        let is_loopback = |host: &str| host.parse::<IpAddr>().is_ok_and(|it| it.to_canonical().is_loopback());
+        matches!(self, Self::Tcp { host, .. } if !host.eq_ignore_ascii_case("localhost") && !is_loopback(host))
+    }
 }
 
 impl std::fmt::Display for Address {

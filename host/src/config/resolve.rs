@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use amqplug_core::frame::MIN_FRAME_MAX;
+use amqplug_core::history::History;
 use amqplug_core::{AuthSettings, DEFAULT_GROUP, Limits, PoolSettings, Route};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
@@ -13,12 +14,14 @@ use super::file::{self, ClientTls, File, ServerTls};
 use super::units::{LONGEST, Size, Span};
 use super::upstream::UpstreamUrl;
 use super::values::Count;
-use super::{Address, Config, DEFAULT_PORT, Flags, Group, Listen, Shutdown, explain};
+use super::{Address, Config, Console, DEFAULT_PORT, Flags, Group, Listen, Shutdown, explain, text};
 use crate::logging::Level;
 
 const DEFAULT_HOST: &str = "localhost";
 const DEFAULT_HTTP_PORT: u16 = 15673;
 const DEFAULT_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(30);
+const DEFAULT_MAX_SERIES: usize = 1000;
+const SHORTEST_TOKEN: usize = 16;
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 const TIB: u64 = 1 << 40;
@@ -66,6 +69,10 @@ pub fn resolve(flags: Flags, mut file: File, path: Option<PathBuf>) -> Result<Co
         reload_resets_plugins: file.control.reload_resets_plugins.is_some_and(|switch| switch.0),
         log_level: if flags.debug { level.max(Level::DEBUG) } else { level },
         log_format: file.log.format.unwrap_or_default(),
+        traffic_metrics: file.metrics.traffic.is_some_and(|switch| switch.0),
+        max_series: count("metrics.max_series", file.metrics.max_series, 1..=100_000, DEFAULT_MAX_SERIES)?,
+        history: count("events.history", file.events.history, 0..=100_000, History::DEFAULT_SIZE)?,
+        console: console(file.console, folder, flags.console)?,
         routes: file.route.0.into_iter().map(|table| route(table, &groups)).collect::<Result<_>>()?,
         groups,
         auth: AuthSettings {
@@ -142,6 +149,21 @@ fn listen(table: file::Listen, folder: &Path, reuse_port: bool) -> Result<Listen
         trusted_proxies: table.proxy_protocol.0.iter().map(|network| network.0).collect(),
         reuse_port: reuse_port || table.reuse_port.is_some_and(|switch| switch.0),
     })
+}
+
+fn console(table: file::Console, folder: &Path, by_flag: bool) -> Result<Option<Console>> {
+    if !by_flag && !table.enabled.is_some_and(|switch| switch.0) {
+        return Ok(None);
+    }
+    let read = |path: PathBuf| {
+        let about = || format!("console.token_file {}", path.display());
+        let token = text::read(&folder.join(&path)).with_context(about)?.trim().to_owned();
+        let is_usable = token.len() >= SHORTEST_TOKEN && token.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(is_usable, "{} must hold one word of at least {SHORTEST_TOKEN} ASCII characters", about());
+        Ok(token)
+    };
+    let hosts = table.hosts.0.into_iter().map(|host| host.0.trim_end_matches('.').to_lowercase()).collect();
+    Ok(Some(Console { token: table.token_file.map(read).transpose()?, hosts }))
 }
 
 fn socket_path(path: PathBuf) -> Result<PathBuf> {

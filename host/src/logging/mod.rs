@@ -2,6 +2,7 @@
 //! so that a reader who stalls cannot stall a worker.
 
 mod escape;
+pub mod history;
 mod limit;
 mod line;
 

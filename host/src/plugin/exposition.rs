@@ -1,15 +1,15 @@
 //! The plugins' part of `/metrics`, gathered at each scrape.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use prometheus::core::{Collector, Desc};
-use prometheus::proto::{Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType};
+use prometheus::proto::MetricFamily;
 
-use super::host::metrics::Reading;
 use super::shared::{SharedState, lock};
 use super::spec::Mode;
 use super::stats::{Action, Cause, Event, Stats, Verdict};
+use crate::families::{Families, Reading};
 
 type Kind = (&'static str, &'static str);
 
@@ -49,106 +49,54 @@ impl Collector for Exposition {
         let mut families = Families::default();
         let plugins = lock(&self.plugins).clone();
         for shared in &plugins {
-            families.add_counts(shared);
-            families.add_series(shared);
+            add_counts(&mut families, shared);
+            add_series(&mut families, shared);
         }
-        families.0.into_values().collect()
+        families.finish()
     }
 }
 
-#[derive(Default)]
-struct Families(BTreeMap<String, MetricFamily>);
-
-impl Families {
-    fn add_counts(&mut self, shared: &SharedState) {
-        let total = |count: &dyn Fn(&Stats) -> u64| shared.stats.iter().map(|stats| count(stats)).sum::<u64>() as f64;
-        let plugin = ("plugin", shared.name.as_str());
-        let mut count = |(name, help): Kind, labels: &[(&str, &str)], value: f64, show_zero: bool| {
-            if show_zero || value > 0.0 {
-                self.add(name, help, labels.iter().copied(), Reading::Counter(value));
-            }
-        };
-        for (index, event) in Event::NAMES.iter().enumerate() {
-            count(CALLS, &[("event", event), plugin], total(&|stats| stats.calls[index].get()), false);
+fn add_counts(families: &mut Families, shared: &SharedState) {
+    let total = |count: &dyn Fn(&Stats) -> u64| shared.stats.iter().map(|stats| count(stats)).sum::<u64>() as f64;
+    let plugin = ("plugin", shared.name.as_str());
+    let mut count = |(name, help): Kind, labels: &[(&str, &str)], value: f64, show_zero: bool| {
+        if show_zero || value > 0.0 {
+            families.add(name, help, labels.iter().copied(), Reading::Counter(value));
         }
-        for (way, mode) in [Mode::Enforce, Mode::Shadow].map(|mode| (mode as usize, mode.name())) {
-            for (index, verdict) in Verdict::NAMES.iter().enumerate() {
-                let given = total(&|stats| stats.verdicts[way][index].get());
-                count(VERDICTS, &[("mode", mode), plugin, ("verdict", verdict)], given, false);
-            }
-            for (index, action) in Action::NAMES.iter().enumerate() {
-                let asked = total(&|stats| stats.actions[way][index].get());
-                count(ACTIONS, &[("action", action), ("mode", mode), plugin], asked, false);
-            }
-        }
-        // An alert on a rate misses a series that starts at 1, so these start at 0.
-        for (index, cause) in Cause::NAMES.iter().enumerate() {
-            count(FAULTS, &[("cause", cause), plugin], total(&|stats| stats.faults[index].get()), true);
-        }
-        count(SECONDS, &[plugin], total(&|stats| stats.nanos.get()) / 1e9, true);
-        count(SKIPPED, &[plugin], total(&|stats| stats.skipped.get()), true);
-        count(DROPPED, &[plugin], lock(&shared.series).dropped as f64, true);
-        self.add(STORE.0, STORE.1, [plugin].into_iter(), Reading::Gauge(shared.store_bytes() as f64));
+    };
+    for (index, event) in Event::NAMES.iter().enumerate() {
+        count(CALLS, &[("event", event), plugin], total(&|stats| stats.calls[index].get()), false);
     }
-
-    fn add_series(&mut self, shared: &SharedState) {
-        let help = format!("Reported by the plugin {}", shared.name);
-        let families = lock(&shared.series).snapshot();
-        for (name, family) in families {
-            let name = format!("amqplug_plugin_{}_{name}", shared.name.replace('-', "_"));
-            // Plugin `a` with `b_c` and plugin `a-b` with `c` make one name. The earlier plugin keeps it.
-            if !self.0.contains_key(&name) {
-                for (labels, reading) in family.readings() {
-                    self.add(&name, &help, labels, reading);
-                }
-            }
+    for (way, mode) in [Mode::Enforce, Mode::Shadow].map(|mode| (mode as usize, mode.name())) {
+        for (index, verdict) in Verdict::NAMES.iter().enumerate() {
+            let given = total(&|stats| stats.verdicts[way][index].get());
+            count(VERDICTS, &[("mode", mode), plugin, ("verdict", verdict)], given, false);
+        }
+        for (index, action) in Action::NAMES.iter().enumerate() {
+            let asked = total(&|stats| stats.actions[way][index].get());
+            count(ACTIONS, &[("action", action), ("mode", mode), plugin], asked, false);
         }
     }
+    // An alert on a rate misses a series that starts at 1, so these start at 0.
+    for (index, cause) in Cause::NAMES.iter().enumerate() {
+        count(FAULTS, &[("cause", cause), plugin], total(&|stats| stats.faults[index].get()), true);
+    }
+    count(SECONDS, &[plugin], total(&|stats| stats.nanos.get()) / 1e9, true);
+    count(SKIPPED, &[plugin], total(&|stats| stats.skipped.get()), true);
+    count(DROPPED, &[plugin], lock(&shared.series).dropped as f64, true);
+    families.add(STORE.0, STORE.1, [plugin].into_iter(), Reading::Gauge(shared.store_bytes() as f64));
+}
 
-    fn add<'a>(&mut self, name: &str, help: &str, labels: impl Iterator<Item = (&'a str, &'a str)>, reading: Reading) {
-        let pairs = labels.map(|(name, value)| {
-            let mut pair = LabelPair::default();
-            pair.set_name(name.into());
-            pair.set_value(value.into());
-            pair
-        });
-        let mut metric = Metric::from_label(pairs.collect());
-        let kind = match reading {
-            Reading::Counter(value) => {
-                let mut counter = Counter::default();
-                counter.set_value(value);
-                metric.set_counter(counter);
-                MetricType::COUNTER
+fn add_series(families: &mut Families, shared: &SharedState) {
+    let help = format!("Reported by the plugin {}", shared.name);
+    let series = lock(&shared.series).snapshot();
+    for (name, family) in series {
+        let name = format!("amqplug_plugin_{}_{name}", shared.name.replace('-', "_"));
+        // Plugin `a` with `b_c` and plugin `a-b` with `c` make one name. The earlier plugin keeps it.
+        if !families.has(&name) {
+            for (labels, reading) in family.readings() {
+                families.add(&name, &help, labels, reading);
             }
-            Reading::Gauge(value) => {
-                let mut gauge = Gauge::default();
-                gauge.set_value(value);
-                metric.set_gauge(gauge);
-                MetricType::GAUGE
-            }
-            Reading::Histogram(sum, bounds, counts) => {
-                let buckets = bounds.iter().zip(counts).scan(0, |so_far, (&bound, count)| {
-                    let mut bucket = Bucket::default();
-                    *so_far += count;
-                    bucket.set_upper_bound(bound);
-                    bucket.set_cumulative_count(*so_far);
-                    Some(bucket)
-                });
-                let mut histogram = Histogram::default();
-                histogram.set_bucket(buckets.collect());
-                histogram.set_sample_count(counts.iter().sum());
-                histogram.set_sample_sum(sum);
-                metric.set_histogram(histogram);
-                MetricType::HISTOGRAM
-            }
-        };
-        let family = self.0.entry(name.into()).or_insert_with(|| {
-            let mut family = MetricFamily::default();
-            family.set_name(name.into());
-            family.set_help(help.into());
-            family.set_field_type(kind);
-            family
-        });
-        family.mut_metric().push(metric);
+        }
     }
 }

@@ -1,13 +1,15 @@
 //! What belongs to a plugin's name, and so outlives faults and swaps.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use super::fault::Fault;
 use super::host::clock::Clock;
 use super::host::log::Sink;
 use super::host::metrics::Series;
-use super::stats::{Count, Stats};
+use super::stats::{Count, Stats, Verdict};
 use super::store::{Snapshot, Store};
 
 static LAST_ID: AtomicU64 = AtomicU64::new(0);
@@ -65,6 +67,17 @@ impl SharedState {
 
     pub fn faults(&self) -> u64 {
         self.stats.iter().flat_map(|stats| &stats.faults).map(Count::get).sum()
+    }
+
+    pub fn time_spent(&self) -> Duration {
+        Duration::from_nanos(self.stats.iter().map(|stats| stats.nanos.get()).sum())
+    }
+
+    /// Those that it has given, in either mode.
+    pub fn verdicts(&self) -> BTreeMap<String, u64> {
+        let total = |index: usize| self.stats.iter().flat_map(|it| &it.verdicts).map(|it| it[index].get()).sum::<u64>();
+        let counts = Verdict::NAMES.iter().enumerate().map(|(index, name)| (name.to_string(), total(index)));
+        counts.filter(|(_, count)| *count > 0).collect()
     }
 
     pub fn skipped(&self) -> u64 {

@@ -88,7 +88,7 @@ pub struct Subscribed {
     pub(super) deliveries: Option<MessageParts>,
     pub(super) closes: bool,
     pub(super) cancels: bool,
-    pub(super) links: bool,
+    pub links: bool,
     pub(super) outages: bool,
     pub(super) tick: Option<Duration>,
 }

@@ -172,9 +172,13 @@ impl Conversation {
             (Method::QueueDeclareOk { queue, messages, consumers }, _) => {
                 Some(CallResult::Declared { queue: String::from_utf8_lossy(queue).into(), messages, consumers })
             }
-            (Method::ExchangeDeclareOk {} | Method::ExchangeBindOk {} | Method::QueueBindOk {}, _) => {
-                Some(CallResult::Done)
-            }
+            (
+                Method::ExchangeDeclareOk {}
+                | Method::ExchangeDeleteOk {}
+                | Method::ExchangeBindOk {}
+                | Method::QueueBindOk {},
+                _,
+            ) => Some(CallResult::Done),
             (Method::BasicGetEmpty { .. }, _) => Some(CallResult::Empty),
             (Method::BasicGetOk { delivery_tag, flags, exchange, routing_key, .. }, Some(content)) => {
                 let &(receipt, deadline) = self.requests.front()?;
@@ -208,6 +212,9 @@ fn is_allowed(payload: &[u8]) -> bool {
         && match method {
             Method::QueueDeclare { flags, .. } => flags & flag::QUEUE_EXCLUSIVE == 0,
             Method::BasicGet { flags, .. } => flags & flag::GET_NO_ACK == 0,
-            other => matches!(other.id(), MethodId::EXCHANGE_DECLARE | MethodId::EXCHANGE_BIND | MethodId::QUEUE_BIND),
+            other => matches!(
+                other.id(),
+                MethodId::EXCHANGE_DECLARE | MethodId::EXCHANGE_DELETE | MethodId::EXCHANGE_BIND | MethodId::QUEUE_BIND
+            ),
         }
 }

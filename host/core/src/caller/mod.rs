@@ -63,6 +63,15 @@ impl Caller {
         &self.client
     }
 
+    /// That is its client as it is now, in another group.
+    pub fn is_left_behind_by(&self, client: &ClientInfo) -> bool {
+        self.client.login.as_ref().map(|it| &it.group) != client.login.as_ref().map(|it| &it.group)
+    }
+
+    pub fn follow(&mut self, client: Arc<ClientInfo>) {
+        (self.client, self.retry_at) = (client, Time::ZERO);
+    }
+
     /// Its own place among the core's clients, while it has one.
     pub fn id(&self) -> Option<ClientId> {
         self.conversation.as_ref().map(Conversation::id)

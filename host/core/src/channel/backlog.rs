@@ -178,6 +178,10 @@ impl Backlog {
         self.recharge();
     }
 
+    pub fn count_publishes(&self) -> u64 {
+        self.counts.publishes.into()
+    }
+
     pub fn has_publishes(&self) -> bool {
         self.counts.publishes > 0
     }

@@ -177,8 +177,12 @@ impl Consumer {
 
     /// No other consumer may start on its queue while it holds anything.
     pub fn is_sole(&self) -> bool {
-        let is_alone = self.traits.single_active_consumer || self.flags & flag::CONSUME_EXCLUSIVE != 0;
-        is_alone && !self.no_ack() && !self.traits.exclusive
+        self.is_exclusive() && !self.no_ack() && !self.traits.exclusive
+    }
+
+    /// While it is away, another may take its place.
+    pub fn is_exclusive(&self) -> bool {
+        self.traits.single_active_consumer || self.flags & flag::CONSUME_EXCLUSIVE != 0
     }
 
     /// It has no room, so it can stay on a lane that its channel leaves and keep its queue from expiring.

@@ -9,6 +9,7 @@ use super::env::Env;
 use super::holders::Holders;
 use crate::close_reason::Checked;
 use crate::frame::Method;
+use crate::history::{Event, Kind};
 use crate::id::{ConsumerId, LaneId, Name};
 
 use crate::link::Requester;
@@ -353,6 +354,7 @@ impl Consumers {
         if let Some(journal) = env.session.journal_mut().filter(|_| !may_be_timeout) {
             journal.forget_queue(consumer.queue());
         }
+        env.record(Event::new(Kind::Cancel, "the broker cancelled the consumer"), consumer.queue());
         let event = CancelEvent { client: env.session.info(), channel: env.number, tag, queue: consumer.queue() };
         let Some(hold) = env.cx.policy.cancel(&event) else { return self.remove(id, env) };
         let until = env.cx.after_hold(hold);

@@ -5,6 +5,7 @@ use std::ops::Bound::{Excluded, Unbounded};
 
 use crate::close_reason::CloseReason;
 use crate::context::Context;
+use crate::history::Event;
 use crate::id::{ChannelId, ConsumerId, Task, Time};
 use crate::link::Links;
 use crate::pool::Pool;
@@ -39,6 +40,10 @@ impl Env<'_> {
     #[cold]
     pub fn escalate(&mut self, escalation: Escalation) {
         self.escalation.get_or_insert(escalation);
+    }
+
+    pub fn record(&self, event: Event, queue: &[u8]) {
+        self.session.record(event.on_channel(self.number, queue), self.cx);
     }
 
     /// Has the channel try again.

@@ -20,12 +20,13 @@ mod placement;
 mod publishes;
 mod request;
 mod surplus;
+mod timings;
 mod topology;
 
 pub use backlog::{Backlog, Command};
 use closing::Closed;
 pub use closing::Closing;
-pub use consumer::{Consumer, ConsumerState};
+pub use consumer::{Consumer, ConsumerState, Stream};
 pub use consumers::Consumers;
 pub use deliveries::Deliveries;
 pub use env::{ConsumerIndex, Env, Escalation};
@@ -37,15 +38,18 @@ use placement::{NoLane, Outstanding};
 pub use publishes::{Publishes, check_body_size, check_properties};
 pub use request::Request;
 use surplus::Surplus;
+use timings::Timings;
 
 use crate::charge::StateCharge;
 use crate::close_reason::CloseReason;
 use crate::frame::{Method, MethodId, code};
+use crate::history::{Event, Kind};
 use crate::id::{ClientId, LaneId, Name, PoolId, Time};
 use crate::link::{Lane, Links};
 use crate::names::Way;
 use crate::policy::{ChannelMode, ChannelState, CloseOrigin, Direction, Reply, local_answer};
 use crate::session::{Phase, Session, Usage};
+use crate::traffic::Count;
 use crate::turns::Turn;
 
 const STALE_MARKS_STAY: std::time::Duration = std::time::Duration::from_millis(50);
@@ -69,6 +73,8 @@ pub struct Channel {
     surplus: Surplus,
     consumers: Consumers,
     marks: Option<Box<Marks>>,
+    publish_timings: Option<Box<Timings>>,
+    delivery_timings: Option<Box<Timings>>,
     last_queue: Option<Name>,
     /// Its client has had close-ok in an outage, and may have used the number again.
     turn: Option<Box<Turn>>,
@@ -91,6 +97,8 @@ impl Channel {
             surplus: Surplus::default(),
             consumers: Consumers::default(),
             marks: None,
+            publish_timings: None,
+            delivery_timings: None,
             last_queue: None,
             turn: None,
             _charge: StateCharge::of(Self::WEIGHT),
@@ -105,6 +113,11 @@ impl Channel {
     #[inline]
     pub fn pool(&self) -> PoolId {
         self.pool
+    }
+
+    /// For a channel that has no lane but parked ones.
+    pub fn set_pool(&mut self, pool: PoolId) {
+        self.pool = pool;
     }
 
     #[inline]
@@ -146,7 +159,8 @@ impl Channel {
     }
 
     pub fn state_weight(&self) -> usize {
-        Self::WEIGHT + self.publishes.state_weight() + self.deliveries.weight() + self.consumers.weight()
+        let timings = self.publish_timings.iter().chain(&self.delivery_timings).map(|it| it.weight()).sum::<usize>();
+        Self::WEIGHT + self.publishes.state_weight() + self.deliveries.weight() + self.consumers.weight() + timings
     }
 
     #[cfg(test)]
@@ -176,6 +190,12 @@ impl Channel {
     #[inline]
     fn must_settle_in_place(&self) -> bool {
         self.is_transactional() || self.consumers.has_sole()
+    }
+
+    /// Its client is on its way to another group, and it has nothing that must be finished where it is.
+    #[inline]
+    fn awaits_cutover(&self, session: &Session) -> bool {
+        session.destination().is_some() && !self.outstanding().holds_up_drain()
     }
 
     /// What it has yet to do comes behind a kept channel's.
@@ -338,6 +358,9 @@ impl Channel {
     fn nack_unconfirmed(&mut self, env: &mut Env) {
         for nack in self.publishes.nack_all() {
             self.marks.iter_mut().for_each(|marks| marks.note_confirm(&nack, false));
+            if let (Some(timings), Method::BasicNack { delivery_tag: tag, .. }) = (&mut self.publish_timings, nack) {
+                timings.end(tag..=tag, env.cx.now, |counts| counts.add(Count::Nacked, 1));
+            }
             self.send(&nack, env);
         }
     }
@@ -368,6 +391,13 @@ impl Channel {
 
     /// Closes the channel for the client, after what it has already sent.
     pub fn close(&mut self, reason: Box<CloseReason>, origin: CloseOrigin, env: &mut Env) {
+        if self.closing.is_open() {
+            env.record(Event::replying(Kind::ChannelClose, &reason.reply), &[]);
+        }
+        self.close_unrecorded(reason, origin, env);
+    }
+
+    fn close_unrecorded(&mut self, reason: Box<CloseReason>, origin: CloseOrigin, env: &mut Env) {
         self.subject(env.session).show_close(origin, self.state(), &reason.reply, env.cx);
         let closed = self.closing.close_by_proxy(Some(reason));
         self.after_close(closed, env);
@@ -430,9 +460,10 @@ impl Channel {
     }
 
     fn report_dropped_publishes(&self, reason: &str, env: &mut Env) {
-        // A caller repeats its own.
+        // A caller repeats its own, and a client takes nothing for sent before its commit is answered.
+        let is_known = env.session.info().is_caller || self.is_transactional();
         let dropped = self.backlog.publishes().skip(self.publishes.unconfirmed_resends());
-        for publish in dropped.take(if env.session.info().is_caller { 0 } else { usize::MAX }) {
+        for publish in dropped.take(if is_known { 0 } else { usize::MAX }) {
             env.cx.metrics().dropped_publishes.inc();
             env.cx.losses.add_publish(env.session.info(), publish.exchange, publish.routing_key, reason);
         }

@@ -277,6 +277,19 @@ impl Placement {
         misplaced.map_or(Ok(()), |lane| self.leave(lane, outstanding, env))
     }
 
+    /// Closes its lane and those parked for publishes, if they are on shared links.
+    pub fn leave_shared_lanes(&mut self, outstanding: Outstanding, env: &mut Env) -> Result<(), NoLane> {
+        if let Some(lane) = self.lane.filter(|&lane| env.links.link_of(lane).owner().is_none()) {
+            self.leave(lane, outstanding, env)?;
+        }
+        for lane in self.parked.clone() {
+            if is_for_publishers(lane, env.links) {
+                self.close(lane, env);
+            }
+        }
+        Ok(())
+    }
+
     /// The lane that it has waited too long to leave, for confirms that do not come.
     #[inline]
     pub fn overdue_lane(&self, outstanding: Outstanding, env: &mut Env) -> Option<LaneId> {

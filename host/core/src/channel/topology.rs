@@ -44,6 +44,7 @@ pub fn record(request: Method, answer: Method, env: &mut Env) {
         env.session.note_use(queue, 0, env.cx);
     }
     let Some((entry, status)) = status_after(request, answer) else { return };
+    env.session.note_declare(env.cx.now);
     let (shared, place) = (&env.cx.shared, (&*env.pool.login().group, env.session.info().broker_vhost()));
     shared.topology.learn(place, &entry, status);
     let mut transient = TransientEnds::default();

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use super::Client;
-use super::channels::Env;
+use super::channels::{Channels, Env};
 use crate::channel::handlers::moves;
 use crate::frame::Method;
 use crate::id::{ChannelId, LaneId, LinkId};
 use crate::link::Requester;
+use crate::rabbitmq::REPLY_TIMEOUT;
 
 /// For a client to read on, while deliveries are still on their way.
 const READER_TIMEOUT: Duration = Duration::from_secs(60);
@@ -15,15 +16,22 @@ const READER_TIMEOUT: Duration = Duration::from_secs(60);
 /// For a client to work off the queues that end with its link.
 const BACKLOG_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A request that is older is not waited for.
-const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
-
 #[derive(Debug, PartialEq, Eq)]
 pub enum Drain {
     Wait,
     CloseLink,
     /// The link stays open for what the client holds. These lanes are closing, and the client is to go on without them.
     Leave(Vec<LaneId>),
+}
+
+/// It has nothing that a move could take from it: no temporary queue, lock or transaction.
+pub fn costs_nothing(client: &Client, channels: &Channels) -> bool {
+    let session = &client.session;
+    session.is_open()
+        && !session.is_held()
+        && session.is_recoverable()
+        && session.journal().is_none_or(|journal| journal.temporary_queues().next().is_none())
+        && channels.of(session).all(moves::costs_nothing)
 }
 
 /// Takes the next step in draining the client's private link.

@@ -327,6 +327,9 @@ impl Handshake {
         with.session.set_names(names);
         let (settings, vhost) = (with.cx.settings.clone(), with.session.info().broker_vhost().to_owned());
         let name = routed.as_deref().unwrap_or_else(|| settings.group_name_for(&vhost));
+        let cutover = with.cx.cutovers.get(&vhost).filter(|rule| rule.concerns(&vhost, name)).cloned();
+        let name = cutover.as_ref().map_or(name, |rule| rule.group_for(false));
+        with.session.steer(cutover.clone());
         let Some(group) = settings.group(name) else {
             return Err(CloseReason::general(code::NOT_ALLOWED, format!("there is no upstream group '{name}'")));
         };
@@ -337,8 +340,7 @@ impl Handshake {
     }
 
     /// A caller says nothing before its first channel.open, and gets the pool of `login`.
-    pub fn log_in_as_caller(&mut self, for_client: u64, login: &Login, with: &mut Parties) -> Checked {
-        let name = format!("plugin calls for client {for_client}");
+    pub fn log_in_as_caller(&mut self, name: &str, login: &Login, with: &mut Parties) -> Checked {
         let properties = TableBuilder::default().with("connection_name", Value::Text(name.as_bytes()));
         with.session.become_caller();
         with.session.identify(&login.user, properties.table());
@@ -404,14 +406,20 @@ fn open(Parties { session, pools, cx, .. }: &mut Parties) -> Checked {
     if session.flow().throttled_until() > Time::ZERO {
         session.review_at(session.flow().throttled_until(), cx);
     }
+    if session.destination().is_some() {
+        cx.schedule(Task::Client(session.id()));
+    }
     let info = session.info();
+    if cx.meter.is_on() && !info.is_caller {
+        cx.meter.count_login(info);
+    }
     tracing::debug!(client = info.id, user = %info.user, vhost = %info.vhost, "client logged in");
     session.send(0, &Method::ConnectionOpenOk { reserved: &[] }, cx);
     Ok(())
 }
 
 /// A broker cannot see past a proxy on its own machine, so its rule for `guest` is applied here.
-fn check_guest(client: &ClientInfo, user: &[u8], group: &Group, settings: &Settings) -> Checked {
+pub(super) fn check_guest(client: &ClientInfo, user: &[u8], group: &Group, settings: &Settings) -> Checked {
     let is_remote = client.peer.address.is_some_and(|address| !address.ip().to_canonical().is_loopback());
     let looks_local = group.upstreams.iter().any(|upstream| upstream.loopback.load(Relaxed));
     if is_remote && looks_local && user == LOOPBACK_USER.as_bytes() && !settings.auth.allow_remote_guest {

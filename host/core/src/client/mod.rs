@@ -7,6 +7,7 @@ pub mod input;
 mod registration;
 pub mod restore;
 pub mod setbacks;
+pub mod transfer;
 
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ use crate::channel::{self, Channel, Escalation, Pin};
 use crate::close_reason::CloseReason;
 use crate::context::Context;
 use crate::frame::{Method, code};
+use crate::history::{Event, Kind};
 use crate::id::{ChannelId, ClientId, Endpoint, LaneId, Task, Time};
 use crate::link::{Links, Owner};
 use crate::loss_log::Lost;
@@ -227,9 +229,9 @@ impl Client {
         self.run_handshake(env, |handshake, with| handshake.receive(bytes, with));
     }
 
-    pub fn log_in_as_caller(&mut self, for_client: u64, login: &Login, env: &mut Env) {
+    pub fn log_in_as_caller(&mut self, name: &str, login: &Login, env: &mut Env) {
         self.run_handshake(env, |handshake, with| {
-            handshake.log_in_as_caller(for_client, login, with).map_or_else(Outcome::Refused, |()| Outcome::Pending)
+            handshake.log_in_as_caller(name, login, with).map_or_else(Outcome::Refused, |()| Outcome::Pending)
         });
     }
 
@@ -318,6 +320,7 @@ impl Client {
             let address = info.peer.address.map(tracing::field::display);
             tracing::warn!(client = info.id, address, user = %info.user, code, reason = %text, "closing a client");
         }
+        self.session.record(Event::replying(Kind::Close, &reason.reply), env.cx);
         let label = if (200..600).contains(&code) { code.to_string() } else { "other".into() };
         env.cx.metrics().clients_closed.with_label_values(&[label]).inc_by((!info.is_caller).into());
         let would_crash =
@@ -427,7 +430,16 @@ impl Client {
         }
     }
 
-    pub fn disconnected(&mut self, env: &mut Env) {
+    /// Its socket has ended at the other end.
+    pub fn vanish(&mut self, reason: &str, env: &mut Env) {
+        if self.session.is_open() {
+            let reason = format!("the client's socket ended without connection.close: {reason}");
+            self.session.record(Event::new(Kind::Disconnect, &reason), env.cx);
+        }
+        self.disconnected(env);
+    }
+
+    fn disconnected(&mut self, env: &mut Env) {
         if std::mem::replace(&mut self.stream, Stream::Closed) != Stream::Closed {
             self.session.socket_mut().close();
             env.cx.metrics().clients.dec();
@@ -495,6 +507,7 @@ impl Client {
         self.session.socket_mut().tick(&mut env.cx.actions, env.cx.now);
         if self.session.socket().silent_for() >= HEARTBEAT_TIMEOUT && self.session.phase().expects_heartbeats() {
             tracing::warn!(client = self.session.info().id, "missed heartbeats from a client");
+            self.session.record(Event::new(Kind::Close, "missed heartbeats from the client"), env.cx);
             self.hang_up(env);
             return false;
         }

@@ -54,6 +54,11 @@ pub fn replay_in_doubt(client: &mut Client, reason: &Reply, env: &mut Env) {
     }
 }
 
+/// For a client that has just joined a pool of another group.
+pub(super) fn replay_after_cutover(client: &mut Client, reason: &Reply, env: &mut Env) {
+    start(client, reason, 2 * FAILOVER_TIME, false, true, env);
+}
+
 /// Closes a client that is not to wait any longer. The publishes that it takes for sent wait on.
 pub fn tell(client: &mut Client, reason: &Reply, env: &mut Env) {
     let closing = CloseReason::of(reason.clone());
@@ -213,7 +218,7 @@ fn start_replay(client: &mut Client, env: &mut Env) {
 
 /// What another client has removed is not to come back, nor a binding of another's queue that this
 /// one does not consume.
-fn prune_journal(session: &mut Session, env: &Env) {
+pub(super) fn prune_journal(session: &mut Session, env: &Env) {
     let (Some(pool), info) = (env.pools.of(session), session.info().clone()) else { return };
     let channels: Vec<_> = session.channels().iter().map(|id| &env.channels[id]).collect();
     let Some(journal) = session.journal_mut() else { return };

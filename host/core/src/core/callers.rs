@@ -42,6 +42,10 @@ impl Callers {
         self.by_id.get(&id).copied()
     }
 
+    pub fn get(&self, key: Key) -> Option<&Caller> {
+        self.all.get(&key).map(|(caller, _)| caller)
+    }
+
     pub fn add(&mut self, call: Call, deadline: Time) -> Key {
         let key = (call.client.id, call.author);
         self.last_call += 1;

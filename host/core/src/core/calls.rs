@@ -45,14 +45,27 @@ impl<P: Policy> Core<P> {
     }
 
     #[cold]
-    fn start_call(&mut self, call: Call) {
+    pub(super) fn start_call(&mut self, call: Call) {
         if call.client.login.is_none() {
             let reason = CloseReason::general(code::ACCESS_REFUSED, "the client has not logged in yet");
             return (call.on_result)(CallResult::Refused(reason.reply));
         }
         let deadline = self.cx.after_hold(call.timeout);
+        self.follow_cutover(&call);
         let key = self.callers.add(call, deadline);
         self.serve_caller(key);
+    }
+
+    /// A caller goes where its client has gone, and repeats there what is open.
+    fn follow_cutover(&mut self, call: &Call) {
+        let key = (call.client.id, call.author);
+        if self.callers.get(key).is_some_and(|caller| caller.is_left_behind_by(&call.client))
+            && let Some(mut caller) = self.callers.take(key)
+        {
+            self.hang_up(&mut caller);
+            caller.follow(call.client.clone());
+            self.callers.put_back(key, caller, self.cx.now);
+        }
     }
 
     pub(super) fn serve_all_callers(&mut self) {
@@ -83,7 +96,8 @@ impl<P: Policy> Core<P> {
         let password = secret.filter(|secret| Claims::of(secret).is_some()).unwrap_or(&login.password).to_vec();
         let (id, login) = (self.clients.accept(Peer::default(), &mut self.cx), Login { password, ..login.clone() });
         caller.logged_in(id, self.cx.limits().frame_size);
-        self.with_client(id, |client, env| client.log_in_as_caller(owner.id, &login, env));
+        let name = if owner.is_caller { "cutover".into() } else { format!("plugin calls for client {}", owner.id) };
+        self.with_client(id, |client, env| client.log_in_as_caller(&name, &login, env));
         self.run();
     }
 

@@ -193,7 +193,7 @@ impl<P: Policy> Core<P> {
         self.lines.leave(endpoint);
         match endpoint {
             _ if !self.is_connected(endpoint) => {}
-            Endpoint::Client(id) => self.with_client(id, Client::disconnected),
+            Endpoint::Client(id) => self.with_client(id, |client, env| client.vanish(reason, env)),
             Endpoint::Link(id) => self.link_disconnected(id, &Cause::Dropped(reason.into())),
         }
         self.run();

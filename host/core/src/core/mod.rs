@@ -17,6 +17,7 @@ mod operate;
 mod outages;
 mod rationing;
 mod shedding;
+mod steering;
 #[cfg(test)]
 mod tests;
 
@@ -25,13 +26,13 @@ use std::time::Duration;
 
 use crate::channel::handlers::{consume, run};
 use crate::channel::{self, Channel};
-use crate::client::{self, Client, restore};
+use crate::client::{self, Client, restore, transfer};
 use crate::clients::Clients;
 use crate::close_reason::CloseReason;
 use crate::context::Context;
 use crate::id::{ChannelId, ClientId, Endpoint, Task, Time};
 use crate::memory::{Lines, REVIEW_EVERY, Stalls};
-use crate::policy::{ActionKind, CloseOrigin, Hooks, PluginAction};
+use crate::policy::{ActionKind, Hooks, PluginAction};
 use crate::pool::{Pools, dial, lifecycle};
 use crate::settings::Settings;
 use crate::shared::Shared;
@@ -189,7 +190,7 @@ impl<P: Policy> Core<P> {
             Task::Housekeeping => {
                 self.cx.budget.keep_house();
                 self.cx.shrink();
-                self.cx.losses.flush();
+                self.cx.flush_losses();
                 dial::relieve_shortage(&mut self.pools, &mut self.clients, &mut self.cx);
             }
         }
@@ -204,6 +205,9 @@ impl<P: Policy> Core<P> {
                 self.feed(Endpoint::Client(id), &input);
             }
             return;
+        }
+        if let Some(link) = self.with_client(id, transfer::advance) {
+            lifecycle::drain(&mut self.pools, link, &mut self.clients, &mut self.cx);
         }
         self.with_client(id, Client::send_secret);
         self.with_client(id, restore::advance);
@@ -260,7 +264,7 @@ impl<P: Policy> Core<P> {
             }
             ActionKind::CloseChannel { channel, reason } => {
                 let id = session.channels().get(channel).filter(|_| session.is_open())?;
-                self.with_channel(id, |channel, env| channel.close(CloseReason::of(reason), CloseOrigin::Plugin, env));
+                self.with_channel(id, |channel, env| consume::close_for_plugin(channel, reason, env));
             }
             ActionKind::CloseClient { reason } => self.close(client, &CloseReason::of(reason)),
             ActionKind::Wake { channel } => {

@@ -1,5 +1,6 @@
 //! The calls of an operator: reports, the tap, reloads, drains and the shutdown.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,9 +12,10 @@ use crate::frame::code;
 use crate::id::Task;
 use crate::inspect;
 use crate::pool::lifecycle;
-use crate::report::{ClientReport, ConsumerReport, LinkReport};
+use crate::report::{ClientReport, ConsumerReport, FlowKey, FlowReport, LinkReport, QueueReport, WaitReport};
 use crate::settings::Settings;
 use crate::tap::Tapped;
+use crate::traffic;
 
 impl<P: Policy> Core<P> {
     /// The connected clients with ids above `after`, in order.
@@ -27,6 +29,24 @@ impl<P: Policy> Core<P> {
 
     pub fn consumer_reports(&self) -> Vec<ConsumerReport> {
         inspect::consumers(&self.clients, self.cx.now)
+    }
+
+    /// What the consumers of each queue hold, by the key of its traffic.
+    pub fn queue_reports(&self) -> BTreeMap<traffic::Key, QueueReport> {
+        inspect::queues(&self.clients, self.cx.now)
+    }
+
+    pub fn flow_reports(&self) -> BTreeMap<FlowKey, FlowReport> {
+        inspect::flows(&self.pools)
+    }
+
+    pub fn wait_report(&self) -> WaitReport {
+        inspect::waits(&self.clients, self.lines.waiting())
+    }
+
+    /// Turns the counts by login, exchange and queue on or off.
+    pub fn set_metering(&mut self, on: bool) {
+        self.cx.meter.switch(on);
     }
 
     pub fn set_tapping(&mut self, on: bool) {
@@ -84,6 +104,7 @@ impl<P: Policy> Core<P> {
     /// Gives confirms in flight `timeout` to arrive, closes clients with 320, then closes links. Idempotent.
     pub fn shut_down(&mut self, timeout: Duration) {
         self.cx.stopping = true;
+        std::mem::take(&mut self.cx.cutovers).into_keys().for_each(|vhost| self.steer(&vhost, None));
         for id in self.clients.channels().iter().map(|(id, _)| id).collect::<Vec<_>>() {
             self.with_channel(id, run::end_pause);
         }
@@ -103,7 +124,7 @@ impl<P: Policy> Core<P> {
             self.with_client(id, Client::abandon);
         }
         self.run();
-        self.cx.losses.flush();
+        self.cx.flush_losses();
     }
 
     fn review_pools(&mut self) {

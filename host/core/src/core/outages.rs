@@ -10,6 +10,7 @@ use crate::channel::handlers::{lane_loss, moves};
 use crate::client::{Client, restore, setbacks};
 use crate::close_reason::CloseReason;
 use crate::frame::{MethodId, code};
+use crate::history::{Event, Kind};
 use crate::id::{ClientId, LaneId, LinkId, PoolId, Task};
 use crate::link::{Pending, Role};
 use crate::policy::{Cause, DialFailure, DialPlan, DialVerdict, Exposure, Loss, RecoveryPlan, Reply};
@@ -111,10 +112,11 @@ impl<P: Policy> Core<P> {
         let link = &self.pools.links()[id];
         let (Some(pool), upstream) = (link.pool(), link.upstream().clone()) else { return };
         let since = if *cause == Cause::Silent { link.known_alive_at() } else { self.cx.now };
-        let is_abandoned = link.is_abandoned();
+        let (is_abandoned, stays_in_group) =
+            (link.is_abandoned(), link.is_rebalanced() || upstream.draining.load(Relaxed));
         let owner = self.pools.links_mut().take_owner(id, &mut self.clients, &mut self.cx);
         let mut impact = Impact::new(&upstream.name, cause, since);
-        if *cause == Cause::Drained && upstream.draining.load(Relaxed) && !self.pools[pool].is_all_down(&self.cx) {
+        if *cause == Cause::Drained && stays_in_group && !self.pools[pool].is_all_down(&self.cx) {
             impact.note_move_within_cluster();
         }
         if is_abandoned {
@@ -322,8 +324,10 @@ impl<P: Policy> Core<P> {
         dial::requeue_owner(&mut self.pools, id, &mut self.clients, &mut self.cx);
         let (upstream, now) = (self.pools.links()[id].upstream().clone(), self.cx.now);
         let attempt = self.pools.dialer_mut().note_failure(&upstream, now);
-        if attempt == 1 && !self.cx.stopping {
+        if upstream.note_unreachable() && !self.cx.stopping {
             tracing::warn!(upstream = upstream.name, reason = %cause, "cannot reach the broker");
+            let event = Event::new(Kind::Loss, &format!("cannot reach the broker: {cause}"));
+            self.cx.record(event.at_upstream(&upstream.name));
         }
         let mut held = Vec::new();
         for pool in self.pools.ids() {

@@ -65,6 +65,12 @@ struct Queue {
     consumers: u32,
 }
 
+impl Queue {
+    fn is_temporary(&self) -> bool {
+        self.server_named || self.flags & (flag::QUEUE_EXCLUSIVE | flag::QUEUE_AUTO_DELETE) != 0
+    }
+}
+
 struct Exchange {
     kind: Name,
     flags: u8,
@@ -374,6 +380,22 @@ impl Journal {
 
     pub fn exclusive_queues(&self) -> impl Iterator<Item = &[u8]> {
         self.queues.iter().filter(|(_, queue)| queue.flags & flag::QUEUE_EXCLUSIVE != 0).map(|(name, _)| &**name)
+    }
+
+    /// Those that end with their client or their consumers, or that have another name on another broker.
+    pub fn temporary_queues(&self) -> impl Iterator<Item = &[u8]> {
+        self.queues.iter().filter(|(_, queue)| queue.is_temporary()).map(|(name, _)| &**name)
+    }
+
+    /// What can be declared ahead of its client, which leaves out temporary queues and their bindings.
+    pub fn lasting_entries(&self) -> impl Iterator<Item = Entry> {
+        let lasts = |name: &[u8]| !self.queues.get(name).is_some_and(Queue::is_temporary);
+        self.entries().filter(move |entry| match entry {
+            Entry::Exchange(_) => true,
+            Entry::Queue(name) => lasts(name),
+            Entry::Binding(binding) => binding.queue().is_none_or(lasts),
+            Entry::ReplyBinding(_) => false,
+        })
     }
 
     /// The broker deletes it by itself once the client's consumers are cancelled.

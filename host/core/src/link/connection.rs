@@ -99,6 +99,7 @@ pub struct Link {
     name: Option<Name>,
     is_dedicated: bool,
     is_draining: bool,
+    is_rebalanced: bool,
     /// While it is drained: since when its client has had a backlog, and when that was last seen.
     backlog: Option<(Time, Time)>,
     /// The broker ended it or answered its close, and so has let go of what it had exclusively.
@@ -141,6 +142,7 @@ impl Link {
             name: None,
             is_dedicated: false,
             is_draining: false,
+            is_rebalanced: false,
             backlog: None,
             is_released: false,
             blocked_as: None,
@@ -301,6 +303,15 @@ impl Link {
     #[inline]
     pub fn is_draining(&self) -> bool {
         self.is_draining
+    }
+
+    /// It is drained although its upstream stays in rotation.
+    pub fn is_rebalanced(&self) -> bool {
+        self.is_rebalanced
+    }
+
+    pub fn note_rebalance(&mut self) {
+        self.is_rebalanced = true;
     }
 
     pub fn note_released(&mut self) {

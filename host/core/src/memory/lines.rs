@@ -53,6 +53,10 @@ impl Lines {
         self.places.is_empty() && self.turns.is_empty() && !self.is_reported
     }
 
+    pub fn waiting(&self) -> usize {
+        self.places.len()
+    }
+
     /// How much the socket may read, if it has a turn.
     pub fn turn(&self, endpoint: Endpoint) -> Option<usize> {
         self.turns.get(&endpoint).map(|turn| turn.left)

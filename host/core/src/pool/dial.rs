@@ -8,6 +8,7 @@ use super::{Pools, lifecycle};
 use crate::close_reason::CloseReason;
 use crate::context::Context;
 use crate::frame::{Method, code};
+use crate::history::{Event, Kind};
 use crate::id::{ClientId, LinkId, PoolId, Task, Time};
 use crate::link::{Link, LinkState, Role};
 use crate::policy::{Cause, Reply};
@@ -230,7 +231,10 @@ pub fn handshake(
     match (link.state(), method) {
         (LinkState::AwaitingStart, Method::ConnectionStart { properties, mechanisms, .. }) => {
             link.started(properties, mechanisms);
-            pools.dialer.note_answer(link.upstream());
+            if pools.dialer.note_answer(link.upstream()) {
+                tracing::info!(upstream = link.upstream().name, "the broker answers again");
+                cx.record(Event::new(Kind::Recovery, "the broker answers again").at_upstream(&link.upstream().name));
+            }
             link.end_probe();
             pools.server_properties.learn(properties, link.upstream(), cx);
         }

@@ -62,12 +62,11 @@ impl Dialer {
     }
 
     /// The broker has sent connection.start, so it is there, whatever it says to the login.
-    pub fn note_answer(&mut self, upstream: &Upstream) {
+    /// True if that is news.
+    pub fn note_answer(&mut self, upstream: &Upstream) -> bool {
         let health = self.health_mut(upstream);
         *health = Health { dials: health.dials, ..Health::default() };
-        if upstream.down.swap(false, Relaxed) {
-            tracing::info!(upstream = upstream.name, "the broker answers again");
-        }
+        upstream.note_answer()
     }
 
     /// Returns how many dials in a row have found no broker there.

@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::Pools;
 use crate::context::Context;
 use crate::frame::{Method, code};
+use crate::history::{Event, Kind};
 use crate::id::{ClientId, Endpoint, LaneId, LinkId, Task, Time};
 use crate::link::{LinkState, Role};
 use crate::policy::Cause;
@@ -111,6 +112,8 @@ pub fn block(pools: &mut Pools, id: LinkId, reason: &[u8], sessions: &mut dyn Se
     if pools.blocked_links == 0 {
         let reason = String::from_utf8_lossy(reason);
         tracing::warn!(upstream = link.upstream().name, %reason, "the broker blocks publishers");
+        let event = Event::new(Kind::Alarm, &format!("the broker blocks publishers: {reason}"));
+        cx.record(event.at_upstream(&link.upstream().name));
     }
     pools.blocked_links += 1;
     cx.metrics().blocked_links.inc();
@@ -126,6 +129,9 @@ pub fn unblock(pools: &mut Pools, id: LinkId, sessions: &mut dyn Sessions, cx: &
     let Some((pool, role)) = pools.links[id].pool().zip(pools.links[id].unblock()) else { return };
     pools.blocked_links -= 1;
     cx.metrics().blocked_links.dec();
+    if pools.blocked_links == 0 {
+        cx.record(Event::new(Kind::Alarm, "no link is blocked any more").at_upstream(&pools.links[id].upstream().name));
+    }
     let (clients, ends_alarm) = match role {
         Role::Private(client) => (Some(vec![client]), false),
         _ => (pools.all[pool].alarm_mut().link_unblocked(), true),
@@ -143,11 +149,17 @@ pub fn unblock(pools: &mut Pools, id: LinkId, sessions: &mut dyn Sessions, cx: &
     pools.all[pool].wake_waiters(sessions, cx);
 }
 
-/// Channels leave a shared link by themselves. A private one falls quiet, and its client is recovered.
 pub fn drain_if_out_of_rotation(pools: &mut Pools, id: LinkId, sessions: &mut dyn Sessions, cx: &mut Context) {
+    if pools.of_link(id).is_some_and(|pool| !pools.links[id].leads_to_any(&pool.upstreams(cx))) {
+        drain(pools, id, sessions, cx);
+    }
+}
+
+/// Channels leave a shared link by themselves. A private one falls quiet, and its client is recovered.
+pub fn drain(pools: &mut Pools, id: LinkId, sessions: &mut dyn Sessions, cx: &mut Context) {
     let link = &mut pools.links[id];
     let Some(pool) = link.pool().map(|pool| &mut pools.all[pool]) else { return };
-    if link.leads_to_any(&pool.upstreams(cx)) || !link.start_drain() {
+    if !link.start_drain() {
         return;
     }
     if link.role() == Role::Idle {
@@ -259,6 +271,7 @@ pub fn note_loss(pools: &mut Pools, id: LinkId, cause: &Cause, was_private: bool
     }
     if is_news && !cx.stopping {
         tracing::warn!(upstream = link.upstream().name, reason = %cause, "lost a link to the broker");
+        cx.record(Event::new(Kind::Loss, &format!("lost a link: {cause}")).at_upstream(&link.upstream().name));
     }
 }
 

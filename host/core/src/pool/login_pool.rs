@@ -73,7 +73,7 @@ impl Pool {
             idle: LinkList::default(),
             shared: Default::default(),
             full: BTreeSet::new(),
-            waiters: Waiters::default(),
+            waiters: Waiters::new(id),
             is_dialling: false,
             wants_spare_link: false,
             channel_limited_until: Time::ZERO,

@@ -107,12 +107,13 @@ impl Pools {
         &self.server_properties
     }
 
-    pub fn join(&mut self, login: Login, session: &mut Session, cx: &mut Context) {
+    pub fn join(&mut self, login: Login, session: &mut Session, cx: &mut Context) -> PoolId {
         let id = self.enter(login);
         self.part(session, cx);
         session.membership_mut().join(id);
         session.set_login(Some(self.all[id].login().clone()).filter(|login| login.vhost.is_some()));
         self.all[id].members_mut().insert(session.id());
+        id
     }
 
     pub fn part(&mut self, session: &Session, cx: &mut Context) {

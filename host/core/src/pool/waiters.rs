@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::dialer::POLL;
 use crate::charge;
 use crate::context::Context;
-use crate::id::{ClientId, Time};
+use crate::id::{ClientId, PoolId, Time};
 use crate::session::{LinkClass, Phase, Session, Sessions, Wait};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,14 +37,18 @@ impl Queue {
     }
 }
 
-#[derive(Default)]
 pub struct Waiters {
+    pool: PoolId,
     queues: [VecDeque<ClientId>; 4],
     /// Looking at all of them again for each newcomer would cost their square.
     none_urgent_until: Time,
 }
 
 impl Waiters {
+    pub fn new(pool: PoolId) -> Self {
+        Self { pool, queues: Default::default(), none_urgent_until: Time::ZERO }
+    }
+
     pub fn is_empty(&self, queue: Queue) -> bool {
         self.queues[queue.index()].is_empty()
     }
@@ -73,7 +77,9 @@ impl Waiters {
 
     fn first_in(&mut self, queue: Queue, sessions: &mut dyn Sessions) -> Option<ClientId> {
         let clients = &mut self.queues[queue.index()];
-        while clients.pop_front_if(|&mut client| waiter(client, queue.wait(), sessions).is_none()).is_some() {}
+        while clients.pop_front_if(|&mut client| waiter(client, self.pool, queue.wait(), sessions).is_none()).is_some()
+        {
+        }
         charge::shrink(clients);
         clients.front().copied()
     }
@@ -92,9 +98,10 @@ impl Waiters {
     /// Drops those who wait no longer, and returns the rest, those who want a shared link first.
     pub fn prune(&mut self, private_too: bool, sessions: &mut dyn Sessions) -> Vec<ClientId> {
         for queue in SHARED.into_iter().chain([Queue::Private]) {
-            self.queues[queue.index()].retain(|&client| waiter(client, queue.wait(), sessions).is_some());
+            self.queues[queue.index()].retain(|&client| waiter(client, self.pool, queue.wait(), sessions).is_some());
         }
-        let private = self.of(Wait::Private).filter(|&id| private_too && waiter(id, Wait::Shared, sessions).is_none());
+        let private =
+            self.of(Wait::Private).filter(|&id| private_too && waiter(id, self.pool, Wait::Shared, sessions).is_none());
         self.of(Wait::Shared).chain(private).collect()
     }
 
@@ -119,7 +126,9 @@ impl Waiters {
     }
 }
 
-/// None if the client has gone, or waits no longer.
-fn waiter(client: ClientId, wait: Wait, sessions: &mut dyn Sessions) -> Option<&mut Session> {
-    sessions.find_session(client).filter(|session| session.membership().waits_for(wait))
+/// None if the client has gone, waits no longer, or waits in another pool.
+fn waiter(client: ClientId, pool: PoolId, wait: Wait, sessions: &mut dyn Sessions) -> Option<&mut Session> {
+    sessions
+        .find_session(client)
+        .filter(|session| session.membership().waits_for(wait) && session.membership().pool() == Some(pool))
 }

@@ -47,6 +47,8 @@ pub const BURST_GAP: Duration = Duration::from_millis(200);
 pub const REOPEN_AFTER_NACK: Duration = Duration::from_millis(200);
 /// For it to notice that a connection is dead (three heartbeats), or to elect a queue's leader.
 pub const FAILOVER_TIME: Duration = Duration::from_secs(45);
+/// A planned move does not wait for the reply to a request that is older.
+pub const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// For it to free what a connection had exclusively, when it has closed that itself.
 pub const UNLOCKED_WITHIN: Duration = Duration::from_secs(5);

@@ -133,7 +133,12 @@ impl Recovery {
 
     /// Declaring those again could only bring back what an operator has since changed.
     pub fn trusts_durable(&self, now: Time) -> bool {
-        self.is_move && now < self.since + MOVED_WITHIN
+        self.is_move && self.is_young(now)
+    }
+
+    /// It has taken no longer than a planned move may.
+    pub fn is_young(&self, now: Time) -> bool {
+        now < self.since + MOVED_WITHIN
     }
 
     /// For a client that has left.

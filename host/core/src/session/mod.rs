@@ -21,7 +21,9 @@ pub use usage::Usage;
 
 use crate::charge::{StateCharge, allocation};
 use crate::context::Context;
+use crate::cutover::Rule;
 use crate::frame::{Method, Properties, Table};
+use crate::history::Event;
 use crate::id::{ClientId, Name, Task, Time};
 use crate::journal::Journal;
 use crate::memory::Growth;
@@ -65,6 +67,10 @@ pub struct Session {
     delivery_review: Option<(Time, Time)>,
     /// With the `Context::policy_version` that gave them.
     terms: (Terms, u32),
+    cutover: Option<Arc<Rule>>,
+    /// It has consumed, polled or declared a temporary queue.
+    is_consumer: bool,
+    declared_at: Time,
     has_skipped_durable: bool,
     understands_cancel: bool,
     understands_blocked: bool,
@@ -93,6 +99,9 @@ impl Session {
             awaited_replies: AwaitedReplies::default(),
             delivery_review: None,
             terms: (Terms::default(), 0),
+            cutover: None,
+            is_consumer: false,
+            declared_at: now,
             has_skipped_durable: false,
             understands_cancel: false,
             understands_blocked: false,
@@ -424,6 +433,47 @@ impl Session {
         self.wake(cx);
     }
 
+    pub(crate) fn steer(&mut self, cutover: Option<Arc<Rule>>) {
+        self.cutover = cutover;
+    }
+
+    #[inline]
+    pub(crate) fn cutover(&self) -> Option<&Rule> {
+        self.cutover.as_deref()
+    }
+
+    /// The group that a cutover wants it in, unless it is there.
+    #[inline]
+    pub fn destination(&self) -> Option<&str> {
+        let group = self.cutover()?.group_for(self.is_consumer);
+        (*self.info.login.as_ref()?.group != *group).then_some(group)
+    }
+
+    pub fn is_consumer(&self) -> bool {
+        self.is_consumer
+    }
+
+    pub fn note_consumer(&mut self, cx: &mut Context) {
+        if !std::mem::replace(&mut self.is_consumer, true) && self.destination().is_some() {
+            cx.schedule(Task::Client(self.id));
+        }
+    }
+
+    pub fn declared_at(&self) -> Time {
+        self.declared_at
+    }
+
+    pub fn note_declare(&mut self, now: Time) {
+        self.declared_at = now;
+    }
+
+    /// Adds to the history what has happened to it.
+    pub fn record(&self, event: Event, cx: &Context) {
+        if !self.info.is_caller {
+            cx.record(event.of_client(&self.info));
+        }
+    }
+
     /// It is being kept through the loss of a link.
     #[inline]
     pub fn is_held(&self) -> bool {
@@ -573,7 +623,8 @@ impl Session {
     /// A publish has to wait, which is worth telling the client if the reason is an outage.
     pub fn block_if_held(&mut self, cx: &mut Context) {
         // Some libraries refuse to publish once they are blocked.
-        if self.is_held() && cx.settings.auth.admit_in_outage.is_zero() {
+        let is_outage = |recovery: &Recovery| self.cutover.is_none() || !recovery.is_young(cx.now);
+        if self.recovery().is_some_and(is_outage) && cx.settings.auth.admit_in_outage.is_zero() {
             self.block(b"the proxy is reconnecting to the broker", cx);
         }
     }

@@ -18,7 +18,7 @@ pub struct Connection(BufReader<UnixStream>);
 
 impl Connection {
     /// How long a process that is starting waits for another.
-    pub(super) const HANDOVER_TIMEOUT: Duration = Duration::from_secs(5);
+    pub const HANDOVER_TIMEOUT: Duration = Duration::from_secs(5);
 
     pub fn open(path: &Path) -> io::Result<Self> {
         UnixStream::connect(path).map(|stream| Self(BufReader::new(stream)))

@@ -10,11 +10,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use client::{Connection, ask_for_socket};
-pub(super) use session::answer_with;
-pub use socket::{ControlSocket, default_path};
+pub(super) use session::{answer_with, reply_line};
+pub use socket::{ControlSocket, SERVICE_PATH, default_path, remove_old_socket};
 
 use super::plugins::PluginRequest;
-use super::{recording, tap};
+use super::{cutover, events, recording, tap};
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -30,6 +30,13 @@ pub enum Request {
         upstream: String,
         undo: bool,
     },
+    Rebalance,
+    /// Answered with the first report. The cutover goes on without the caller.
+    Cutover(cutover::Order),
+    Cutovers,
+    Events(events::Query),
+    /// With the time after which the caller will ask again.
+    Overview(std::time::Duration),
     Reload,
     ReloadResettingPlugins,
     Tap(tap::Filter),

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use super::{Reply, Request};
 use crate::admin::proxy::Proxy;
-use crate::admin::{recording, status, tap};
+use crate::admin::{overview, rebalance, recording, status, tap};
 
 const LARGEST_REQUEST: u64 = 1 << 20;
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -50,9 +50,9 @@ pub async fn run(mut stream: UnixStream, request: Request, proxy: Rc<Proxy>) {
     }
 }
 
-async fn answer(stream: &mut UnixStream, request: Request, proxy: &Proxy) -> Result<()> {
+async fn answer(stream: &mut UnixStream, request: Request, proxy: &Rc<Proxy>) -> Result<()> {
     match request {
-        Request::Status => send(stream, Reply::Ok(status::of(proxy))).await,
+        Request::Status => send(stream, Reply::Ok(status::of(proxy).await)).await,
         Request::Clients => send(stream, Reply::Ok(proxy.clients().await)).await,
         Request::Links => {
             let mut links = proxy.on_each_worker(|core| core.link_reports()).await.concat();
@@ -72,6 +72,11 @@ async fn answer(stream: &mut UnixStream, request: Request, proxy: &Proxy) -> Res
             let name = proxy.set_draining(&upstream, !undo).await?;
             send(stream, Reply::Ok(json!({ "upstream": name, "draining": !undo }))).await
         }
+        Request::Rebalance => answer_with(stream, rebalance::run(proxy).await?).await,
+        Request::Cutover(order) => answer_with(stream, proxy.cutovers.order(proxy, order).await?).await,
+        Request::Cutovers => answer_with(stream, proxy.cutovers.reports(proxy)).await,
+        Request::Events(query) => proxy.followers.answer(stream, &proxy.shared.history, &query).await,
+        Request::Overview(interval) => answer_with(stream, overview::of(proxy, interval).await).await,
         Request::Reload => answer_with(stream, proxy.reload(false).await?).await,
         Request::ReloadResettingPlugins => answer_with(stream, proxy.reload(true).await?).await,
         Request::Record(order) => recording::run(stream, proxy, order).await,
@@ -84,6 +89,10 @@ async fn answer(stream: &mut UnixStream, request: Request, proxy: &Proxy) -> Res
 
 pub async fn answer_with(stream: &mut UnixStream, value: impl Serialize) -> Result<()> {
     send(stream, Reply::Ok(value)).await
+}
+
+pub fn reply_line(value: impl Serialize) -> Result<Vec<u8>> {
+    Ok([serde_json::to_vec(&Reply::Ok(value))?, b"\n".into()].concat())
 }
 
 async fn send(stream: &mut UnixStream, reply: Reply<impl Serialize>) -> Result<()> {
@@ -109,8 +118,7 @@ async fn stream_frames(stream: &mut UnixStream, proxy: &Proxy, filter: &tap::Fil
         let Some(batch) = batch else { return Ok(()) };
         let mut lines = Vec::new();
         for event in filter.events(&batch) {
-            serde_json::to_writer(&mut lines, &Reply::Ok(event))?;
-            lines.push(b'\n');
+            lines.extend(reply_line(event)?);
         }
         // No deadline: a pager may stall as long as it likes, and costs the workers only a count.
         stream.write_all(&lines).await?;

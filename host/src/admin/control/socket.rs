@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::convert::Infallible;
 use std::fs::{self, DirBuilder, Permissions};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
@@ -23,6 +23,9 @@ use crate::admin::sockets::replace_unix_socket;
 
 /// A successor that took the path may have failed since, or a cleaner may have removed it.
 const RECLAIM_EVERY: Duration = Duration::from_secs(2);
+
+/// Where the package's service has it.
+pub const SERVICE_PATH: &str = "/run/amqplug/control.sock";
 
 pub struct ControlSocket {
     path: PathBuf,
@@ -80,15 +83,38 @@ impl ControlSocket {
         if self.is_default {
             check_folder(&self.path)?;
         }
-        if !take_over && let Ok(mut other) = Connection::open(&self.path) {
-            let status = other.call(&Request::Status, Connection::HANDOVER_TIMEOUT);
-            ensure!(status.is_ok_and(|status| status["state"] == "draining"), "another process is using it");
+        if let Ok(mut other) = Connection::open(&self.path) {
+            let status = other.call(&Request::Status, Connection::HANDOVER_TIMEOUT).unwrap_or_default();
+            ensure!(take_over || status["state"] == "draining", "another process is using it");
+            if let Some(pid) = status["pid"].as_u64() {
+                self.set_aside(pid);
+            }
         }
         let listener = replace_unix_socket(&self.path)?;
         self.inode.set(self.inode_at_path());
         fs::set_permissions(&self.path, Permissions::from_mode(0o600))?;
         listener.set_nonblocking(true)?;
         Ok(UnixListener::from_std(listener)?)
+    }
+
+    /// Gives the socket of the process that is being replaced a second name, by which it can still be reached.
+    fn set_aside(&self, pid: u64) {
+        let aside = self.path.with_added_extension(pid.to_string());
+        remove_old_socket(&aside);
+        if let Err(error) = fs::hard_link(&self.path, &aside) {
+            warn!(pid, %error, "the old process will not show in the status");
+        }
+    }
+
+    /// Those that `set_aside` has left, here or in earlier processes.
+    pub fn old_sockets(&self) -> Vec<PathBuf> {
+        let folder = self.path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let is_old = |path: &PathBuf| {
+            path.file_stem() == self.path.file_name()
+                && path.extension().and_then(|pid| pid.to_str()?.parse::<u32>().ok()).is_some()
+        };
+        let all = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        all.filter(is_old).filter(|path| is_socket(path)).collect()
     }
 
     fn inode_at_path(&self) -> Option<u64> {
@@ -137,6 +163,17 @@ impl ControlSocket {
             && UnixStream::connect(&self.path)
                 .await
                 .is_err_and(|error| matches!(error.kind(), ConnectionRefused | NotFound))
+    }
+}
+
+fn is_socket(path: &Path) -> bool {
+    path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket())
+}
+
+pub fn remove_old_socket(path: &Path) {
+    if is_socket(path) {
+        // One that is left behind is found again at the next start.
+        let _ = fs::remove_file(path);
     }
 }
 

@@ -12,6 +12,7 @@ mod watch;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
 
+use amqplug_core::history::{Event, Kind};
 use anyhow::Result;
 use prometheus::Registry;
 use serde_json::Value;
@@ -19,6 +20,7 @@ use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 use tracing::{info, warn};
 
+use crate::logging::history;
 use crate::net::WorkerHandle;
 use crate::plugin::order::{self, Outline};
 use crate::plugin::{Chain, Clock, Exposition, Loader, Mode, PluginSpec, SharedState};
@@ -111,8 +113,23 @@ impl PluginAdmin {
             PluginRequest::Unload { name } => self.change(move |list| list.plan_unload(&name)).await?,
             PluginRequest::Rollback { name } => self.change(move |list| list.plan_rollback(&name)).await?,
         }
+        Ok(serde_json::to_value(self.reports())?)
+    }
+
+    pub fn reports(&self) -> Vec<PluginReport> {
         let list = self.list().clone();
-        Ok(serde_json::to_value(list.running.iter().map(|plugin| PluginReport::of(plugin, &list)).collect::<Vec<_>>())?)
+        list.running.iter().map(|plugin| PluginReport::of(plugin, &list)).collect()
+    }
+
+    /// Some plugin can keep a client connected when its link goes.
+    pub fn can_recover(&self) -> bool {
+        self.list().running.iter().any(|plugin| plugin.subscribed.links && plugin.version.spec.mode == Mode::Enforce)
+    }
+
+    pub fn enforces(&self, bundled: &str) -> bool {
+        let is_it =
+            |spec: &PluginSpec| spec.mode == Mode::Enforce && spec.source.to_string() == format!("bundled:{bundled}");
+        self.list().running.iter().any(|plugin| is_it(&plugin.version.spec))
     }
 
     /// Makes the chain what `specs` say, or changes nothing. Plugins that are as they were run on, and
@@ -189,4 +206,6 @@ fn announce_difference(before: &[Running], after: &[Running]) {
 fn announce(what: &str, plugin: &Running) {
     let (spec, digest) = (&plugin.version.spec, protocol::short(&plugin.version.code.digest));
     info!(plugin = spec.name, source = spec.source.to_string(), digest, mode = spec.mode.name(), "{what} a plugin");
+    let reason = format!("{what}: {} ({digest}), mode {}", spec.source, spec.mode.name());
+    history::record(Event::new(Kind::Plugin, &reason).of_plugin(&spec.name));
 }

@@ -1,5 +1,6 @@
 //! What the `plugin` commands and a running proxy say to each other.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
@@ -88,6 +89,10 @@ pub struct PluginReport {
     pub by_hand: bool,
     #[serde(default)]
     pub configured: bool,
+    #[serde(default)]
+    pub call_seconds: f64,
+    #[serde(default)]
+    pub verdicts: BTreeMap<String, u64>,
 }
 
 impl PluginReport {
@@ -120,6 +125,8 @@ impl PluginReport {
             by_hand: list.by_hand.contains(&spec.name),
             configured: list.in_file(&spec.name).is_some(),
             store_bytes: shared.store_bytes(),
+            call_seconds: shared.time_spent().as_secs_f64(),
+            verdicts: shared.verdicts(),
         }
     }
 

@@ -6,9 +6,11 @@
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use amqplug_core::history::{Event, Kind};
 use tracing::{debug, error, info, warn};
 
 use super::Host;
+use crate::logging::history;
 use crate::plugin::bindings::log::{self, Level};
 use crate::plugin::fault::Fault;
 use crate::plugin::secrets::Mask;
@@ -76,12 +78,9 @@ impl Log {
     pub fn fault(&self, fault: &Fault, during: &str) {
         if let Sink::Live(plugin) = &*self.sink {
             let backtrace = (!fault.backtrace.is_empty()).then(|| fault.backtrace.join(" <- "));
-            error!(
-                plugin,
-                backtrace,
-                "{}",
-                self.clean(&format!("fault ({}) in {during}: {fault}", fault.cause.name()))
-            );
+            let text = self.clean(&format!("fault ({}) in {during}: {fault}", fault.cause.name())).to_string();
+            error!(plugin, backtrace, "{text}");
+            history::record(Event::new(Kind::Plugin, &text).of_plugin(plugin));
         }
     }
 

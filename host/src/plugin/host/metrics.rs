@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::Host;
+use crate::families::Reading;
 use crate::plugin::bindings::metrics::{self, Label};
 use crate::plugin::shared::lock;
 
@@ -12,14 +13,6 @@ const MAX_NAME_LEN: usize = 100;
 const MAX_VALUE_LEN: usize = 255;
 
 const MAX_BUCKETS: usize = 32;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Reading<'a> {
-    Counter(f64),
-    Gauge(f64),
-    /// The sum, the upper bounds, and how many fell in each bucket and beyond the last. An update has no counts.
-    Histogram(f64, &'a [f64], &'a [u64]),
-}
 
 #[derive(Clone, PartialEq)]
 enum Kind {

@@ -8,6 +8,7 @@ use crate::channel::placement::Placement;
 use crate::channel::request::Request;
 use crate::close_reason::CloseReason;
 use crate::frame::{Method, code, flag};
+use crate::history::{Event, Kind};
 use crate::id::{ConsumerId, LaneId};
 use crate::link::Requester;
 use crate::loss_log::Lost;
@@ -25,6 +26,7 @@ pub fn make_change(channel: &mut Channel, change: Change, env: &mut Env) {
             env.wake();
         }
 
+        (Change::Attach(_), _) if channel.awaits_cutover(env.session) => {}
         (Change::Attach(id), _) => {
             if let Ok(lane) = channel.place(Placement::acquire_delivery_lane, env) {
                 channel.consumers.send_attach(id, lane, env);
@@ -122,6 +124,8 @@ pub fn lose(channel: &mut Channel, id: ConsumerId, reason: &Reply, env: &mut Env
     channel.surplus.review(Some(id));
     channel.deliveries.forget_lost(id);
     channel.review_marks(env);
+    let why = format!("the consumer cannot be restored: {}", reason.text);
+    env.record(Event::new(Kind::Cancel, &why), consumer.queue());
     env.cx.losses.add(Lost::Consumers, 1, env.session.info().id, &reason.text);
     env.session.recovery_mut().into_iter().for_each(|recovery| recovery.note_lost_consumer());
     if env.session.understands_cancel() {
@@ -134,13 +138,27 @@ pub fn lose(channel: &mut Channel, id: ConsumerId, reason: &Reply, env: &mut Env
 
 /// Takes a consumer and its deliveries from the client, at a plugin's request.
 pub fn reap(channel: &mut Channel, id: ConsumerId, reason: Reply, env: &mut Env) {
-    match channel.consumers.state(id) {
-        None | Some(ConsumerState::Reaping | ConsumerState::Stopping) => {}
-        _ if channel.is_transactional() || !env.session.understands_cancel() => {
-            channel.close(CloseReason::of(reason), CloseOrigin::Plugin, env);
+    let Some(consumer) = channel.consumers.get(id) else { return };
+    match consumer.state() {
+        ConsumerState::Reaping | ConsumerState::Stopping => {}
+        _ if channel.is_transactional() || !env.session.understands_cancel() => close_for_plugin(channel, reason, env),
+        ConsumerState::Live | ConsumerState::Full => {
+            env.record(Event::replying(Kind::Reap, &reason), consumer.queue());
+            channel.consumers.change(id, ConsumerState::Reaping, env);
         }
-        Some(ConsumerState::Live | ConsumerState::Full) => channel.consumers.change(id, ConsumerState::Reaping, env),
-        Some(ConsumerState::Detached | ConsumerState::Held(_)) => lose(channel, id, &reason, env),
+        ConsumerState::Detached | ConsumerState::Held(_) => lose(channel, id, &reason, env),
+    }
+}
+
+/// If that takes deliveries from the client, the history has it as a reaping of whoever has held them longest.
+pub fn close_for_plugin(channel: &mut Channel, reason: Reply, env: &mut Env) {
+    let holders = channel.deliveries.by_consumer().filter_map(|(id, _)| channel.consumers.holder(id?));
+    match holders.min_by_key(|holder| holder.progress_at()).filter(|_| channel.closing.is_open()) {
+        Some(holder) => {
+            env.record(Event::replying(Kind::Reap, &reason), holder.queue());
+            channel.close_unrecorded(CloseReason::of(reason), CloseOrigin::Plugin, env);
+        }
+        None => channel.close(CloseReason::of(reason), CloseOrigin::Plugin, env),
     }
 }
 

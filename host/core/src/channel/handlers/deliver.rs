@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{lane_loss, redeliver};
+use super::{lane_loss, measure, redeliver};
 use crate::channel::consumer::{Consumer, ConsumerState, Stream};
 use crate::channel::deliveries::{self, Arrival};
 use crate::channel::env::{Env, Escalation};
@@ -223,6 +223,9 @@ pub fn forward(
     mark: Option<Mark>,
     env: &mut Env,
 ) {
+    if env.cx.meter.is_on() {
+        measure::delivered(channel, arrival, &content, env);
+    }
     if arrival.is_get {
         arrival.consumer = end_get(channel, arrival, content.properties, env);
     }

@@ -4,6 +4,7 @@
 pub mod consume;
 pub mod deliver;
 pub mod lane_loss;
+mod measure;
 pub mod moves;
 pub mod publish;
 pub mod redeliver;

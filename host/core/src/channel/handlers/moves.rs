@@ -6,6 +6,7 @@ use crate::channel::Channel;
 use crate::channel::consumer::{Consumer, ConsumerState};
 use crate::channel::env::Env;
 use crate::channel::pin::Pin;
+use crate::channel::placement::Placement;
 use crate::frame::MethodId;
 use crate::id::LaneId;
 use crate::link::Links;
@@ -42,6 +43,26 @@ pub fn leave_consumer_lane(channel: &mut Channel, env: &mut Env) -> bool {
         lane_loss::leave_consumer_lane_now(channel, lane, env);
     }
     false
+}
+
+/// Before its client changes its group. True once it has no lane but on the private link, and parked ones with deliveries.
+pub fn leave_shared_links(channel: &mut Channel, env: &mut Env) -> bool {
+    if channel.placement.consumer_lane().is_some() && !channel.placement.is_leaving_consumer_lane() {
+        channel.placement.start_leaving_consumer_lane();
+        env.wake();
+    }
+    // A lane that is closing goes by itself.
+    if !channel.closing.is_released() && channel.backlog.in_flight().is_none() {
+        channel.place(Placement::leave_shared_lanes, env).ok();
+    }
+    channel.placement.lanes().all(|lane| env.links.link_of(lane).owner().is_some())
+}
+
+/// Nothing of it would be lost, or be delivered again, by a move.
+pub fn costs_nothing(channel: &Channel) -> bool {
+    !channel.must_settle_in_place()
+        && channel.deliveries.can_park()
+        && !channel.consumers.iter().any(|(_, it)| it.ends_with_its_link() || it.is_exclusive())
 }
 
 /// Gives up the lane that a move has waited on for too long. What is unconfirmed there is sent again, as at a loss.

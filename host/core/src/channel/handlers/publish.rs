@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::measure;
 use crate::buffer;
 use crate::channel::env::Env;
 use crate::channel::filter::Verdict;
@@ -10,7 +11,7 @@ use crate::channel::placement::{NoLane, Placement, require_fit};
 use crate::channel::publishes::{check_body_size, check_properties};
 use crate::channel::{Channel, Command};
 use crate::close_reason::{Checked, CloseReason};
-use crate::frame::{Frame, Kind, MethodId, Publish, code, flag};
+use crate::frame::{Frame, Kind, MethodId, Properties, Publish, code, flag};
 use crate::id::LaneId;
 use crate::message::{Assembly, Content, Edit};
 use crate::policy::{CloseOrigin, Direction, Filtering, Mark, Outcome, Resumed};
@@ -104,6 +105,9 @@ pub fn forward(
     mark: Option<Mark>,
     env: &mut Env,
 ) -> Option<Command> {
+    if env.session.cutover().is_some() && waits_for_cutover(channel, content.properties, env) {
+        return Some(Command::Publish { message: content.into_owned(), filtering: Filtering::Done(mark) });
+    }
     let pin = Pin::for_publish(env.session.info(), publish, content.properties);
     if let Some(pin) = pin {
         channel.placement.add_pin(pin, env);
@@ -118,6 +122,10 @@ pub fn forward(
         env.cx.metrics().resent_publishes.inc();
     } else {
         env.session.count_message(Direction::ToBroker, content.size, env.cx);
+        if env.cx.meter.is_on() {
+            measure::published(channel, publish.exchange, content.size, env);
+        }
+        env.cx.watches.iter_mut().for_each(|watch| watch.note_publish(env.session.info(), publish));
     }
     env.session.note_reply_address(content.properties, env.cx);
     let renamed = env.session.renames().and_then(|journal| Edit::renaming(&content, |it| journal.broker_name(it)));
@@ -130,6 +138,19 @@ pub fn forward(
         env.links.stall_if_full(lane, env.session, env.cx);
     }
     None
+}
+
+#[cold]
+fn waits_for_cutover(channel: &Channel, properties: &[u8], env: &mut Env) -> bool {
+    let is_request = || Properties::of_request(properties).is_some_and(|it| it.reply_to.is_some());
+    let paused_until =
+        env.session.cutover().and_then(|it| it.pauses(env.session.is_consumer(), is_request, env.cx.now));
+    // A transaction that has begun is let finish.
+    if let Some(until) = paused_until.filter(|_| !channel.outstanding().transaction) {
+        env.wake_at(until);
+        return true;
+    }
+    channel.awaits_cutover(env.session)
 }
 
 #[cold]
@@ -177,6 +198,7 @@ pub fn confirm(channel: &mut Channel, lane: LaneId, tag: u64, flags: u8, ack: bo
         }
     }
     channel.marks.iter_mut().for_each(|marks| marks.note_confirm(&confirm, true));
+    measure::confirmed(channel, &confirm, env);
     channel.send(&confirm, env);
     channel.publishes.check_size().unwrap_or_else(|reason| channel.fail(reason, CloseOrigin::Broker, env));
 }
@@ -184,6 +206,9 @@ pub fn confirm(channel: &mut Channel, lane: LaneId, tag: u64, flags: u8, ack: bo
 /// The broker's basic.return.
 pub fn pass_return(channel: &mut Channel, content: Content, env: &mut Env) {
     channel.marks.iter_mut().for_each(|marks| marks.note_return(&content));
+    if env.cx.meter.is_on() {
+        measure::returned(&content, env);
+    }
     if env.session.phase().takes_answers()
         && !channel.is_kept()
         && channel.filter_or_close(Direction::ToClient, content.method, env).is_some()

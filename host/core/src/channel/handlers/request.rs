@@ -7,12 +7,14 @@ use crate::channel::pin::{self, Pin};
 use crate::channel::placement::{NoLane, Placement, require_fit};
 use crate::channel::request::Request;
 use crate::channel::{Channel, topology};
+use crate::cutover::Use;
 use crate::frame::{Method, MethodId, flag};
 use crate::id::{LaneId, Name};
 use crate::link::Requester;
 use crate::memory::Growth;
 use crate::policy::ChannelMode;
 use crate::rabbitmq::errors;
+use crate::rabbitmq::hazards::REPLY_TO;
 
 /// Returns the request if it has to wait.
 pub fn forward(channel: &mut Channel, request: Request, env: &mut Env) -> Option<Request> {
@@ -33,6 +35,10 @@ pub fn forward(channel: &mut Channel, request: Request, env: &mut Env) -> Option
         env.escalate(Escalation::Close(errors::out_of_memory(method.id(), "consumer")));
         return None;
     }
+    note_for_cutover(method, env);
+    if channel.awaits_cutover(env.session) {
+        return Some(request);
+    }
     let Ok(lane) = acquire_lane(channel, method, env) else { return Some(request) };
     require_fit(request.payload().len(), method.id(), lane, env)?;
     if method.id() == MethodId::BASIC_CONSUME {
@@ -41,6 +47,22 @@ pub fn forward(channel: &mut Channel, request: Request, env: &mut Env) -> Option
     topology::send(method, lane, env);
     channel.backlog.start_request(request);
     None
+}
+
+fn note_for_cutover(method: Method, env: &mut Env) {
+    let is_temporary = |queue: &[u8], flags: u8| {
+        flags & flag::PASSIVE == 0
+            && (queue.is_empty() || flags & (flag::QUEUE_EXCLUSIVE | flag::QUEUE_AUTO_DELETE) != 0)
+    };
+    let (what, queue): (fn(Vec<u8>) -> Use, _) = match method {
+        Method::BasicConsume { queue, .. } if queue == REPLY_TO => (Use::TemporaryQueue, queue),
+        Method::BasicConsume { .. } => return env.session.note_consumer(env.cx),
+        Method::BasicGet { queue, .. } => (Use::PolledQueue, queue),
+        Method::QueueDeclare { queue, flags, .. } if is_temporary(queue, flags) => (Use::TemporaryQueue, queue),
+        _ => return,
+    };
+    env.session.note_consumer(env.cx);
+    env.cx.watches.iter_mut().for_each(|watch| watch.note(env.session.info(), what(queue.into())));
 }
 
 fn acquire_lane(channel: &mut Channel, method: Method, env: &mut Env) -> Result<LaneId, NoLane> {

@@ -1,6 +1,6 @@
 //! A client's acks, nacks and rejects.
 
-use super::{consume, lane_loss, moves, redeliver};
+use super::{consume, lane_loss, measure, moves, redeliver};
 use crate::channel::deliveries::{Settled, Settlement, Settling};
 use crate::channel::{Channel, Command, Env, Pin};
 use crate::policy::{CloseOrigin, Deferral, Direction, Disposition, Outcome, SettlementEvent, SettlementVerdict};
@@ -83,10 +83,16 @@ fn apply(channel: &mut Channel, settlement: Settlement, env: &mut Env) {
     let (in_transaction, now) = (channel.is_transactional(), env.cx.now);
     let how = Settling { in_transaction, has_gaps: has_gaps(channel, env), now };
     let settled = channel.deliveries.settle(settlement, how, |id, count| {
-        channel.consumers.holder_mut(id).into_iter().for_each(|it| it.note_settled(count, in_transaction, now));
+        if let Some(holder) = channel.consumers.holder_mut(id) {
+            holder.note_settled(count, in_transaction, now);
+            if env.cx.meter.is_on() {
+                measure::settled(holder.queue(), settlement, count, env);
+            }
+        }
         channel.consumers.review_holder(id, env);
         channel.surplus.review(id);
     });
+    channel.delivery_timings.iter_mut().for_each(|timings| timings.end(settlement.tags(), now, |_| ()));
     match settled {
         Ok(settled) => send_settled(channel, settled, env),
         Err(reason) => channel.fail(reason, CloseOrigin::Broker, env),

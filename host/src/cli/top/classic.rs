@@ -1,39 +1,24 @@
-//! `amqplug top`
+//! `amqplug top` in a pipe, or with `-n` or `--json`: the totals and the clients that are connected.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::io::IsTerminal;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use amqplug_core::report::ClientReport;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::table::{optional, print, size, table};
-use super::{ControlArgs, status};
+use super::Args;
 use crate::admin::control::Request;
 use crate::admin::status::Status;
-use crate::config::units::Span;
+use crate::cli::status;
+use crate::cli::table::{optional, print, size, table};
 use crate::logging::json_text;
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
-const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 /// Where there is no screen to fill.
 const CLIENTS_SHOWN: usize = 20;
-
-#[derive(clap::Args)]
-pub struct Args {
-    /// The time between two updates
-    #[arg(short, long, default_value = "1s")]
-    interval: Span,
-
-    /// Stop after this many updates
-    #[arg(short = 'n', long)]
-    count: Option<u64>,
-
-    #[command(flatten)]
-    control: ControlArgs,
-}
 
 /// The field names are part of `--json` output.
 #[derive(Serialize)]
@@ -73,7 +58,7 @@ pub fn run(args: &Args) -> Result<()> {
     let (status, clients) = sample()?;
     let mut earlier = Counts::of(&status, &clients);
     for _ in 0..args.count.unwrap_or(u64::MAX) {
-        std::thread::sleep(args.interval.0.max(SHORTEST_INTERVAL));
+        std::thread::sleep(args.interval());
         let (status, clients) = sample()?;
         let now = Counts::of(&status, &clients);
         let sample = std::mem::replace(&mut earlier, now).compare(status, clients);

@@ -1,0 +1,252 @@
+//! What a worker knows of a vhost's move from one group to another. The host decides when each step is taken.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::frame::Publish;
+use crate::id::Time;
+use crate::policy::{ClientInfo, Login};
+use crate::rabbitmq::hazards::REPLY_TO;
+pub use crate::rabbitmq::replies::is_queue_away;
+
+/// A pause ends by itself after this long, whatever has become of the host.
+pub const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+const MOST_WATCHED: usize = 4096;
+
+/// Where the clients of one vhost belong. It concerns only those whose login leads to one of `groups`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Steering {
+    pub vhost: String,
+    pub groups: [String; 2],
+    /// For clients that have neither consumed nor declared a temporary queue, which includes all new ones.
+    pub publishers: String,
+    pub consumers: String,
+    /// It applies to the clients that belong where the consumers do.
+    pub pause: Pause,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Pause {
+    #[default]
+    Nothing,
+    /// Publishes with a `reply_to`, so that the replies to earlier ones can arrive.
+    Requests,
+    Publishes,
+}
+
+/// A `Steering` as it holds on one worker.
+pub(crate) struct Rule {
+    steering: Steering,
+    paused_until: Time,
+}
+
+impl Rule {
+    pub fn new(steering: Steering, now: Time) -> Self {
+        Self { steering, paused_until: now + LONGEST_PAUSE }
+    }
+
+    pub fn concerns(&self, vhost: &str, group: &str) -> bool {
+        self.steering.vhost == vhost && self.steering.groups.iter().any(|it| it == group)
+    }
+
+    pub fn group_for(&self, is_consumer: bool) -> &str {
+        if is_consumer { &self.steering.consumers } else { &self.steering.publishers }
+    }
+
+    /// Until when a publish has to wait, if it does.
+    pub fn pauses(&self, is_consumer: bool, is_request: impl FnOnce() -> bool, now: Time) -> Option<Time> {
+        let is_paused = match self.steering.pause {
+            Pause::Nothing => false,
+            Pause::Requests => is_request(),
+            Pause::Publishes => true,
+        };
+        (is_paused && now < self.paused_until && self.group_for(is_consumer) == self.steering.consumers)
+            .then_some(self.paused_until)
+    }
+}
+
+/// A login that the proxy can make calls under. It shows no password.
+#[derive(Clone)]
+pub struct Account {
+    /// A client that has it, whose token may be newer. 0 if there is none now.
+    pub(crate) client: u64,
+    pub(crate) login: Arc<Login>,
+}
+
+impl Account {
+    pub(crate) fn of(client: &ClientInfo) -> Option<Self> {
+        Some(Self { client: client.id, login: client.login.clone()? })
+    }
+
+    pub fn user(&self) -> String {
+        String::from_utf8_lossy(&self.login.user).into_owned()
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        (&self.login.user, &self.login.password) == (&other.login.user, &other.login.password)
+    }
+}
+
+/// A name that clients use, which they need not have declared.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Use {
+    Exchange(Vec<u8>),
+    /// Published to through the default exchange.
+    Queue(Vec<u8>),
+    /// With basic.get.
+    PolledQueue(Vec<u8>),
+    /// Empty if the broker names it.
+    TemporaryQueue(Vec<u8>),
+}
+
+/// Notes what one vhost's clients publish to and poll.
+pub(crate) struct Watch {
+    vhost: String,
+    seen: BTreeMap<Use, Account>,
+}
+
+impl Watch {
+    pub fn new(vhost: String) -> Self {
+        Self { vhost, seen: BTreeMap::new() }
+    }
+
+    pub fn vhost(&self) -> &str {
+        &self.vhost
+    }
+
+    #[cold]
+    pub fn note_publish(&mut self, client: &ClientInfo, Publish { exchange, routing_key, .. }: Publish) {
+        if client.broker_vhost() != self.vhost {
+        } else if !exchange.is_empty() {
+            self.note(client, Use::Exchange(exchange.into()));
+        } else if !routing_key.is_empty() && !routing_key.starts_with(REPLY_TO) && !routing_key.starts_with(b"amq.gen-")
+        {
+            self.note(client, Use::Queue(routing_key.into()));
+        }
+    }
+
+    pub fn note(&mut self, client: &ClientInfo, what: Use) {
+        if client.broker_vhost() == self.vhost
+            && !client.is_caller
+            && (self.seen.len() < MOST_WATCHED
+                || matches!(&what, Use::TemporaryQueue(_) if self.seen.len() == MOST_WATCHED))
+            && let Some(account) = Account::of(client)
+        {
+            self.seen.entry(what).or_insert(account);
+        }
+    }
+
+    pub fn finish(self) -> BTreeMap<Use, Account> {
+        self.seen
+    }
+}
+
+/// Which of a vhost's clients to look at.
+#[derive(Clone)]
+pub struct Query {
+    pub vhost: String,
+    pub from: String,
+    pub to: String,
+    /// The topology of a client that has declared nothing since then is left out.
+    pub declared_since: Time,
+    /// By their numbers.
+    pub after: u64,
+    pub limit: usize,
+}
+
+/// The field names are part of `--json` output.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sides {
+    pub old: u64,
+    pub new: u64,
+}
+
+/// What a look at a vhost's clients has found.
+#[derive(Default)]
+pub struct Survey {
+    pub at: Time,
+    /// The last client looked at, if there are more.
+    pub resume_after: Option<u64>,
+    pub accounts: Vec<Account>,
+    /// The declares and binds of what outlasts a connection, each with a login that has made it.
+    pub topology: BTreeMap<Vec<u8>, Account>,
+    /// The lasting queues that have consumers on the old group, and how many.
+    pub consumed: BTreeMap<Vec<u8>, (u64, Account)>,
+    pub streams: BTreeSet<Vec<u8>>,
+    /// Exclusive and auto-delete queues, and direct reply-to.
+    pub temporary: BTreeSet<Vec<u8>>,
+    pub counts: Counts,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Counts {
+    pub publishers: Sides,
+    pub consumers: Sides,
+    /// Clients that are on their way, or whose queues are not there yet.
+    pub moving: u64,
+    /// Those whose declares were too many to keep.
+    pub unrecorded: u64,
+    /// On the old group: clients whose publishes the broker may not have yet, clients that await a reply, and
+    /// deliveries from temporary queues that await their acks.
+    pub publishing: u64,
+    pub awaiting_replies: u64,
+    pub unacked_temporary: u64,
+    /// Deliveries from the old group that await their acks.
+    pub unacked: u64,
+}
+
+impl Counts {
+    pub fn add(&mut self, other: Self) {
+        for (sides, more) in [(&mut self.publishers, other.publishers), (&mut self.consumers, other.consumers)] {
+            *sides = Sides { old: sides.old + more.old, new: sides.new + more.new };
+        }
+        self.moving += other.moving;
+        self.unrecorded += other.unrecorded;
+        self.publishing += other.publishing;
+        self.awaiting_replies += other.awaiting_replies;
+        self.unacked_temporary += other.unacked_temporary;
+        self.unacked += other.unacked;
+    }
+}
+
+impl Survey {
+    pub fn add_account(&mut self, account: &Account) {
+        match self.accounts.iter_mut().find(|known| known.is_same(account)) {
+            Some(known) if known.client == 0 => *known = account.clone(),
+            Some(_) => {}
+            None => self.accounts.push(account.clone()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rule(publishers: &str, pause: Pause) -> Rule {
+        let (vhost, groups) = ("shop".into(), ["blue".into(), "green".into()]);
+        Rule::new(
+            Steering { vhost, groups, publishers: publishers.into(), consumers: "blue".into(), pause },
+            Time::ZERO,
+        )
+    }
+
+    #[test]
+    fn it_leaves_other_vhosts_and_groups_alone() {
+        let rule = rule("green", Pause::Nothing);
+        assert!(rule.concerns("shop", "green") && !rule.concerns("shop", "red") && !rule.concerns("mail", "blue"));
+    }
+
+    #[test]
+    fn a_pause_spares_publishers_that_have_moved_and_ends_by_itself() {
+        let waits = |rule: Rule, is_consumer, is_request, now| rule.pauses(is_consumer, || is_request, now).is_some();
+        assert!(waits(rule("green", Pause::Publishes), true, false, Time::ZERO));
+        assert!(!waits(rule("green", Pause::Publishes), false, false, Time::ZERO));
+        assert!(waits(rule("blue", Pause::Requests), false, true, Time::ZERO));
+        assert!(!waits(rule("blue", Pause::Requests), false, false, Time::ZERO));
+        assert!(!waits(rule("blue", Pause::Publishes), true, true, LONGEST_PAUSE));
+    }
+}

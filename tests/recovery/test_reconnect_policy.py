@@ -224,4 +224,6 @@ def test_an_outage_of_many_clients_is_one_probe_and_a_few_log_lines(start_proxy,
     assert proxy.metric(METRIC("dial_failures")) > 0
     proxy.wait_for_log("restoring")
     lines = proxy.log.splitlines()[logged:]
-    assert len(lines) <= 12 and any(f"127.0.0.1:{relay.port}" in line for line in lines), "\n".join(lines)
+    expected = ["lost a link", "cannot reach", "answers again", "restoring"]
+    assert [sum(text in line for line in lines) for text in expected] == [1] * 4 and len(lines) == 4, "\n".join(lines)
+    assert all(f"127.0.0.1:{relay.port}" in line for line in lines[:3])

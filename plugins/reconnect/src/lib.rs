@@ -22,8 +22,8 @@ use crate::settings::{InDoubt, Redeclare, Settings};
 const RESUBSCRIBE_EVERY: Duration = Duration::from_millis(500);
 
 /// An outage brings one event for each link and client. Each kind is logged once in this time.
+/// The loss itself and the failed dials are logged by the proxy.
 const QUIET_AFTER_EVENT: Duration = Duration::from_secs(5);
-const QUIET_AFTER_DIAL: Duration = Duration::from_secs(30);
 
 struct Reconnect {
     settings: Settings,
@@ -86,15 +86,10 @@ impl Links for Reconnect {
         }
         if is_final {
             if should_log("deleted", upstream, QUIET_AFTER_EVENT) {
-                warn!("lost a link to {upstream} ({why}); closing its clients, as their login is gone");
+                warn!("closing the clients whose login is gone from {upstream} ({why})");
             }
-        } else {
-            if !hold.is_empty() && should_log("lost", upstream, QUIET_AFTER_EVENT) {
-                warn!("lost a link to {upstream} ({why}); holding clients for up to {give_up_after}");
-            }
-            if hold.len() < loss.clients.len() && should_log("unconfirmed", upstream, QUIET_AFTER_EVENT) {
-                warn!("closing clients whose unconfirmed publishes may not have reached {upstream} ({why})");
-            }
+        } else if hold.len() < loss.clients.len() && should_log("unconfirmed", upstream, QUIET_AFTER_EVENT) {
+            warn!("closing clients whose unconfirmed publishes may not have reached {upstream} ({why})");
         }
         let dial = DialPlan { after: random::next() % self.settings.backoff_min.millis(), prefer: None };
         Some(Recovery { hold, give_up_after: give_up_after.millis(), dial })
@@ -110,9 +105,6 @@ impl Links for Reconnect {
             }
             return DialVerdict::GiveUp;
         }
-        if should_log("dial", upstream, QUIET_AFTER_DIAL) {
-            warn!("cannot reach {upstream} ({why}); still trying");
-        }
         DialVerdict::Retry(DialPlan { after: self.backoff(failure.attempt), prefer: None })
     }
 
@@ -122,9 +114,6 @@ impl Links for Reconnect {
         count("consumers_lost_total", restoration.consumers_lost.into());
         if should_log("restored", "", QUIET_AFTER_EVENT) {
             info!("restoring clients; the first was held for {}", Span::from_millis(restoration.pause));
-        }
-        if restoration.consumers_lost > 0 && should_log("consumers-lost", "", QUIET_AFTER_EVENT) {
-            warn!("some consumers could not be restored, first on client {}; they were cancelled", restoration.client);
         }
     }
 }

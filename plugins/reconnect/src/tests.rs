@@ -120,10 +120,10 @@ fn an_outage_logs_a_few_lines_across_workers() {
         worker.dial_failed(failure(Cause::Silent, 1));
         worker.restored(Restoration { client, pause: 10, consumers: 1, consumers_lost: 0 });
     }
-    assert_eq!(testing::take_log().len(), 4);
+    assert_eq!(testing::take_log().len(), 2);
     testing::advance(QUIET_AFTER_EVENT);
     workers[0].lost(loss(Cause::Silent));
-    assert_eq!(testing::take_log().len(), 2);
+    assert_eq!(testing::take_log().len(), 1);
 }
 
 #[test]

@@ -66,8 +66,8 @@ def rabbitmq_version(pytestconfig):
     return pytestconfig.getoption("--rabbitmq")
 
 
-def session_broker(config, name):
-    version = config.getoption("--rabbitmq")
+def session_broker(config, name, version=None):
+    version = version or config.getoption("--rabbitmq")
     if config.getoption("--keep-broker"):
         yield kept_broker(version, name)
         return
@@ -83,6 +83,12 @@ def session_broker(config, name):
 def broker(pytestconfig):
     """Shared with other tests that run at the same time: use unique names, and never stop or block it."""
     yield from session_broker(pytestconfig, "shared")
+
+
+@pytest.fixture(scope="session")
+def other_broker(pytestconfig, rabbitmq_version):
+    """Like `broker`, but of the other version."""
+    yield from session_broker(pytestconfig, "shared", next(it for it in VERSIONS if it != rabbitmq_version))
 
 
 @pytest.fixture(scope="session")

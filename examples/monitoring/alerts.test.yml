@@ -34,44 +34,21 @@ tests:
             exp_annotations:
               summary: "Prometheus has no target in the job amqplug. Run `amqplug status` where a proxy should be."
 
-  - name: one broker fails, and then the other
+  - name: one broker of a group fails and then the other, while another group is well
     interval: 1m
     input_series:
-      - series: 'amqplug_upstream_down{job="amqplug", instance="a", upstream="one"}'
-        values: 1x10
-      - series: 'amqplug_upstream_down{job="amqplug", instance="a", upstream="two"}'
-        values: 0x4 1x5
-      - series: 'amqplug_upstream_draining{job="amqplug", instance="a", upstream="one"}'
-        values: 0x10
-      - series: 'amqplug_upstream_draining{job="amqplug", instance="a", upstream="two"}'
-        values: 0x10
+      - series: 'amqplug_group_upstreams_up{job="amqplug", instance="a", group="default"}'
+        values: 1x4 0x5
+      - series: 'amqplug_group_upstreams_up{job="amqplug", instance="a", group="green"}'
+        values: 2x10
     alert_rule_test:
       - { alertname: AmqplugNoUpstream, eval_time: 4m, exp_alerts: [] }
       - alertname: AmqplugNoUpstream
         eval_time: 7m
         exp_alerts:
-          - exp_labels: { job: amqplug, instance: a, severity: critical }
+          - exp_labels: { job: amqplug, instance: a, group: default, severity: critical }
             exp_annotations:
-              summary: "Every broker of a is down or drained. Run `amqplug status`."
-
-  - name: one broker is down and the other drained
-    interval: 1m
-    input_series:
-      - series: 'amqplug_upstream_down{job="amqplug", instance="a", upstream="one"}'
-        values: 1x5
-      - series: 'amqplug_upstream_down{job="amqplug", instance="a", upstream="two"}'
-        values: 0x5
-      - series: 'amqplug_upstream_draining{job="amqplug", instance="a", upstream="one"}'
-        values: 0x5
-      - series: 'amqplug_upstream_draining{job="amqplug", instance="a", upstream="two"}'
-        values: 1x5
-    alert_rule_test:
-      - alertname: AmqplugNoUpstream
-        eval_time: 2m
-        exp_alerts:
-          - exp_labels: { job: amqplug, instance: a, severity: critical }
-            exp_annotations:
-              summary: "Every broker of a is down or drained. Run `amqplug status`."
+              summary: "Every broker in the group default of a is down or drained. Run `amqplug status`."
 
   - name: one broker is down, until both are
     interval: 1m
@@ -160,7 +137,7 @@ tests:
       - series: 'amqplug_recoveries_total{job="amqplug", instance="a", outcome="restored"}'
         values: 0+1x40
       - series: 'amqplug_recoveries_total{job="amqplug", instance="a", outcome="failed"}'
-        values: _x5 1x29 2x5
+        values: 0x4 1x29 2x5
     alert_rule_test:
       - { alertname: AmqplugRecoveryFailed, eval_time: 4m, exp_alerts: [] }
       - alertname: AmqplugRecoveryFailed
@@ -232,16 +209,14 @@ tests:
   - name: reloads succeed, and one fails
     interval: 1m
     input_series:
-      - series: 'amqplug_reloads_total{job="amqplug", instance="a", outcome="ok"}'
-        values: 0+1x30
-      - series: 'amqplug_reloads_total{job="amqplug", instance="a", outcome="failed"}'
-        values: 0x4 1x25
+      - series: 'amqplug_last_reload_successful{job="amqplug", instance="a"}'
+        values: 1x4 0x18 1x5
     alert_rule_test:
       - { alertname: AmqplugReloadFailed, eval_time: 4m, exp_alerts: [] }
       - alertname: AmqplugReloadFailed
         eval_time: 5m
         exp_alerts:
-          - exp_labels: { job: amqplug, instance: a, outcome: failed, severity: warning }
+          - exp_labels: { job: amqplug, instance: a, severity: warning }
             exp_annotations:
               summary: "a refused a configuration and kept the old one. Run `amqplug events --kind reload`."
       - { alertname: AmqplugReloadFailed, eval_time: 25m, exp_alerts: [] }

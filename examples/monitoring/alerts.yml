@@ -17,13 +17,13 @@ groups:
           summary: "Prometheus has no target in the job amqplug. Run `amqplug status` where a proxy should be."
 
       - alert: AmqplugNoUpstream
-        expr: min without (upstream) (amqplug_upstream_down + amqplug_upstream_draining) > 0
+        expr: amqplug_group_upstreams_up == 0
         for: 1m
         labels: { severity: critical }
         annotations:
-          summary: "Every broker of {{ $labels.instance }} is down or drained. Run `amqplug status`."
+          summary: "Every broker in the group {{ $labels.group }} of {{ $labels.instance }} is down or drained. Run `amqplug status`."
 
-      # Not for a broker that was drained on purpose, and not on top of AmqplugNoUpstream.
+      # Not for a broker that was drained on purpose, nor when all of them are down.
       - alert: AmqplugUpstreamDown
         expr: |
           amqplug_upstream_down == 1 and amqplug_upstream_draining == 0
@@ -49,11 +49,8 @@ groups:
         annotations:
           summary: "Clients of {{ $labels.instance }} are waiting for a broker. Run `amqplug status`."
 
-      # The series appears with its first count, which increase() cannot see. The second line does.
       - alert: AmqplugRecoveryFailed
-        expr: |
-          increase(amqplug_recoveries_total{outcome="failed"}[15m]) > 0
-          or (amqplug_recoveries_total{outcome="failed"} > 0 unless amqplug_recoveries_total offset 15m)
+        expr: increase(amqplug_recoveries_total{outcome="failed"}[15m]) > 0
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} disconnected clients that it could not restore. Run `amqplug events --kind close --since 30m`."
@@ -80,7 +77,7 @@ groups:
           summary: "The plugin {{ $labels.plugin }} fails on {{ $labels.instance }} ({{ $labels.cause }}). Run `amqplug plugin list`."
 
       - alert: AmqplugReloadFailed
-        expr: increase(amqplug_reloads_total{outcome="failed"}[15m]) > 0
+        expr: amqplug_last_reload_successful == 0
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} refused a configuration and kept the old one. Run `amqplug events --kind reload`."

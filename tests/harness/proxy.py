@@ -148,6 +148,9 @@ class Proxy:
     def json(self, *arguments: str) -> Any:
         return json.loads(self.control(*arguments, "--json").stdout)
 
+    def json_lines(self, *arguments: str) -> list[Any]:
+        return [json.loads(line) for line in self.control(*arguments, "--json").stdout.splitlines()]
+
     def reload(self, config: str) -> None:
         """Rewrites the configuration and sends SIGHUP. It does not wait for the effect."""
         self.config_path.write_text(config)

@@ -62,9 +62,41 @@ def test_the_manual_names_every_flag_variable_and_key(tmp_path):
     manual = (ROOT / "docs/configuration.md").read_text()
     usage = run_amqplug("--help").stdout
     names = re.findall(r"(?<= )--[a-z-]+", usage) + re.findall(r"env: (\w+)", usage)
-    tables = "listen listen.tls http control log upstream_tls groups.any route auth pool limits shutdown plugin"
+    tables = "listen listen.tls http control log metrics events console upstream_tls groups.any route auth pool limits"
+    tables += " shutdown plugin"
     for header in ["", *(f"[{table}]" for table in tables.split())]:
         (tmp_path / "a.toml").write_text(f"{header}\nunheard_of = 1")
         refusal = run_amqplug("check", tmp_path / "a.toml").stderr
         names += re.search(r"known here: (.*)\)", refusal)[1].split(", ")
     assert [name for name in names if not re.search(rf"[`.\[]{name}\b", manual)] == []
+
+
+def test_the_manual_has_every_command_and_names_no_flag_that_one_lacks():
+    commands = re.findall(r"^  ([a-z]+)  ", run_amqplug("--help").stdout, re.MULTILINE)
+    reference = (ROOT / "docs/commands.md").read_text()
+    assert [name for name in commands if name != "help" and f"`{name}" not in reference] == []
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    used = {
+        found for page in pages for found in re.findall(r"amqplug ((?:plugin )?[a-z]+)( [^`#|\n]*)", page.read_text())
+    }
+    checked = 0
+    for command, rest in used:
+        if command.split()[0] in commands and (flags := re.findall(r"(?<= )--[a-z-]+", rest)):
+            usage = run_amqplug(*command.split(), "--help").stdout
+            assert [flag for flag in flags if flag not in usage] == [], command
+            checked += 1
+    assert checked > 30
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", re.sub(r"(?s)```.*?```", "", page.read_text()), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    broken = []
+    for page in [*ROOT.glob("*.md"), ROOT / "tests/README.md", *(ROOT / "docs").rglob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.relative_to(ROOT)}: {path}#{anchor}")
+    assert broken == []

@@ -33,7 +33,7 @@ def test_replay_shadow_a_tenth_everyone_and_back(follow, node, queue):
     assert is_denied(clients[0], "queue.delete") and not is_denied(clients[0], "queue.purge")
     eventually(lambda: "queue.purge" in reader.run("plugin replay", status=1), "the purge to be in the file")
     recorder.send_signal(signal.SIGINT)
-    recorder.wait(PATIENCE)
+    assert recorder.wait(PATIENCE) == 0
     replayed = reader.run("plugin replay", status=1)
     reader.check_shown(replayed, "differences")
     assert "differences: 1\n" in replayed

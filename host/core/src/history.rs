@@ -12,6 +12,8 @@ use crate::policy::{ClientInfo, Reply};
 /// In bytes, for each name and for the reason.
 const LONGEST_NAME: usize = 255;
 const LONGEST_REASON: usize = 1024;
+/// Fewer are kept of events that are larger than this on average.
+const EVENT_BYTES: usize = 512;
 
 macro_rules! kinds {
     ($($case:ident $name:literal),* $(,)?) => {
@@ -90,6 +92,11 @@ impl Event {
         Self { user: name(user.as_bytes()), ..self }
     }
 
+    fn weight(&self) -> usize {
+        let names = [&self.address, &self.user, &self.vhost, &self.name, &self.queue, &self.upstream, &self.plugin];
+        size_of::<Self>() + self.reason.len() + names.into_iter().flatten().map(|it| it.len()).sum::<usize>()
+    }
+
     pub fn in_vhost(self, vhost: &str) -> Self {
         Self { vhost: name(vhost.as_bytes()), ..self }
     }
@@ -106,8 +113,25 @@ impl Event {
 /// Each kind has its own room, so that a client that fails in a loop cannot push out an outage or a reload.
 pub struct History(Mutex<Rings>);
 
+#[derive(Default)]
+struct Ring {
+    events: VecDeque<Event>,
+    bytes: usize,
+}
+
+impl Ring {
+    /// The newest stays however large it is.
+    fn trim(&mut self, most: usize) {
+        while (self.events.len() > most || (self.events.len() > 1 && self.bytes > most * EVENT_BYTES))
+            && let Some(oldest) = self.events.pop_front()
+        {
+            self.bytes -= oldest.weight();
+        }
+    }
+}
+
 struct Rings {
-    by_kind: [VecDeque<Event>; Kind::ALL.len()],
+    by_kind: [Ring; Kind::ALL.len()],
     most: usize,
     last_id: u64,
 }
@@ -130,8 +154,8 @@ impl History {
         let mut rings = self.lock();
         rings.most = most;
         for ring in &mut rings.by_kind {
-            ring.drain(..ring.len().saturating_sub(most));
-            ring.shrink_to(most);
+            ring.trim(most);
+            ring.events.shrink_to(most);
         }
     }
 
@@ -140,10 +164,9 @@ impl History {
         rings.last_id += 1;
         let (id, most) = (rings.last_id, rings.most);
         let ring = &mut rings.by_kind[event.kind as usize];
-        ring.push_back(Event { id, unix_ms: since_1970.as_millis() as u64, ..event });
-        if ring.len() > most {
-            ring.pop_front();
-        }
+        ring.bytes += event.weight();
+        ring.events.push_back(Event { id, unix_ms: since_1970.as_millis() as u64, ..event });
+        ring.trim(most);
     }
 
     /// The newest `most` that come after the id `after` and are wanted, the oldest first. Also the last id so far.
@@ -151,7 +174,7 @@ impl History {
         let rings = self.lock();
         let mut found = Vec::new();
         for ring in &rings.by_kind {
-            let newer = ring.iter().rev().take_while(|event| event.id > after);
+            let newer = ring.events.iter().rev().take_while(|event| event.id > after);
             found.extend(newer.filter(|event| is_wanted(event)).take(most));
         }
         found.sort_unstable_by_key(|event| (event.unix_ms, event.id));
@@ -179,6 +202,14 @@ mod tests {
         history.resize(0);
         history.record(Event::new(Kind::Close, "unkept"), Duration::ZERO);
         assert_eq!(history.select(0, usize::MAX, |_| true), (Vec::new(), 11));
+    }
+
+    #[test]
+    fn fewer_are_kept_of_large_events() {
+        let history = History::default();
+        history.resize(100);
+        (0..100).for_each(|_| history.record(Event::new(Kind::Close, &"x".repeat(1024)), Duration::ZERO));
+        assert_eq!(reasons(&history, 0, usize::MAX).len(), 100 * EVENT_BYTES / (size_of::<Event>() + 1024));
     }
 
     #[test]

@@ -12,7 +12,7 @@ pub struct Metrics {
     pub links: IntGauge,
     pub(crate) channels: IntGauge,
     pub(crate) consumers: IntGauge,
-    pub(crate) held_clients: IntGauge,
+    pub held_clients: IntGauge,
     pub(crate) blocked_links: IntGauge,
     pub(crate) buffered_bytes: IntGauge,
     pub(crate) memory_bytes: IntGauge,
@@ -65,6 +65,9 @@ impl Metrics {
         };
         let waits = HistogramOpts::new("amqplug_wait_seconds", "How long clients waited, by what they waited for")
             .buckets(vec![0.001, 0.005, 0.025, 0.1, 0.5, 1.0, 5.0, 30.0, 120.0]);
+        let recoveries = labelled("amqplug_recoveries_total", "Held clients whose wait ended", "outcome")?;
+        // An alert on a rate misses a series that starts at 1.
+        ["restored", "failed", "left"].into_iter().for_each(|outcome| _ = recoveries.with_label_values(&[outcome]));
         Ok(Self {
             clients: gauge("amqplug_clients", "Client connections")?,
             links: gauge("amqplug_links", "Open connections to brokers")?,
@@ -81,7 +84,7 @@ impl Metrics {
             dials: labelled("amqplug_dials_total", "Attempts to open a link", "outcome")?,
             links_lost: labelled("amqplug_links_lost_total", "Links that ended unasked", "cause")?,
             pins: labelled("amqplug_pins_total", "Channels placed on a private link", "reason")?,
-            recoveries: labelled("amqplug_recoveries_total", "Held clients whose wait ended", "outcome")?,
+            recoveries,
             no_ack_gaps: counter("amqplug_no_ack_gaps_total", "No-ack consumers that may have missed messages")?,
             dropped_publishes: counter("amqplug_dropped_publishes_total", "Publishes that never reached a broker")?,
             resent_publishes: counter("amqplug_resent_publishes_total", "Publishes sent again after a loss")?,

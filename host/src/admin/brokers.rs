@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use amqplug_core::history::{Event, Kind};
 use amqplug_core::{Group, Settings, Upstream};
 use anyhow::{Context, Result, anyhow, ensure};
 use rustls::pki_types::ServerName;
@@ -9,6 +10,7 @@ use rustls::pki_types::ServerName;
 use super::tls;
 use crate::config::upstream::UpstreamUrl;
 use crate::config::{ClientTls, Config};
+use crate::logging::history;
 use crate::net::{Dialer, Target};
 
 #[derive(Clone)]
@@ -83,6 +85,18 @@ impl Brokers {
             outcomes.push(task.await.unwrap_or_else(|error| Some(error.to_string())));
         }
         outcomes
+    }
+
+    /// The same for a running proxy, where one that answers no longer counts as down.
+    pub async fn revive(&self, upstreams: &[Arc<Upstream>]) -> Vec<Option<String>> {
+        let failures = self.probe_all(upstreams.iter()).await;
+        for (upstream, _) in
+            upstreams.iter().zip(&failures).filter(|(it, failure)| failure.is_none() && it.note_answer())
+        {
+            tracing::info!(upstream = upstream.name, "the broker answers again");
+            history::record(Event::new(Kind::Recovery, "the broker answers again").at_upstream(&upstream.name));
+        }
+        failures
     }
 
     pub fn has(&self, upstream: &Arc<Upstream>) -> bool {

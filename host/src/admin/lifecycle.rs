@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use amqplug_core::history::{Event, Kind};
@@ -27,6 +28,7 @@ use crate::config::{Address, Config, Flags};
 use crate::logging::{self, history};
 use crate::net;
 
+const PROBE_EVERY: Duration = Duration::from_secs(10);
 const CLIENT_POLL: Duration = Duration::from_millis(50);
 /// For confirms and answers in flight. Half of a shorter timeout is left for the closes.
 const DRAIN_WAIT: Duration = Duration::from_secs(5);
@@ -105,11 +107,14 @@ pub fn serve(flags: Flags) -> Result<ExitCode> {
         spawn_local(keep_house(proxy.clone(), old_sockets));
         spawn_local(reload_on(hangup, proxy.clone()));
         let status = tokio::select! {
-            status = run(&proxy, &control, stop, http) => status,
+            status = async {
+                let status = run(&proxy, &control, stop, http).await;
+                history::record(Event::new(Kind::Process, &format!("pid {} stopped", std::process::id())));
+                proxy.followers.flush().await;
+                status
+            } => status,
             never = control.serve(&proxy) => match never {},
         };
-        history::record(Event::new(Kind::Process, &format!("pid {} stopped", std::process::id())));
-        proxy.followers.flush().await;
         proxy.successors.send_last(&proxy.plugins).await;
         Ok(status)
     });
@@ -164,7 +169,21 @@ fn announce(proxy: &Proxy, control: &ControlSocket) {
 }
 
 async fn keep_house(proxy: Rc<Proxy>, old_sockets: Vec<PathBuf>) {
-    tokio::join!(proxy.metering.run(&proxy), proxy.predecessors.watch(old_sockets));
+    tokio::join!(proxy.metering.run(&proxy), proxy.predecessors.watch(old_sockets), probe_down_upstreams(&proxy));
+}
+
+/// Workers try a node only when they need a link, so one that is back could go on showing as down.
+async fn probe_down_upstreams(proxy: &Proxy) {
+    loop {
+        sleep(PROBE_EVERY).await;
+        let brokers = proxy.brokers();
+        let down: Vec<_> =
+            brokers.upstreams().filter(|it| it.down.load(Relaxed) && !it.draining.load(Relaxed)).cloned().collect();
+        // In an outage the workers are at it.
+        if !down.is_empty() && proxy.shared.metrics.held_clients.get() == 0 {
+            brokers.revive(&down).await;
+        }
+    }
 }
 
 fn raise_descriptor_limit() {

@@ -17,7 +17,9 @@ pub struct AdminMetrics {
     upstream_links: IntGaugeVec,
     upstream_down: IntGaugeVec,
     upstream_draining: IntGaugeVec,
+    group_upstreams_up: IntGaugeVec,
     reloads: IntCounterVec,
+    last_reload_successful: IntGauge,
 }
 
 /// The totals of every series at one moment.
@@ -47,7 +49,12 @@ impl AdminMetrics {
         for outcome in ["ok", "failed"] {
             reloads.with_label_values(&[outcome]);
         }
+        let last_reload_successful =
+            gauge("amqplug_last_reload_successful", "0 from a failed reload until one succeeds")?;
+        last_reload_successful.set(1);
         Ok(Self {
+            last_reload_successful,
+            group_upstreams_up: labelled("amqplug_group_upstreams_up", "Brokers in rotation and not down", &["group"])?,
             amqproxy_clients: gauge("amqproxy_client_connections", "Client connections")?,
             amqproxy_links: gauge("amqproxy_upstream_connections", "Open connections to brokers")?,
             upstream_links: labelled("amqplug_upstream_links", "Open connections to one broker", &["upstream"])?,
@@ -60,6 +67,7 @@ impl AdminMetrics {
 
     pub fn count_reload(&self, succeeded: bool) {
         self.reloads.with_label_values(&[if succeeded { "ok" } else { "failed" }]).inc();
+        self.last_reload_successful.set(succeeded.into());
     }
 
     pub fn render(&self, core: &Metrics, brokers: &Brokers, more: Vec<MetricFamily>) -> Result<String> {
@@ -72,6 +80,11 @@ impl AdminMetrics {
             self.upstream_links.with_label_values(&label).add(upstream.links.load(Relaxed) as i64);
             self.upstream_down.with_label_values(&label).set(upstream.down.load(Relaxed).into());
             self.upstream_draining.with_label_values(&label).set(upstream.draining.load(Relaxed).into());
+        }
+        self.group_upstreams_up.reset();
+        for group in &brokers.settings.groups {
+            let up = brokers.settings.in_rotation(&group.name).iter().filter(|it| !it.down.load(Relaxed)).count();
+            self.group_upstreams_up.with_label_values(&[&group.name]).set(up as i64);
         }
         TextEncoder::new().encode_to_string(&self.registry.gather().into_iter().chain(more).collect::<Vec<_>>())
     }

@@ -45,13 +45,9 @@ pub(super) async fn run(proxy: &Proxy) -> Result<Outcome> {
     let mut outcome = Outcome { even: true, ..Outcome::default() };
     for group in &brokers.settings.groups {
         let nodes = brokers.settings.in_rotation(&group.name);
-        let failures = brokers.probe_all(nodes.iter()).await;
+        let failures = brokers.revive(&nodes).await;
         let reachable: Vec<_> =
             nodes.iter().zip(&failures).filter(|(_, it)| it.is_none()).map(|it| it.0.clone()).collect();
-        // No link goes to a node that still counts as down.
-        for node in reachable.iter().filter(|node| node.note_answer()) {
-            history::record(Event::new(Kind::Recovery, "the broker answers again").at_upstream(&node.name));
-        }
         let before = count(proxy, &nodes).await;
         outcome.moved += level(proxy, &group.name, &reachable, deadline).await;
         outcome.even &= spread(&count(proxy, &reachable).await) <= 1;

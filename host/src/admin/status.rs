@@ -45,6 +45,9 @@ pub struct Status {
     /// These two are null if a worker is too busy to say.
     pub waiting_publishes: Option<u64>,
     pub memory_waiters: Option<u64>,
+    /// Its program file has been replaced or removed, as by a package upgrade.
+    #[serde(default)]
+    pub binary_replaced: bool,
     #[serde(default)]
     pub cutovers: Vec<cutover::Report>,
     #[serde(default)]
@@ -91,6 +94,7 @@ pub(super) async fn of(proxy: &Proxy) -> Status {
         dropped_publishes: series.total("amqplug_dropped_publishes_total", None),
         waiting_publishes: waits.as_ref().map(|all| all.iter().map(|it| it.waiting_publishes).sum()),
         memory_waiters: waits.as_ref().map(|all| all.iter().map(|it| it.memory_waiters).sum()),
+        binary_replaced: std::env::current_exe().is_ok_and(|path| path.to_string_lossy().ends_with(" (deleted)")),
         cutovers: proxy.cutovers.reports(proxy),
         old_processes: proxy.predecessors.list(),
     }

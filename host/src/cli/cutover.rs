@@ -61,7 +61,7 @@ pub fn run(Args { vhost, to, dry_run, now, force, detach, control, .. }: Args) -
     if dry_run || detach {
         return Ok(());
     }
-    let mut shown = (Instant::now(), report.stage, String::new());
+    let mut shown = (Instant::now(), Stage::Planned, String::new());
     while report.stage != Stage::Done {
         std::thread::sleep(POLL);
         let all: Vec<Report> = control.fetch(Request::Cutovers)?;

@@ -56,7 +56,8 @@ pub fn changes(status: &Status) -> impl Iterator<Item = (&'static str, String)> 
             format!("{about}: {clients} clients, {consumers} consumers, {links} links, control socket {socket}"),
         )
     });
-    cutovers.chain(old)
+    let replaced = ("binary", "it has changed on disk, and this process still runs the old one".into());
+    cutovers.chain(old).chain(status.binary_replaced.then_some(replaced))
 }
 
 pub fn headline(status: &Status) -> String {

@@ -1,6 +1,6 @@
 //! The default of `limits.buffer_total`, which follows the memory that the process may have.
 
-use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
 
 const MIB: u64 = 1 << 20;
 /// The program, its plugins and the kernel's buffers for its sockets.
@@ -13,7 +13,9 @@ pub fn default_buffer_total(most: usize) -> usize {
 
 /// What the container, or else the machine, leaves for buffers.
 pub fn memory_for_buffers() -> Option<u64> {
-    cgroup_limit().map(|cap| cap.saturating_sub(FIXED_COST).max(LEAST))
+    let machine =
+        || System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
+    cgroup_limit().or_else(|| Some(machine().ok()?.total_memory())).map(|cap| cap.saturating_sub(FIXED_COST).max(LEAST))
 }
 
 /// Half, because one message as large as the limit may come on top of it.

@@ -35,7 +35,7 @@ impl<P: Policy> Core<P> {
         channels.iter().for_each(|(id, channel)| self.check_channel(id, channel));
         self.pools.links().iter().for_each(|(id, link)| self.check_link(id, link));
         let pools: Vec<_> = self.clients.iter().filter_map(|(_, it)| it.session().membership().pool()).collect();
-        self.pools.check(|id| pools.iter().filter(|&&pool| pool == id).count());
+        self.pools.check(self.cx.has_deferred_tasks(), |id| pools.iter().filter(|&&pool| pool == id).count());
         let listed: usize = self.pools.links().iter().map(|(_, link)| link.lanes().iter().count()).sum();
         assert_eq!(listed, self.pools.links().lanes().count(), "a lane is on no link");
     }

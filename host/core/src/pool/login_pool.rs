@@ -489,7 +489,6 @@ impl Pool {
         let count = |wanted: &dyn Fn(&Link) -> bool| own.iter().filter(|link| wanted(link)).count();
         let counted = (clients, own.len(), count(&Link::is_open));
         assert_eq!((self.clients, self.links.len(), self.open_links), counted, "a pool's counts are off");
-        assert!(!self.is_unused(), "a pool outlives its use");
         let [publishers, consumers] = &self.shared;
         for (list, role) in [
             (&self.idle, Role::Idle),

@@ -198,8 +198,9 @@ impl Pools {
 #[cfg(test)]
 impl Pools {
     /// `clients_of` counts the sessions that name a pool.
-    pub fn check(&self, clients_of: impl Fn(PoolId) -> usize) {
+    pub fn check(&self, has_deferred_tasks: bool, clients_of: impl Fn(PoolId) -> usize) {
         for (id, pool) in &self.all {
+            assert!(has_deferred_tasks || !pool.is_unused(), "a pool outlives its use");
             assert_eq!(self.by_key.get(pool.key()), Some(&id), "a pool cannot be found by its login");
             let dependants = self.all.values().filter(|other| other.auth_pool() == Some(id)).count();
             pool.check(clients_of(id) + dependants, &self.links);

@@ -1,15 +1,20 @@
 //! What must come true once the faults have stopped, and once the clients have gone.
 
 use super::incidents::Cause;
+use super::scenario::GROUPS;
 use super::topology::{Effect, Item};
 use super::wire::text;
 use super::world::World;
+use crate::cutover::{Counts, Query};
 use crate::{Core, Time};
 
 impl World {
     /// Every client that is still there has all that it was promised, and the broker has no more.
     pub fn audit_service(&self) -> Result<(), String> {
         self.apps.iter().try_for_each(|app| app.audit(&self.broker, &self.oracle))?;
+        if self.oracle.steering.is_some() && self.survey().moving > 0 {
+            return Err("a client has not reached the group that a cutover wants it in".into());
+        }
         match self.broker.consumer_tags().find(|tag| !self.apps.iter().any(|app| app.consumes(tag))) {
             Some(tag) => Err(format!("the broker still has consumer {}, which no client has", text(tag))),
             None => Ok(()),
@@ -38,6 +43,24 @@ impl World {
         Ok(())
     }
 
+    fn survey(&self) -> Counts {
+        let [from, to] = GROUPS.map(String::from);
+        let query = Query { vhost: "/".into(), from, to, declared_since: Time::ZERO, after: 0, limit: usize::MAX };
+        let mut counts = Counts::default();
+        self.workers.iter().for_each(|worker| counts.add(worker.view(|core| core.survey(&query)).counts));
+        counts
+    }
+
+    fn note_cutover(&mut self) {
+        let Counts { publishers, consumers, .. } = self.survey();
+        if publishers.new > 0 {
+            self.oracle.saw("a publisher served by the other group");
+        }
+        if consumers.new > 0 {
+            self.oracle.saw("a consumer served by the other group");
+        }
+    }
+
     /// Counts what `audit_service` has just found in order.
     pub fn note_coverage(&mut self) {
         let served = |worker| self.apps.iter().filter(|app| app.wire.worker == worker && !app.is_gone()).count();
@@ -48,6 +71,7 @@ impl World {
         if first + second >= 20 {
             self.oracle.saw("twenty clients served");
         }
+        self.note_cutover();
         let (oracle, mut seen) = (&self.oracle, Vec::new());
         let (topology, had) =
             (&oracle.topology, |app, cause, since| oracle.incidents.find(app, &[cause], since..=oracle.now, |_| true));

@@ -7,11 +7,12 @@ use std::time::Duration;
 use super::broker::{Node, WORK_QUEUES};
 use super::incidents::{Cause, Scope};
 use super::network::index_at;
-use super::scenario::{Telling, millis, one_in, pick};
+use super::scenario::{GROUPS, Telling, millis, one_in, pick};
 use super::topology::{Effect, Item};
 use super::world::World;
-use crate::Core;
+use crate::cutover::{Pause, Steering};
 use crate::frame::code;
+use crate::{Core, Time};
 
 pub const LONGEST_DELAY: Duration = Duration::from_millis(600);
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
@@ -67,6 +68,7 @@ pub enum Repair {
     Alarm,
     Node(usize),
     Rotation(usize),
+    Pause,
 }
 
 impl World {
@@ -116,6 +118,11 @@ impl World {
                     self.note_restart();
                 }
             }
+            (Fault::Drain, _) if oracle.scenario.steers && !one_in(&mut oracle.rng, 5) => {
+                oracle.drained_at.get_or_insert(oracle.now);
+                broker.connections.iter_mut().for_each(|connection| connection.drained = true);
+                if one_in(&mut oracle.rng, 3) { self.rebalance(node) } else { self.cut_over(until) }
+            }
             (Fault::Drain, _) => {
                 oracle.drained_at.get_or_insert(oracle.now);
                 self.set_draining(node, true);
@@ -140,6 +147,36 @@ impl World {
     pub fn shut_down(&mut self) {
         self.set_global(Cause::Shutdown, true);
         self.step_all(|core| core.shut_down(SHUTDOWN_GRACE));
+    }
+
+    fn rebalance(&mut self, node: usize) {
+        let (upstream, most) = (self.settings.groups[0].upstreams[node].clone(), self.oracle.rng.usize(1..=8));
+        let group = pick(&mut self.oracle.rng, &GROUPS);
+        for worker in 0..self.workers.len() {
+            if self.step(worker, |core| core.move_links(group, &upstream, most, true)) > 0 {
+                self.oracle.saw("a link was rebalanced");
+            }
+        }
+    }
+
+    /// Takes any step of a cutover, whatever came before.
+    fn cut_over(&mut self, until: Time) {
+        let rng = &mut self.oracle.rng;
+        let [publishers, consumers] = [(); 2].map(|()| pick(rng, &[GROUPS[0], GROUPS[1], GROUPS[1]]).to_owned());
+        let pause = pick(rng, &[Pause::Nothing, Pause::Nothing, Pause::Requests, Pause::Publishes]);
+        let steering = Steering { vhost: "/".into(), groups: GROUPS.map(String::from), publishers, consumers, pause };
+        trace!("  {steering:?}");
+        self.oracle.steering = Some(steering.clone());
+        for app in (0..self.oracle.scenario.apps).filter(|_| pause != Pause::Nothing) {
+            self.oracle.incidents.record_period(app, Scope::Connection, Cause::Delayed, self.oracle.now..=until);
+        }
+        self.step_all(|core| core.steer("/", Some(steering.clone())));
+        self.repairs.push((until, Repair::Pause));
+    }
+
+    fn end_pause(&mut self) {
+        let steering = self.oracle.steering.clone().map(|steering| Steering { pause: Pause::Nothing, ..steering });
+        self.step_all(|core| core.steer("/", steering.clone()));
     }
 
     fn set_draining(&mut self, node: usize, draining: bool) {
@@ -173,6 +210,7 @@ impl World {
                     }
                 }
                 Repair::Rotation(node) => self.set_draining(node, false),
+                Repair::Pause => self.end_pause(),
             }
         }
     }

@@ -151,8 +151,10 @@ impl World {
         let rest: Vec<_> = others.iter().filter(|it| it.is_open() && it.report.user == link.report.user).collect();
         let mut rest_at_broker = rest.iter().filter_map(|it| it.connection).map(|at| &self.broker.connections[at]);
         let heard_at = connection.wire.heard_at();
-        if !rest_at_broker.any(|other| other.node == connection.node && other.accepted_at <= heard_at) {
-            let cause = if rest.is_empty() { Cause::PoolLost } else { Cause::PossibleRestart };
+        // In a cutover a login has two pools, and reports do not say which a link is in.
+        let is_split = self.oracle.steering.is_some();
+        if is_split || !rest_at_broker.any(|other| other.node == connection.node && other.accepted_at <= heard_at) {
+            let cause = if is_split || rest.is_empty() { Cause::PoolLost } else { Cause::PossibleRestart };
             self.pool(worker, &link.report.user).for_each(|app| incidents.record(app, Scope::Connection, cause));
         } else if spares {
             self.oracle.saw("loss spared a client of its pool");

@@ -126,7 +126,8 @@ impl World {
                 let (index, wire) = (self.broker.connections.len(), Wire::new(worker, endpoint, self.window()));
                 trace!("  {wire} is connection {index}");
                 self.broker.accept(node, wire, self.oracle.now);
-                self.broker.connections[index].drained = self.settings.groups[0].upstreams[node].draining.load(Relaxed);
+                self.broker.connections[index].drained =
+                    self.settings.groups[0].upstreams[node].draining.load(Relaxed) || self.oracle.steering.is_some();
                 self.step(worker, |core| core.connected(link, Some(address(index))));
             }
         }

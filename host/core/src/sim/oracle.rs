@@ -19,6 +19,9 @@ pub type Coverage = BTreeMap<&'static str, u64>;
 /// Without these the checks would pass for want of anything to check.
 pub const MUST_BE_SEEN: &[&str] = &[
     "publish acked",
+    "a link was rebalanced",
+    "a publisher served by the other group",
+    "a consumer served by the other group",
     "publish nacked",
     "publish returned",
     "publish outlived its client",
@@ -167,6 +170,8 @@ pub struct Oracle {
     pub incidents: Rc<Incidents>,
     /// The first time that a node was taken out of rotation.
     pub drained_at: Option<Time>,
+    /// The latest step of a cutover. From then on any link may be left for the other group.
+    pub steering: Option<crate::cutover::Steering>,
     /// The channels that have had an exclusive consumer.
     pub soles: Vec<Ticket>,
     /// By client.
@@ -193,6 +198,7 @@ impl Oracle {
             now: Time::ZERO,
             incidents: Rc::new(Incidents::new(scenario.apps)),
             drained_at: None,
+            steering: None,
             soles: Vec::new(),
             has_left: vec![false; scenario.apps],
             scenario,

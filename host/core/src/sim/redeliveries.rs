@@ -25,7 +25,8 @@ impl Oracle {
     /// An exclusive consumer is attached. In a planned move, another could have started while it held something.
     pub fn check_sole(&mut self, channel: Ticket, tag: &[u8]) {
         let had = |cause| self.channel_had(channel, &[cause], Time::ZERO..=Time::MAX);
-        let holds_any = self.unsettled(channel).any(|it| it.consumer == tag);
+        // An empty tag is a new consumer's, and also what basic.get has.
+        let holds_any = !tag.is_empty() && self.unsettled(channel).any(|it| it.consumer == tag);
         assert!(
             !holds_any || !had(Cause::HandedOver) || had(Cause::LinkLost),
             "a sole consumer left deliveries behind"

@@ -67,7 +67,11 @@ pub struct Scenario {
     pub refuses: bool,
     /// The policy defers, absorbs, marks and settles at random.
     pub acts: bool,
+    /// There is a second group with the same nodes, and most drains are cutovers or rebalances.
+    pub steers: bool,
 }
+
+pub const GROUPS: [&str; 2] = [DEFAULT_GROUP, "green"];
 
 pub fn one_in(rng: &mut Rng, chances: u32) -> bool {
     rng.u32(..chances) == 0
@@ -108,7 +112,7 @@ impl Scenario {
         let topology_heavy = has_policy && has_faults && one_in(rng, 3);
         let restarts = topology_heavy && !one_in(rng, 4);
         let faults = faults.iter().copied().filter(|_| has_faults && one_in(rng, chances));
-        let faults = faults.chain([Fault::Outage; 3].into_iter().filter(|_| restarts)).collect();
+        let faults: Vec<_> = faults.chain([Fault::Outage; 3].into_iter().filter(|_| restarts)).collect();
         let holdings =
             if topology_heavy { &[Holding::Everyone, Holding::Everyone, Holding::Safe][..] } else { &holdings };
         let message_heavy = has_policy && has_faults && !topology_heavy && one_in(rng, 3);
@@ -126,6 +130,7 @@ impl Scenario {
         let terms =
             Terms { resend_confirmed, resend_unconfirmed: has_terms && one_in(rng, 3), reattach, redeclare_durable };
         Self {
+            steers: faults.contains(&Fault::Drain) && !topology_heavy && rng.clone().bool(),
             message_heavy,
             terms,
             telling: if has_terms {
@@ -160,7 +165,8 @@ impl Scenario {
 
     pub fn settings(&self, rng: &mut Rng) -> Settings {
         let upstreams = (0..self.nodes).map(|node| Arc::new(Upstream::new(node.to_string(), true))).collect();
-        let groups = vec![Group { name: DEFAULT_GROUP.into(), upstreams }];
+        let names = &GROUPS[..1 + usize::from(self.steers)];
+        let groups = names.iter().map(|&name| Group { name: name.into(), upstreams: Vec::clone(&upstreams) }).collect();
         let mut settings = Settings { groups, ..Settings::default() };
         settings.auth.recheck_after = millis(rng, &[0, 1000, 60_000]);
         settings.auth.admit_in_outage = Duration::from_secs(if self.admits_in_outage { 300 } else { 0 });

@@ -67,6 +67,7 @@ impl World {
             let policy = TestPolicy::new(rng.fork(), scenario.clone(), oracle.incidents.clone());
             let mut worker = Worker::new(settings.clone(), shared.clone(), policy, rng.u64(..));
             worker.step(|core| core.set_tapping(one_in(&mut rng, 10)));
+            worker.step(|core| core.set_metering(rng.clone().bool()));
             worker
         };
         Self {

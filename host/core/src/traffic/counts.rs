@@ -38,6 +38,10 @@ impl Counts {
         add(&self.values[what as usize], amount);
     }
 
+    pub fn get(&self, what: Count) -> u64 {
+        self.values[what as usize].load(Relaxed)
+    }
+
     pub fn observe(&self, took: Duration) {
         add(&self.buckets[BUCKETS.partition_point(|&bound| bound < took.as_secs_f64())], 1);
         self.add(Count::Micros, took.as_micros() as u64);

@@ -68,6 +68,11 @@ impl Meter {
 
     pub fn count_login(&mut self, client: &ClientInfo) {
         self.counts(Kind::Login, client, &[]).add(Count::Connections, 1);
+        self.note_latest(client);
+    }
+
+    /// It takes the table's lock.
+    pub fn note_latest(&self, client: &ClientInfo) {
         let properties = frame::Table(&client.properties);
         let name = properties.text("connection_name").or(properties.text("product")).unwrap_or_default();
         let host = client.peer.address.map_or_else(|| "unix".into(), |address| address.ip().to_canonical().to_string());

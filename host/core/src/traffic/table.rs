@@ -62,7 +62,7 @@ pub struct Row {
     #[serde(flatten)]
     pub key: Key,
     pub totals: Totals,
-    /// Of a login: the address and name of its latest client.
+    /// Of a login: the address and name of a client that has lately connected or published.
     pub latest: String,
 }
 

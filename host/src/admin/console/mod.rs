@@ -5,6 +5,7 @@ mod access;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use amqplug_core::history::{Event, History, Kind};
 use hyper::StatusCode;
 use hyper::header::{self, HeaderValue};
 use hyper::http::request::Parts;
@@ -17,9 +18,9 @@ use super::proxy::Proxy;
 
 static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/console");
 
-/// The page asks every second, and a browser lets a hidden tab ask once a minute.
+/// The page asks every second.
 const INTERVAL: Duration = Duration::from_secs(2);
-const MOST_EVENTS: usize = 200;
+const EVENTS_OF_A_KIND: usize = 50;
 const HEADERS: [(header::HeaderName, &str); 4] = [
     (
         header::CONTENT_SECURITY_POLICY,
@@ -46,7 +47,7 @@ pub async fn respond(proxy: &Proxy, request: &Parts, path: &str, peer: IpAddr) -
             response
         }
         (_, "/api/overview") => json(overview::of(proxy, INTERVAL).await),
-        (_, "/api/events") => json(proxy.shared.history.select(0, MOST_EVENTS, |_| true).0),
+        (_, "/api/events") => json(latest_events(&proxy.shared.history)),
         (_, "/") => file("index.html"),
         (_, path) => file(path.trim_start_matches('/')),
     };
@@ -55,6 +56,13 @@ pub async fn respond(proxy: &Proxy, request: &Parts, path: &str, peer: IpAddr) -
     }
     response.headers_mut().extend(HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
     response
+}
+
+fn latest_events(history: &History) -> Vec<Event> {
+    let of_kind = |&kind: &Kind| history.select(0, EVENTS_OF_A_KIND, |event| event.kind == kind).0;
+    let mut events: Vec<_> = Kind::ALL.iter().flat_map(of_kind).collect();
+    events.sort_by_key(|event| (event.unix_ms, event.id));
+    events
 }
 
 fn json(value: impl Serialize) -> Reply {

@@ -42,6 +42,10 @@ impl Connection {
             .map_err(|error| anyhow::anyhow!("the proxy did not take the request: {error}"))
     }
 
+    pub fn socket(&self) -> &UnixStream {
+        self.0.get_ref()
+    }
+
     pub fn into_reader(self) -> impl BufRead {
         self.0
     }

@@ -4,8 +4,13 @@ use std::fs::{self, File};
 use std::io::{BufRead, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::flag;
+use signal_hook::low_level::pipe;
 
 use crate::admin::control::Request;
 use crate::admin::recording::Order;
@@ -59,6 +64,13 @@ pub fn run(
         duration: duration.map(|span| span.0),
     };
     let (header, connection) = control.start(&Request::Record(order)).inspect_err(|_| drop(fs::remove_file(&path)))?;
+    // The proxy ends the recording at any byte. A second signal does not wait for that.
+    let is_stopping = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        flag::register_conditional_default(signal, is_stopping.clone())?;
+        flag::register(signal, is_stopping.clone())?;
+        pipe::register(signal, connection.socket().try_clone()?)?;
+    }
     let (mut line, mut lines) = (format!("{header}\n"), connection.into_reader());
     writeln!(std::io::stderr(), "recording; stop with Ctrl-C")?;
 

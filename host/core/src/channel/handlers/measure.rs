@@ -10,6 +10,8 @@ use crate::traffic::{Count, Kind};
 
 /// Timings of deliveries that were taken back are dropped once they are this many more than the rest.
 const STALE_SLACK: usize = 64;
+/// One publish in so many names its client, which is then most likely the one that floods.
+const SAMPLE_EVERY: u64 = 1021;
 
 #[cold]
 pub fn published(channel: &mut Channel, exchange: &[u8], size: u64, env: &mut Env) {
@@ -19,6 +21,9 @@ pub fn published(channel: &mut Channel, exchange: &[u8], size: u64, env: &mut En
     counts.add(Count::Bytes, size);
     if let Some(number) = channel.publishes.last_number().filter(|_| has_memory) {
         channel.publish_timings.get_or_insert_default().start(number, counts, env.cx.now);
+    }
+    if counts.get(Count::Messages) % SAMPLE_EVERY == 1 {
+        env.cx.meter.note_latest(env.session.info());
     }
 }
 

@@ -82,6 +82,6 @@ def test_metrics_cover_traffic_pins_recoveries_and_plugins(proxy, relay, queue):
 
     text = proxy.http("/metrics")[1]
     assert name not in text and queue not in text
-    manual = (ROOT / "docs/metrics.md").read_text()
+    manual = (ROOT / "docs/metrics.md").read_text() + (ROOT / "docs/plugin-reference.md").read_text()
     families = re.findall(r"^# TYPE (amqp(?!lug_plugin_)\w+)", text, re.MULTILINE)
     assert len(families) > 20 and [family for family in families if f"`{family}`" not in manual] == []

@@ -52,7 +52,7 @@ function pressure(status, rates) {
   /** @type {[number | null, Notice["tone"], string, (count: number) => string][]} */
   const signs = [
     [status.blocked_links, "bad", "Publishers blocked", (n) => `A broker's alarm blocks ${counted(n, "link")}.`],
-    [status.held_clients, "warn", "Waiting for a broker", (n) => `The proxy holds ${counted(n, "client")}.`],
+    [status.held_clients, "warn", "Waiting for a broker", (n) => `${counted(n, "client")} must wait for it.`],
     [status.memory_waiters, "warn", "Memory is short", (n) => `The proxy has stopped reading ${counted(n, "socket")}.`],
     [
       status.dropped_publishes,
@@ -86,7 +86,7 @@ function flood({ logins }) {
   flooder = top?.key;
   if (!top?.published) return [];
   const share = ` publishes ${rate(top.published)} a second, ${Math.round((100 * top.published) / all)}% of all.`;
-  const latest = top.latest ? [" Its latest client is ", name(top.latest), "."] : [];
+  const latest = top.latest ? [" A recent client is ", name(top.latest), "."] : [];
   return [{ ...notice("flood", "info", "Heavy publisher", name(top.user), share, ...latest), link: "logins" }];
 }
 

@@ -1,6 +1,8 @@
 //! What has happened lately, for `amqplug events`. The field names are part of `--json` output.
 
-use std::collections::VecDeque;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -14,6 +16,7 @@ const LONGEST_NAME: usize = 255;
 const LONGEST_REASON: usize = 1024;
 /// Fewer are kept of events that are larger than this on average.
 const EVENT_BYTES: usize = 512;
+const INDEX_BYTES: usize = 128;
 
 macro_rules! kinds {
     ($($case:ident $name:literal),* $(,)?) => {
@@ -40,6 +43,8 @@ kinds! {
 pub struct Event {
     /// Rises with each event of this process.
     pub id: u64,
+    /// Of the process in which it happened, whose client numbers it has.
+    pub pid: u32,
     pub unix_ms: u64,
     pub kind: Kind,
     pub client: Option<u64>,
@@ -92,9 +97,22 @@ impl Event {
         Self { user: name(user.as_bytes()), ..self }
     }
 
+    pub fn host(&self) -> Option<&str> {
+        Some(self.address.as_ref()?.rsplit_once(':')?.0.trim_matches(['[', ']']))
+    }
+
+    /// The same for each round of something that fails in a loop.
+    fn source(&self) -> u64 {
+        let who = (self.host(), &self.user, &self.vhost, &self.name, &self.upstream, &self.plugin, self.code);
+        BuildHasherDefault::<DefaultHasher>::default().hash_one(who)
+    }
+
     fn weight(&self) -> usize {
         let names = [&self.address, &self.user, &self.vhost, &self.name, &self.queue, &self.upstream, &self.plugin];
-        size_of::<Self>() + self.reason.len() + names.into_iter().flatten().map(|it| it.len()).sum::<usize>()
+        size_of::<Self>()
+            + INDEX_BYTES
+            + self.reason.len()
+            + names.into_iter().flatten().map(|it| it.len()).sum::<usize>()
     }
 
     pub fn in_vhost(self, vhost: &str) -> Self {
@@ -113,19 +131,41 @@ impl Event {
 /// Each kind has its own room, so that a client that fails in a loop cannot push out an outage or a reload.
 pub struct History(Mutex<Rings>);
 
+/// The events of one kind. Room is made at the cost of the source that has the most.
 #[derive(Default)]
 struct Ring {
-    events: VecDeque<Event>,
+    /// By id.
+    events: BTreeMap<u64, Box<Event>>,
+    by_source: BTreeMap<u64, VecDeque<u64>>,
+    /// Each source's count and oldest id, and the source.
+    ranks: BTreeSet<(Reverse<usize>, u64, u64)>,
     bytes: usize,
 }
 
 impl Ring {
-    /// The newest stays however large it is.
+    fn change(&mut self, source: u64, change: impl FnOnce(&mut VecDeque<u64>)) {
+        let mut ids = self.by_source.remove(&source).unwrap_or_default();
+        let rank = |ids: &VecDeque<u64>| Some((Reverse(ids.len()), *ids.front()?, source));
+        rank(&ids).iter().for_each(|rank| _ = self.ranks.remove(rank));
+        change(&mut ids);
+        crate::charge::shrink(&mut ids);
+        self.ranks.extend(rank(&ids));
+        self.by_source.extend((!ids.is_empty()).then_some((source, ids)));
+    }
+
+    fn add(&mut self, event: Event) {
+        self.change(event.source(), |ids| ids.push_back(event.id));
+        self.bytes += event.weight();
+        self.events.insert(event.id, Box::new(event));
+    }
+
+    /// One stays however large it is.
     fn trim(&mut self, most: usize) {
         while (self.events.len() > most || (self.events.len() > 1 && self.bytes > most * EVENT_BYTES))
-            && let Some(oldest) = self.events.pop_front()
+            && let Some(&(_, id, source)) = self.ranks.first()
         {
-            self.bytes -= oldest.weight();
+            self.change(source, |ids| _ = ids.pop_front());
+            self.bytes -= self.events.remove(&id).map_or(0, |event| event.weight());
         }
     }
 }
@@ -155,7 +195,6 @@ impl History {
         rings.most = most;
         for ring in &mut rings.by_kind {
             ring.trim(most);
-            ring.events.shrink_to(most);
         }
     }
 
@@ -164,8 +203,8 @@ impl History {
         rings.last_id += 1;
         let (id, most) = (rings.last_id, rings.most);
         let ring = &mut rings.by_kind[event.kind as usize];
-        ring.bytes += event.weight();
-        ring.events.push_back(Event { id, unix_ms: since_1970.as_millis() as u64, ..event });
+        let pid = if event.pid == 0 { std::process::id() } else { event.pid };
+        ring.add(Event { id, pid, unix_ms: since_1970.as_millis() as u64, ..event });
         ring.trim(most);
     }
 
@@ -174,7 +213,7 @@ impl History {
         let rings = self.lock();
         let mut found = Vec::new();
         for ring in &rings.by_kind {
-            let newer = ring.events.iter().rev().take_while(|event| event.id > after);
+            let newer = ring.events.range(after + 1..).rev().map(|(_, event)| &**event);
             found.extend(newer.filter(|event| is_wanted(event)).take(most));
         }
         found.sort_unstable_by_key(|event| (event.unix_ms, event.id));
@@ -205,11 +244,23 @@ mod tests {
     }
 
     #[test]
+    fn a_client_that_fails_in_a_loop_pushes_out_only_its_own() {
+        let history = History::default();
+        history.resize(3);
+        history.record(Event::new(Kind::Close, "victim").of_user("a"), Duration::ZERO);
+        (1..=9).for_each(|at| history.record(Event::new(Kind::Close, &at.to_string()).of_user("b"), Duration::ZERO));
+        assert_eq!(reasons(&history, 0, usize::MAX), ["victim", "8", "9"]);
+    }
+
+    #[test]
     fn fewer_are_kept_of_large_events() {
         let history = History::default();
         history.resize(100);
         (0..100).for_each(|_| history.record(Event::new(Kind::Close, &"x".repeat(1024)), Duration::ZERO));
-        assert_eq!(reasons(&history, 0, usize::MAX).len(), 100 * EVENT_BYTES / (size_of::<Event>() + 1024));
+        assert_eq!(
+            reasons(&history, 0, usize::MAX).len(),
+            100 * EVENT_BYTES / (size_of::<Event>() + INDEX_BYTES + 1024)
+        );
     }
 
     #[test]

@@ -16,6 +16,7 @@ pub struct Upstream {
     pub draining: AtomicBool,
     /// Open links, over all workers.
     pub links: AtomicUsize,
+    pub(crate) blocked_links: AtomicUsize,
     probing: AtomicBool,
     /// A dial has failed since it last answered.
     unreachable: AtomicBool,

@@ -23,6 +23,8 @@ pub struct Query {
     pub users: Vec<String>,
     pub vhosts: Vec<String>,
     pub queues: Vec<String>,
+    /// Only those of the proxy that is asked, and not those that it has inherited.
+    pub own: bool,
     pub since_unix_ms: u64,
     pub until_unix_ms: Option<u64>,
     /// Of those that have happened already.
@@ -35,14 +37,14 @@ impl Query {
         let allows = |filter: &[String], value: &Option<Box<str>>| {
             filter.is_empty() || filter.iter().any(|wanted| value.as_deref() == Some(wanted))
         };
-        let host = || Some(event.address.as_ref()?.rsplit_once(':')?.0.trim_matches(['[', ']']));
         let is_client = |wanted: &String| {
-            [event.name.as_deref(), event.address.as_deref(), host()].contains(&Some(wanted))
+            [event.name.as_deref(), event.address.as_deref(), event.host()].contains(&Some(wanted))
                 || event.client.is_some_and(|id| wanted.parse() == Ok(id))
         };
         (self.kinds.is_empty() || self.kinds.contains(&event.kind))
             && (self.since_unix_ms..=self.until_unix_ms.unwrap_or(u64::MAX)).contains(&event.unix_ms)
             && (self.clients.is_empty() || self.clients.iter().any(is_client))
+            && (!self.own || event.pid == std::process::id())
             && allows(&self.users, &event.user)
             && allows(&self.vhosts, &event.vhost)
             && allows(&self.queues, &event.queue)

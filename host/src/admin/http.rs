@@ -83,7 +83,7 @@ async fn respond(proxy: &Proxy, request: &Parts, peer: IpAddr) -> Reply {
         "/readyz" if proxy.stopping.get() => reply(StatusCode::SERVICE_UNAVAILABLE, PLAIN_TEXT, "draining\n"),
         "/readyz" if proxy.readiness.reaches_any(&proxy.brokers()).await => reply(StatusCode::OK, PLAIN_TEXT, "OK"),
         "/readyz" => reply(StatusCode::SERVICE_UNAVAILABLE, PLAIN_TEXT, "no upstream is reachable\n"),
-        "/metrics" => match proxy.render_metrics().await {
+        "/metrics" => match proxy.recent_metrics.get(async { proxy.render_metrics().await.map(Bytes::from) }).await {
             Ok(text) => reply(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text),
             Err(error) => reply(StatusCode::INTERNAL_SERVER_ERROR, PLAIN_TEXT, format!("{error}\n")),
         },

@@ -23,7 +23,7 @@ use super::metrics::AdminMetrics;
 use super::plugins::{Handover, PluginAdmin, Predecessor};
 use super::proxy::{Current, Proxy};
 use super::sockets::{BindOptions, Bound, Listening};
-use super::{advice, cutover, http, predecessors, service, tls};
+use super::{advice, cutover, http, service, tls};
 use crate::config::{Address, Config, Flags};
 use crate::logging::{self, history};
 use crate::net;
@@ -73,7 +73,6 @@ pub fn serve(flags: Flags) -> Result<ExitCode> {
     history::keep_in(shared.history.clone());
     let predecessor = reuse_port.then(|| ask_predecessor(&config)).flatten();
     let old_control = predecessor_path(&config).filter(|_| predecessor.is_some());
-    old_control.iter().for_each(|path| _ = predecessors::inherit_history(path, shared.history.clone()));
     // Before listening, so that no client waits for a compiler and a broken plugin takes no port.
     let (plugins, chains) = PluginAdmin::start(config.plugins.clone(), config.workers, &registry, epoch, predecessor)
         .map_err(|error| config.locate(error))?;
@@ -101,6 +100,7 @@ pub fn serve(flags: Flags) -> Result<ExitCode> {
         proxy.cutovers.resume(&proxy, cutovers).await;
         proxy.configure_workers().await;
         let old_sockets = proxy.predecessors.refresh(control.old_sockets()).await;
+        proxy.predecessors.inherit_history(&proxy.shared.history);
         let http = http::serve(&proxy)?;
         announce(&proxy, &control);
 

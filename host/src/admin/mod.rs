@@ -17,6 +17,7 @@ mod predecessors;
 mod proxy;
 mod readiness;
 pub mod rebalance;
+mod recent;
 pub mod recording;
 mod service;
 mod sockets;

@@ -27,7 +27,7 @@ pub struct Overview {
 pub struct Login {
     pub user: String,
     pub vhost: String,
-    /// The host and name of its latest client.
+    /// The host and name of a recent client: of a publisher, unless the login connects more often than it publishes.
     pub latest: String,
     pub connections: u64,
     pub published: Totals,
@@ -58,11 +58,15 @@ pub(super) async fn of(proxy: &Proxy, interval: Duration) -> Overview {
     let uptime_ms = proxy.started.elapsed().as_millis() as u64;
     let consumers = traffic::consumers(proxy, &rows).await;
     let (mut logins, mut exchanges, mut delivered) = (BTreeMap::new(), Vec::new(), BTreeMap::new());
+    let mut latest = BTreeMap::new();
     for row in rows {
         let (user, vhost) = (row.key.user.clone(), row.key.vhost.clone());
         let login = logins.entry((user.clone(), vhost.clone())).or_insert(Login { user, vhost, ..Login::default() });
         match row.key.kind {
-            Kind::Login => (login.connections, login.latest) = (row.totals.connections, row.latest),
+            Kind::Login => {
+                login.connections = row.totals.connections;
+                latest.insert((row.key.user, row.key.vhost), row.latest);
+            }
             Kind::Exchange => {
                 login.published = login.published.plus(row.totals);
                 exchanges.push(Destination { key: row.key, totals: row.totals, consumers: QueueReport::default() });
@@ -71,6 +75,12 @@ pub(super) async fn of(proxy: &Proxy, interval: Duration) -> Overview {
                 login.delivered = login.delivered.plus(row.totals);
                 delivered.insert(row.key, row.totals);
             }
+        }
+    }
+    for (key, [connected, published]) in latest {
+        if let Some(login) = logins.get_mut(&key) {
+            let is_publisher = 2 * login.published.messages > login.connections && !published.is_empty();
+            login.latest = if is_publisher { published } else { connected };
         }
     }
     let queue = |(key, consumers)| Destination { totals: delivered.remove(&key).unwrap_or_default(), key, consumers };

@@ -1,6 +1,7 @@
 //! The processes that this one has replaced, for as long as they still serve clients.
 
 use std::cell::RefCell;
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -49,11 +50,22 @@ impl Predecessors {
                     continue;
                 }
                 Ok(Answer::Status(status)) => drop(self.0.borrow_mut().insert(path.clone(), *status)),
+                Ok(Answer::Unrelated) => continue,
                 Ok(Answer::Silent) | Err(_) => {}
             }
             left.push(path);
         }
         left
+    }
+
+    /// Each gives its own events, and the youngest also those of the processes that have gone. One of the first release has none.
+    pub fn inherit_history(&self, history: &Arc<History>) {
+        let all = self.0.borrow();
+        let alive: Vec<_> = all.values().map(|status| status.pid).collect();
+        if let Some((youngest, _)) = all.iter().min_by_key(|(_, status)| (status.uptime_seconds, Reverse(status.pid))) {
+            copy_events(youngest, false, history.clone(), move |event| !alive.contains(&event.pid));
+        }
+        all.keys().for_each(|path| _ = copy_events(path, true, history.clone(), |_| true));
     }
 
     pub async fn watch(&self, mut sockets: Vec<PathBuf>) {
@@ -88,6 +100,8 @@ impl Predecessors {
 enum Answer {
     Status(Box<Status>),
     Silent,
+    /// Its control socket merely has such a name.
+    Unrelated,
     Gone,
 }
 
@@ -96,25 +110,28 @@ fn ask(path: &Path) -> Answer {
     match connection.call(&Request::Status, TIMEOUT).and_then(|reply| Ok(serde_json::from_value::<Status>(reply)?)) {
         // It has taken the control socket back, after a successor that failed.
         Ok(status) if status.pid == std::process::id() => Answer::Gone,
+        Ok(status) if path.extension() != Some(status.pid.to_string().as_ref()) => Answer::Unrelated,
         Ok(status) => Answer::Status(Box::new(Status { old_processes: Vec::new(), ..status })),
         Err(_) => Answer::Silent,
     }
 }
 
-/// Takes over the history of the process behind `control`, and goes on copying its events until it ends.
-pub fn inherit_history(control: &Path, history: Arc<History>) -> Option<()> {
+/// With `own`, it goes on copying until that process ends.
+fn copy_events(
+    control: &Path,
+    own: bool,
+    history: Arc<History>,
+    is_wanted: impl Fn(&Event) -> bool + Send + 'static,
+) -> Option<()> {
     let copy = move |reply| {
-        for event in serde_json::from_value::<Vec<Event>>(reply).unwrap_or_default() {
+        for event in serde_json::from_value::<Vec<Event>>(reply).unwrap_or_default().into_iter().filter(&is_wanted) {
             let time = Duration::from_millis(event.unix_ms);
             history.record(event, time);
         }
     };
+    let query = Query { most: usize::MAX, own, follow: own, ..Query::default() };
     let mut connection = Connection::open(control).ok()?;
-    copy(
-        connection
-            .call(&Request::Events(Query { most: usize::MAX, follow: true, ..Query::default() }), TIMEOUT)
-            .ok()?,
-    );
+    copy(connection.call(&Request::Events(query), TIMEOUT).ok()?);
     let follow = move || std::iter::from_fn(|| connection.next_reply().ok().flatten()).for_each(copy);
     std::thread::Builder::new().name("history".into()).spawn(follow).ok().map(drop)
 }

@@ -19,6 +19,7 @@ use super::metrics::AdminMetrics;
 use super::plugins::PluginAdmin;
 use super::predecessors::Predecessors;
 use super::readiness::Readiness;
+use super::recent::Recent;
 use super::sockets::{Bound, Listening};
 use super::successors::Successors;
 use super::traffic::{self, Metering};
@@ -49,6 +50,8 @@ pub struct Proxy {
     pub predecessors: Predecessors,
     pub followers: Followers,
     pub metering: Metering,
+    pub recent_metrics: Recent,
+    pub recent_overview: Recent,
     pub cutovers: Cutovers,
     /// Held by the one rebalance that can run.
     pub rebalancing: tokio::sync::Mutex<()>,
@@ -106,6 +109,8 @@ impl Proxy {
             predecessors: Predecessors::default(),
             followers: Followers::default(),
             metering: Metering::default(),
+            recent_metrics: Recent::default(),
+            recent_overview: Recent::default(),
             cutovers: Cutovers::default(),
             rebalancing: tokio::sync::Mutex::default(),
             recording: tokio::sync::Mutex::default(),

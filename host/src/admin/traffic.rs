@@ -1,6 +1,7 @@
 //! Counts by login, exchange and queue: when the workers keep them, and how `/metrics` shows them.
 
 use std::cell::Cell;
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
@@ -74,14 +75,18 @@ impl Metering {
     }
 }
 
-/// What the consumers hold now. Queues that have no row share `other` once there are `most`.
+/// What the consumers hold now. Of the queues that have no row, those that have been stalled longest keep their names.
 pub async fn consumers(proxy: &Proxy, rows: &[Row]) -> BTreeMap<Key, QueueReport> {
-    let (most, other) = (proxy.with_config(|config| config.max_series), Key::other(Kind::Queue));
     let known = rows.iter().filter(|row| row.key.kind == Kind::Queue);
     let mut queues: BTreeMap<_, QueueReport> = known.map(|row| (row.key.clone(), QueueReport::default())).collect();
-    for (key, report) in proxy.on_each_worker(|core| core.queue_reports()).await.into_iter().flatten() {
-        let has_room = queues.contains_key(&key) || queues.len() - usize::from(queues.contains_key(&other)) < most;
-        queues.entry(if has_room { key } else { other.clone() }).or_default().add(report);
+    let known_count = queues.len();
+    let mut reports: Vec<_> = proxy.on_each_worker(|core| core.queue_reports()).await.into_iter().flatten().collect();
+    reports.sort_by_key(|(_, report)| Reverse(report.stalled_seconds));
+    let most = proxy.with_config(|config| config.max_series);
+    for (key, report) in reports {
+        let room = if report.stalled_seconds > 0 { known_count + most } else { most };
+        let key = if queues.len() < room || queues.contains_key(&key) { key } else { Key::other(Kind::Queue) };
+        queues.entry(key).or_default().add(report);
     }
     queues
 }

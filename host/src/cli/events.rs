@@ -41,11 +41,11 @@ pub struct Args {
 
     /// From this time on: 15m (ago), 03:10, or 2026-05-04 03:10. Without an offset it is local time
     #[arg(long, value_name = "TIME", value_parser = moment)]
-    since: Option<Timestamp>,
+    since: Option<Moment>,
 
     /// Up to this time
     #[arg(long, value_name = "TIME", value_parser = moment, conflicts_with = "follow")]
-    until: Option<Timestamp>,
+    until: Option<Moment>,
 
     /// Only the newest so many [default: 100, or all with --since]
     #[arg(short = 'n', long)]
@@ -60,11 +60,12 @@ pub struct Args {
 }
 
 pub fn run(Args { kinds, clients, users, vhosts, queues, since, until, count, follow, control }: Args) -> Result<()> {
+    let (since, until) = period(since, until, &ZonedDateTime::now());
     let unix_ms = |time: Timestamp| time.as_millisecond().try_into().unwrap_or(0);
     anyhow::ensure!(since.zip(until).is_none_or(|(since, until)| since <= until), "--until is earlier than --since");
     let (since_unix_ms, until_unix_ms) = (since.map_or(0, unix_ms), until.map(unix_ms));
     let most = count.unwrap_or(if since.is_some() { usize::MAX } else { DEFAULT_COUNT });
-    let query = Query { kinds, clients, users, vhosts, queues, since_unix_ms, until_unix_ms, most, follow };
+    let query = Query { kinds, clients, users, vhosts, queues, since_unix_ms, until_unix_ms, most, follow, own: false };
     let (first, mut connection) = control.start(&Request::Events(query))?;
     let mut reply = Some(first);
     while let Some(events) = reply {
@@ -81,23 +82,40 @@ fn kind() -> impl TypedValueParser<Value = Kind> {
     PossibleValuesParser::new(Kind::ALL.iter().map(|kind| kind.name())).map(named)
 }
 
-fn moment(text: &str) -> Result<Timestamp, String> {
-    moment_before(text.trim(), &ZonedDateTime::now())
+#[derive(Clone, Copy)]
+enum Moment {
+    Exact(Timestamp),
+    /// On a day that depends on the other end of the period.
+    OfDay(Time),
+}
+
+fn moment(text: &str) -> Result<Moment, String> {
+    read_moment(text.trim(), &ZonedDateTime::now())
         .ok_or_else(|| "write a time like 15m (ago), 03:10, \"2026-05-04 03:10\" or 2026-05-04T03:10:00Z".into())
 }
 
-fn moment_before(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
+fn read_moment(text: &str, now: &ZonedDateTime) -> Option<Moment> {
     if let Ok(Span(ago)) = text.trim_end_matches("ago").parse() {
-        return now.timestamp().checked_sub(ago).ok();
+        return now.timestamp().checked_sub(ago).ok().map(Moment::Exact);
     }
-    let local = |time: DateTime| time.to_zoned_datetime(now.time_zone().clone()).ok();
-    // A time of day is the last one that has passed.
-    let today = || {
-        let clock = format!("{}{text}", if text.find(':') == Some(1) { "0" } else { "" });
-        let time = local(now.date().to_datetime(clock.parse::<Time>().ok()?))?;
-        if time > *now { time.checked_sub(1.day()).ok() } else { Some(time) }
+    let local = || Some(text.parse::<DateTime>().ok()?.to_zoned_datetime(now.time_zone().clone()).ok()?.timestamp());
+    let clock = format!("{}{text}", if text.find(':') == Some(1) { "0" } else { "" });
+    text.parse().ok().or_else(local).map(Moment::Exact).or_else(|| clock.parse().ok().map(Moment::OfDay))
+}
+
+/// A period starts at the last such time of day that has passed, and ends at the first after that, or the nearest to now.
+fn period(since: Option<Moment>, until: Option<Moment>, now: &ZonedDateTime) -> (Option<Timestamp>, Option<Timestamp>) {
+    let first_after = |start: Timestamp, moment: Moment| match moment {
+        Moment::Exact(time) => Some(time),
+        Moment::OfDay(clock) => {
+            let days = start.to_zoned_datetime(now.time_zone().clone()).date().series(1.day()).take(2);
+            let times = days.filter_map(|day| day.to_datetime(clock).to_zoned_datetime(now.time_zone().clone()).ok());
+            times.map(|time| time.timestamp()).find(|&time| time > start)
+        }
     };
-    text.parse().ok().or_else(|| text.parse().ok().and_then(local).or_else(today).map(|time| time.timestamp()))
+    let hours_ago = |hours: i64| now.timestamp().checked_sub(hours.hours()).unwrap_or_default();
+    let since = since.and_then(|moment| first_after(hours_ago(24), moment));
+    (since, until.and_then(|moment| first_after(since.unwrap_or(hours_ago(12)), moment)))
 }
 
 fn time(event: &Event) -> Timestamp {
@@ -147,8 +165,13 @@ mod tests {
             ("2026-05-01 03:12", "2026-05-01T01:12:00Z"),
             ("2026-05-01 03:12:07.250+00:00", "2026-05-01T03:12:07.25Z"),
         ] {
-            assert_eq!(moment_before(typed, &now).map(|it| it.to_string()).as_deref(), Some(meant), "{typed}");
+            let (since, _) = period(read_moment(typed, &now), None, &now);
+            assert_eq!(since.map(|it| it.to_string()).as_deref(), Some(meant), "{typed}");
         }
-        assert_eq!(moment_before("teatime", &now), None);
+        assert!(read_moment("teatime", &now).is_none());
+        let until =
+            |since, until| period(read_moment(since, &now), read_moment(until, &now), &now).1.unwrap().to_string();
+        assert_eq!([until("08:55", "09:05"), until("", "09:05")], ["2026-05-04T07:05:00Z"; 2]);
+        assert_eq!([until("22:00", "23:00"), until("", "23:00")], ["2026-05-03T21:00:00Z"; 2]);
     }
 }

@@ -123,7 +123,8 @@ impl<P: Policy> Core<P> {
             impact.note_abandoned();
         }
         self.assess(id, owner, &mut impact);
-        lifecycle::note_loss(&mut self.pools, id, cause, owner.is_some(), &self.cx);
+        let owner_info = owner.map(|client| &**self.clients[client].session().info());
+        lifecycle::note_loss(&mut self.pools, id, cause, owner_info, &self.cx);
         if let Some(client) = owner {
             // One that is leaving may have waited for nothing but this link.
             self.cx.schedule(Task::Client(client));

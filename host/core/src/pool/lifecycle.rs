@@ -11,7 +11,7 @@ use crate::frame::{Method, code};
 use crate::history::{Event, Kind};
 use crate::id::{ClientId, Endpoint, LaneId, LinkId, Task, Time};
 use crate::link::{LinkState, Role};
-use crate::policy::Cause;
+use crate::policy::{Cause, ClientInfo};
 use crate::rabbitmq::replies;
 use crate::session::Sessions;
 use crate::socket::Action;
@@ -109,13 +109,12 @@ pub fn block(pools: &mut Pools, id: LinkId, reason: &[u8], sessions: &mut dyn Se
     let link = &mut pools.links[id];
     let Some(pool) = link.pool().filter(|_| link.is_open() && !link.is_blocked()) else { return false };
     link.block();
-    if pools.blocked_links == 0 {
+    if link.upstream().blocked_links.fetch_add(1, Relaxed) == 0 {
         let reason = String::from_utf8_lossy(reason);
         tracing::warn!(upstream = link.upstream().name, %reason, "the broker blocks publishers");
         let event = Event::new(Kind::Alarm, &format!("the broker blocks publishers: {reason}"));
         cx.record(event.at_upstream(&link.upstream().name));
     }
-    pools.blocked_links += 1;
     cx.metrics().blocked_links.inc();
     match link.owner() {
         // Its client can keep us from reading the unblocked, so nobody else may wait for that.
@@ -127,9 +126,8 @@ pub fn block(pools: &mut Pools, id: LinkId, reason: &[u8], sessions: &mut dyn Se
 
 pub fn unblock(pools: &mut Pools, id: LinkId, sessions: &mut dyn Sessions, cx: &mut Context) {
     let Some((pool, role)) = pools.links[id].pool().zip(pools.links[id].unblock()) else { return };
-    pools.blocked_links -= 1;
     cx.metrics().blocked_links.dec();
-    if pools.blocked_links == 0 {
+    if pools.links[id].upstream().blocked_links.fetch_sub(1, Relaxed) == 1 {
         cx.record(Event::new(Kind::Alarm, "no link is blocked any more").at_upstream(&pools.links[id].upstream().name));
     }
     let (clients, ends_alarm) = match role {
@@ -236,7 +234,7 @@ pub fn end_link(
 }
 
 /// Learns what the loss of a link says of its pool and its upstream.
-pub fn note_loss(pools: &mut Pools, id: LinkId, cause: &Cause, was_private: bool, cx: &Context) {
+pub fn note_loss(pools: &mut Pools, id: LinkId, cause: &Cause, owner: Option<&ClientInfo>, cx: &Context) {
     let link = &pools.links[id];
     let Some(pool) = link.pool().map(|pool| &mut pools.all[pool]) else { return };
     let label = match cause {
@@ -252,7 +250,7 @@ pub fn note_loss(pools: &mut Pools, id: LinkId, cause: &Cause, was_private: bool
         if replies::is_channel_limit(reply) {
             pool.note_channel_limit(cx.now);
         }
-        if !was_private {
+        if owner.is_none() {
             pool.declares_mut().clear();
             is_news = true;
         }
@@ -271,7 +269,8 @@ pub fn note_loss(pools: &mut Pools, id: LinkId, cause: &Cause, was_private: bool
     }
     if is_news && !cx.stopping {
         tracing::warn!(upstream = link.upstream().name, reason = %cause, "lost a link to the broker");
-        cx.record(Event::new(Kind::Loss, &format!("lost a link: {cause}")).at_upstream(&link.upstream().name));
+        let event = Event::new(Kind::Loss, &format!("lost a link: {cause}")).at_upstream(&link.upstream().name);
+        cx.record(owner.into_iter().fold(event, Event::of_client));
     }
 }
 

@@ -38,7 +38,6 @@ pub struct Pools {
     links: Links,
     dialer: Dialer,
     server_properties: ServerProperties,
-    blocked_links: usize,
 }
 
 impl Index<PoolId> for Pools {
@@ -64,7 +63,6 @@ impl Pools {
             links: Links::default(),
             dialer: Dialer::default(),
             server_properties: ServerProperties::default(),
-            blocked_links: 0,
         }
     }
 
@@ -205,8 +203,6 @@ impl Pools {
             let dependants = self.all.values().filter(|other| other.auth_pool() == Some(id)).count();
             pool.check(clients_of(id) + dependants, &self.links);
         }
-        let blocked = self.links.iter().filter(|(_, link)| link.is_blocked()).count();
-        assert_eq!(self.blocked_links, blocked, "the count of blocked links is off");
     }
 
     pub fn recount(&self) -> usize {
@@ -214,6 +210,6 @@ impl Pools {
     }
 
     pub fn leftovers(&self) -> usize {
-        self.by_key.len() + self.blocked_links
+        self.by_key.len()
     }
 }

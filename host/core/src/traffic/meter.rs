@@ -68,16 +68,20 @@ impl Meter {
 
     pub fn count_login(&mut self, client: &ClientInfo) {
         self.counts(Kind::Login, client, &[]).add(Count::Connections, 1);
-        self.note_latest(client);
+        self.note_latest(client, false);
     }
 
     /// It takes the table's lock.
-    pub fn note_latest(&self, client: &ClientInfo) {
+    pub fn note_latest(&self, client: &ClientInfo, has_published: bool) {
         let properties = frame::Table(&client.properties);
         let name = properties.text("connection_name").or(properties.text("product")).unwrap_or_default();
         let host = client.peer.address.map_or_else(|| "unix".into(), |address| address.ip().to_canonical().to_string());
         let latest = format!("{host} {}", String::from_utf8_lossy(&name[..name.len().min(LONGEST_PART)]));
-        self.table.note_latest(Key::new(Kind::Login, &client.user, &client.vhost, &[]), latest.trim_end().into());
+        self.table.note_latest(
+            Key::new(Kind::Login, &client.user, &client.vhost, &[]),
+            has_published,
+            latest.trim_end().into(),
+        );
     }
 }
 

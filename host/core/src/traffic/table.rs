@@ -51,6 +51,15 @@ impl Key {
         Self { kind, user: clip(user), vhost: clip(vhost), name: clip(&String::from_utf8_lossy(kind.fold(name))) }
     }
 
+    /// Each has its own room: the named rows of each kind, the `other` of each login for two of them, and the rest.
+    fn shelf(&self) -> usize {
+        match self.kind as usize {
+            _ if *self == Self::other(self.kind) => 6,
+            kind if self.name == OTHER => 3 + kind,
+            kind => kind,
+        }
+    }
+
     /// Stands for all that there is no room for.
     pub fn other(kind: Kind) -> Self {
         Self::new(kind, OTHER, OTHER, if kind == Kind::Login { b"" } else { OTHER.as_bytes() })
@@ -62,14 +71,14 @@ pub struct Row {
     #[serde(flatten)]
     pub key: Key,
     pub totals: Totals,
-    /// Of a login: the address and name of a client that has lately connected or published.
-    pub latest: String,
+    /// Of a login: the host and name of a client that has lately connected, and of one that has lately published.
+    pub latest: [String; 2],
 }
 
 #[derive(Default)]
 struct Entry {
     by_worker: Vec<(u64, Arc<Counts>)>,
-    latest: String,
+    latest: [String; 2],
     /// Its totals at the last look, and since when they have been so.
     seen: Option<(Totals, Duration)>,
 }
@@ -82,16 +91,21 @@ impl Entry {
 
 #[derive(Default)]
 struct Entries {
-    by_kind: [BTreeMap<Key, Entry>; 3],
+    /// By `Key::shelf`.
+    shelves: [BTreeMap<Key, Entry>; 7],
     most: usize,
 }
 
 impl Entries {
+    /// An exchange or queue that has no room still counts for its login, if there is room for that.
     fn get(&mut self, key: Key) -> &mut Entry {
-        let (entries, other) = (&mut self.by_kind[key.kind as usize], Key::other(key.kind));
-        let has_room =
-            entries.contains_key(&key) || entries.len() - usize::from(entries.contains_key(&other)) < self.most;
-        entries.entry(if has_room { key } else { other }).or_default()
+        let has_room = |key: &Key| {
+            let shelf = &self.shelves[key.shelf()];
+            shelf.len() < self.most || shelf.contains_key(key)
+        };
+        let (kind, of_login) = (key.kind, (key.kind != Kind::Login).then(|| Key { name: OTHER.into(), ..key.clone() }));
+        let key = [key].into_iter().chain(of_login).find(has_room).unwrap_or_else(|| Key::other(kind));
+        self.shelves[key.shelf()].entry(key).or_default()
     }
 }
 
@@ -108,11 +122,11 @@ impl Table {
         self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// How many rows of each kind it has beside `other`. Lowering that forgets all of them.
+    /// How many named rows of each kind it has. Lowering that forgets all of them.
     pub fn resize(&self, most: usize) {
         let mut entries = self.lock();
         if most < entries.most {
-            entries.by_kind = Default::default();
+            entries.shelves = Default::default();
         }
         if std::mem::replace(&mut entries.most, most) != most {
             self.generation.fetch_add(1, Relaxed);
@@ -125,13 +139,13 @@ impl Table {
             totals: entry.totals(),
             latest: entry.latest.clone(),
         };
-        self.lock().by_kind.iter().flatten().map(row).collect()
+        self.lock().shelves.iter().flatten().map(row).collect()
     }
 
     /// Call it now and then, so that names which are no longer used do not keep new ones out.
     pub fn make_room(&self, now: Duration) {
-        let Entries { by_kind, most } = &mut *self.lock();
-        for entries in by_kind {
+        let Entries { shelves, most } = &mut *self.lock();
+        for entries in shelves {
             let before = entries.len();
             entries.retain(|key, entry| {
                 let totals = entry.totals();
@@ -163,8 +177,8 @@ impl Table {
         (by_worker[at].1.clone(), entries.most)
     }
 
-    pub(super) fn note_latest(&self, key: Key, client: String) {
-        self.lock().get(key).latest = client;
+    pub(super) fn note_latest(&self, key: Key, has_published: bool, client: String) {
+        self.lock().get(key).latest[usize::from(has_published)] = client;
     }
 }
 
@@ -186,7 +200,13 @@ mod tests {
         let table = Table::default();
         table.resize(2);
         [(0, "a"), (1, "a"), (0, ""), (1, "c"), (0, "d"), (1, "")].iter().for_each(|it| publish(&table, it.0, it.1));
-        assert_eq!(published(&table), ["other 2", "a 2", "amq.default 2"]);
+        assert_eq!(published(&table), ["a 2", "amq.default 2", "other 2"]);
+        for user in ["v", "w", "x"] {
+            table.counts(Key::new(Kind::Exchange, user, "/", b"e"), 0).0.add(Count::Messages, 1);
+        }
+        let users: Vec<_> =
+            table.rows()[2..].iter().map(|it| format!("{} {}", it.key.user, it.totals.messages)).collect();
+        assert_eq!(users, ["u 2", "v 1", "other 2"]);
     }
 
     #[test]
@@ -200,7 +220,7 @@ mod tests {
         ["busy", "late"].into_iter().for_each(|exchange| publish(&table, 0, exchange));
         table.make_room(Duration::from_secs(1001));
         publish(&table, 0, "late");
-        assert_eq!(published(&table), ["other 1", "busy 1", "late 1"]);
+        assert_eq!(published(&table), ["busy 1", "late 1", "other 1"]);
         assert_ne!(table.generation(), generation);
     }
 }

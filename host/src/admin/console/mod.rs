@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use amqplug_core::history::{Event, History, Kind};
+use bytes::Bytes;
 use hyper::StatusCode;
 use hyper::header::{self, HeaderValue};
 use hyper::http::request::Parts;
@@ -46,8 +47,10 @@ pub async fn respond(proxy: &Proxy, request: &Parts, path: &str, peer: IpAddr) -
             response.headers_mut().insert(header::LOCATION, HeaderValue::from_static("console/"));
             response
         }
-        (_, "/api/overview") => json(overview::of(proxy, INTERVAL).await),
-        (_, "/api/events") => json(latest_events(&proxy.shared.history)),
+        (_, "/api/overview") => {
+            json(proxy.recent_overview.get(async { encode(overview::of(proxy, INTERVAL).await) }).await)
+        }
+        (_, "/api/events") => json(encode(latest_events(&proxy.shared.history))),
         (_, "/") => file("index.html"),
         (_, path) => file(path.trim_start_matches('/')),
     };
@@ -65,8 +68,12 @@ fn latest_events(history: &History) -> Vec<Event> {
     events
 }
 
-fn json(value: impl Serialize) -> Reply {
-    match serde_json::to_vec(&value) {
+fn encode(value: impl Serialize) -> serde_json::Result<Bytes> {
+    serde_json::to_vec(&value).map(Bytes::from)
+}
+
+fn json(body: serde_json::Result<Bytes>) -> Reply {
+    match body {
         Ok(body) => reply(StatusCode::OK, "application/json", body),
         Err(error) => reply(StatusCode::INTERNAL_SERVER_ERROR, PLAIN_TEXT, format!("{error}\n")),
     }

@@ -1,5 +1,6 @@
 //! `amqplug top` on a terminal.
 
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -12,7 +13,7 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Paragraph, Row, Sparkline, Table, Tabs};
 use ratatui::{DefaultTerminal, Frame};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::Args;
 use super::state::{ROW_TREND, State, Trend};
@@ -21,48 +22,54 @@ use crate::cli::status;
 use crate::cli::table::{cell, size};
 use crate::logging::escape;
 
-const KEY_POLL: Duration = Duration::from_millis(50);
+const SIGNAL_POLL: Duration = Duration::from_millis(100);
 const WIDEST_TEXT: usize = 40;
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 /// On a lower screen the table needs the room of the graphs.
 const LEAST_HEIGHT_FOR_GRAPHS: u16 = 18;
 const HELP: &str = "q quit   1-5 or Tab view   ←→ sort   r reverse   ↑↓ scroll";
 
+enum Input {
+    Terminal(std::io::Result<Event>),
+    Sample(Box<Result<Sample>>),
+}
+
 pub fn run(args: &Args, first: Sample) -> Result<()> {
     let is_ending = Arc::new(AtomicBool::new(false));
-    for signal in [SIGTERM, SIGINT, SIGHUP] {
+    // At SIGHUP there is no terminal left to restore.
+    for signal in [SIGTERM, SIGINT] {
         signal_hook::flag::register(signal, is_ending.clone())?;
     }
-    let outcome = show(&mut ratatui::try_init()?, args, first, &is_ending);
+    // Its drop prints to a terminal that may have gone, which panics.
+    let mut terminal = ManuallyDrop::new(ratatui::try_init()?);
+    let outcome = show(&mut terminal, args, first, &is_ending);
+    terminal.show_cursor()?;
     ratatui::try_restore()?;
     outcome
 }
 
 fn show(terminal: &mut DefaultTerminal, args: &Args, first: Sample, is_ending: &AtomicBool) -> Result<()> {
     let mut state = State::new(args.view.unwrap_or(View::Logins), first);
-    let (wants_clients, (sender, samples)) = (Arc::new(AtomicBool::new(false)), mpsc::sync_channel(1));
-    // On a thread of its own, so that a proxy that hangs does not keep a key waiting.
-    let (args, with_clients) = (args.clone(), wants_clients.clone());
+    let (wants_clients, (sender, inputs)) = (Arc::new(AtomicBool::new(false)), mpsc::sync_channel(1));
+    // Each has a thread, since a proxy can hang, and reading a terminal that has gone never returns.
+    let (args, with_clients, keys) = (args.clone(), wants_clients.clone(), sender.clone());
+    std::thread::spawn(move || while keys.send(Input::Terminal(event::read())).is_ok() {});
     std::thread::spawn(move || {
         std::thread::sleep(args.interval());
-        while sender.send(args.sample(with_clients.load(Relaxed))).is_ok() {
+        while sender.send(Input::Sample(Box::new(args.sample(with_clients.load(Relaxed))))).is_ok() {
             std::thread::sleep(args.interval());
         }
     });
-    let mut has_changed = true;
+    terminal.draw(|frame| draw(frame, &state))?;
     while !is_ending.load(Relaxed) {
         wants_clients.store(state.view() == View::Clients, Relaxed);
-        if has_changed {
-            terminal.draw(|frame| draw(frame, &state))?;
+        match inputs.recv_timeout(SIGNAL_POLL) {
+            Ok(Input::Terminal(Ok(Event::Key(key)))) if !state.press(key) => break,
+            Ok(Input::Terminal(event)) => drop(event?),
+            Ok(Input::Sample(sample)) => state.take(*sample),
+            Err(_) => continue,
         }
-        has_changed = event::poll(KEY_POLL)?;
-        if has_changed
-            && let Event::Key(key) = event::read()?
-            && !state.press(key)
-        {
-            break;
-        }
-        has_changed |= samples.try_recv().map(|sample| state.take(sample)).is_ok();
+        terminal.draw(|frame| draw(frame, &state))?;
     }
     Ok(())
 }

@@ -53,6 +53,8 @@ pub struct Row {
     pub activity: f64,
     /// For how long a consumer has been stuck, which comes before any activity.
     pub stalled: u64,
+    /// Decides between rows with the same activity.
+    delivered: u64,
     pub cells: Vec<Cell>,
 }
 
@@ -121,6 +123,7 @@ impl Sheet {
         self.rows.sort_by(|own, other| {
             let by_column = column.map_or(Ordering::Equal, |at| own.cells[at].order(&other.cells[at]));
             let order = by_column.then(other.stalled.cmp(&own.stalled)).then(other.activity.total_cmp(&own.activity));
+            let order = order.then(other.delivered.cmp(&own.delivered));
             (if reversed { order.reverse() } else { order }).then_with(|| own.id.cmp(&other.id))
         });
     }
@@ -144,7 +147,7 @@ impl Sheet {
 }
 
 fn row(id: impl std::fmt::Debug, activity: f64) -> Row {
-    Row { id: format!("{id:?}"), activity, stalled: 0, cells: Vec::new() }
+    Row { id: format!("{id:?}"), activity, stalled: 0, delivered: 0, cells: Vec::new() }
 }
 
 fn text(text: &str) -> Cell {
@@ -224,7 +227,7 @@ fn logins(before: &Overview, now: &Overview, interval: Interval) -> Sheet {
             interval.cell(delivered),
             text(&it.latest),
         ];
-        (row((&it.user, &it.vhost), interval.rate(connects + published.messages + delivered)), cells)
+        (Row { delivered, ..row((&it.user, &it.vhost), interval.rate(connects + published.messages)) }, cells)
     });
     Sheet::new(columns, rows)
 }
@@ -254,7 +257,7 @@ fn clients(before: Option<&[ClientReport]>, now: &[ClientReport], interval: Inte
             Cell::Bytes(it.buffered_bytes as f64),
             text(it.name.as_deref().or(it.product.as_deref()).unwrap_or_default()),
         ];
-        (row(it.id, interval.rate(published + delivered)), cells)
+        (Row { delivered, ..row(it.id, interval.rate(published)) }, cells)
     });
     Sheet::new(columns, rows)
 }

@@ -11,7 +11,7 @@ use crate::traffic::{Count, Kind};
 /// Timings of deliveries that were taken back are dropped once they are this many more than the rest.
 const STALE_SLACK: usize = 64;
 /// One publish in so many names its client, which is then most likely the one that floods.
-const SAMPLE_EVERY: u64 = 1021;
+const SAMPLE_EVERY: u64 = 127;
 
 #[cold]
 pub fn published(channel: &mut Channel, exchange: &[u8], size: u64, env: &mut Env) {
@@ -23,7 +23,7 @@ pub fn published(channel: &mut Channel, exchange: &[u8], size: u64, env: &mut En
         channel.publish_timings.get_or_insert_default().start(number, counts, env.cx.now);
     }
     if counts.get(Count::Messages) % SAMPLE_EVERY == 1 {
-        env.cx.meter.note_latest(env.session.info());
+        env.cx.meter.note_latest(env.session.info(), true);
     }
 }
 

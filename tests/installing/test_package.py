@@ -164,7 +164,7 @@ def system_calls(names):
 def source(tmp_path_factory):
     """A copy of what the build reads, so that an edit during the run cannot make two builds differ."""
     folder = tmp_path_factory.mktemp("source")
-    for name in "host/packaging", "docs", "examples/config", "examples/deploy", "examples/monitoring":
+    for name in "host/packaging", "docs", "wit", "examples/config", "examples/deploy", "examples/monitoring":
         shutil.copytree(ROOT / name, folder / name)
     for name in "README.md", "LICENSE-APACHE", "LICENSE-MIT":
         shutil.copy(ROOT / name, folder)
@@ -293,6 +293,22 @@ def test_both_hold_the_binary_and_all_that_goes_with_it(dist, deb, tmp_path):
     examples = tmp_path / "local/share/doc/amqplug/examples"
     assert "ExecStart=/usr/local/bin/amqplug " in (examples / "amqplug.service").read_text()
     assert run_amqplug("check", examples / "amqplug.toml").returncode == 0
+
+
+def test_every_link_in_the_shipped_manual_leads_to_a_shipped_file(dist, deb, tmp_path):
+    run("dpkg-deb", "--extract", deb, tmp_path)
+    run("tar", "--extract", "--file", *dist.glob("*.tar.gz"), cwd=tmp_path)
+    manuals = list(tmp_path.glob("*/share/doc/amqplug"))
+    assert len(manuals) == 2
+    for manual in manuals:
+        targets = [
+            page.parent / path
+            for page in manual.rglob("*.md")
+            for path in re.findall(r"\]\((?!https?:)([^)#\s]+)", page.read_text())
+        ]
+        assert len(targets) > 200 and [target for target in targets if not target.exists()] == []
+        assert "(`tests/README.md` in the source)" in (manual / "docs/recovery.md").read_text()
+        assert "](memory.md#what-counts)" in (manual / "docs/metrics.md").read_text()
 
 
 def test_a_build_by_another_user_elsewhere_gives_the_same_bytes(source, dist):

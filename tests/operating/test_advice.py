@@ -44,6 +44,17 @@ def test_sound_settings_get_no_warning(folder, config):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.parametrize(
+    ("address", "has_token", "warns"), [("0.0.0.0", True, True), ("0.0.0.0", False, False), ("localhost", True, False)]
+)
+def test_it_warns_of_a_console_token_that_crosses_the_network(folder, address, has_token, warns):
+    (folder / "token").write_text(token := "0123456789abcdef")
+    console = "[console]\nenabled = true\n" + ('token_file = "token"' if has_token else "")
+    done = check(folder, f'{LOCAL}[http]\naddress = "{address}"\n{console}')
+    assert done.returncode == 0 and token not in done.stdout + done.stderr
+    assert (f"the console's token goes to {address}:15673 unencrypted" in done.stderr) == warns, done.stderr
+
+
 def test_connect_tries_each_upstream_and_says_what_is_wrong(folder, relay, proxy):
     nobody = free_port()
     assert check(folder, f'upstream = "{relay.url}"').returncode == 0 and not relay.links

@@ -104,11 +104,15 @@ def test_dropped_publishes_are_there_with_their_route(start_proxy, relay, queue)
     assert "0 publishes (2 dropped so far)" in proxy.control("status").stdout
 
 
-def test_an_alarm_and_its_end(own_broker, proxy, queue):
-    channel = proxy.connect().channel(confirm=True)
+def test_an_alarm_and_its_end_are_there_once_for_all_workers(own_broker, start_proxy, queue):
+    proxy = start_proxy(workers=4)
+    channels = [proxy.connect().channel(confirm=True) for _ in range(16)]
     with own_broker.memory_alarm():
-        channel.publish(queue)
-        events(proxy, "--kind", "alarm")
+        for channel in channels:
+            channel.publish(queue)
+        # Each worker has one link.
+        eventually(lambda: proxy.metric("amqplug_blocked_links") > 1)
+    proxy.wait_for_metric("amqplug_blocked_links", 0)
     began, ended = events(proxy, "--kind", "alarm", count=2)
     assert "memory" in began["reason"] and ended["reason"] == "no link is blocked any more"
 
@@ -141,6 +145,14 @@ def test_the_history_is_bounded_for_each_kind(start_proxy):
     found = proxy.json_lines("events", "--kind", "close,process")
     assert [it["name"] or it["kind"] for it in found] == ["process", *(f"client-{n}" for n in range(25, 30))]
     assert [it["name"] for it in proxy.json_lines("events", "-n", "2")] == ["client-28", "client-29"]
+
+
+def test_a_client_that_fails_in_a_loop_does_not_push_out_anothers_close(start_proxy):
+    proxy = start_proxy("[events]\nhistory = 5")
+    for name in ["victim"] + ["looper"] * 30:
+        (client := named(proxy, name)).send("basic.qos", 7)
+        client.expect_closed()
+    assert [it["name"] for it in proxy.json_lines("events", "--kind", "close")] == ["victim"] + ["looper"] * 4
 
 
 def test_times_are_local_and_can_be_given_back(proxy, spawn):

@@ -65,6 +65,33 @@ def test_the_oldest_stays_in_sight_when_the_one_between_has_gone(start_proxy, up
     eventually(lambda: set(old_processes(third)) == {first.pid})
 
 
+def test_each_event_is_there_once_after_two_upgrades(start_proxy, upgrade):
+    def close(name, socket):
+        assert run_amqplug("close", name, "--control-socket", socket).returncode == 0
+
+    def with_clients(proxy, *names):
+        return [proxy.connect(properties={"connection_name": name}) for name in names]
+
+    def closes():
+        return [(it["name"], it["pid"]) for it in third.json_lines("events", "--kind", "close")]
+
+    first = start_proxy(PATIENT)
+    clients = with_clients(first, "a", "c", "stays")
+    close("a", first.control_socket)
+    second = upgrade(first)
+    clients += with_clients(second, "b", "d", "stays")
+    close("b", second.control_socket)
+    third = upgrade(second)
+    for name, old in ("c", first), ("d", second):
+        close(name, old_processes(third)[old.pid]["control_socket"])
+    expected = [("a", first.pid), ("b", second.pid), ("c", first.pid), ("d", second.pid)]
+    eventually(lambda: set(closes()) == set(expected))
+    # Whatever the second had from the first has arrived once it has gone.
+    close("stays", old_processes(third)[second.pid]["control_socket"])
+    eventually(lambda: ("stays", second.pid) in closes() and second.pid not in old_processes(third))
+    assert closes() == [*expected, ("stays", second.pid)]
+
+
 def test_status_says_when_the_binary_has_been_replaced(folder, monkeypatch, start_proxy):
     monkeypatch.setattr("harness.proxy.BINARY", Path(shutil.copy(BINARY, folder / "amqplug")))
     proxy = start_proxy()

@@ -1,14 +1,18 @@
 """`amqplug top`: its views in a pipe, and its screen in a real terminal."""
 
+import contextlib
 import json
+import os
 import re
+import select
 import shlex
+import signal
 import subprocess
 import threading
 
 import pytest
 
-from harness import BINARY, eventually
+from harness import BINARY, PATIENCE, eventually
 from harness.outage import holding
 
 
@@ -126,9 +130,34 @@ def test_the_screen_says_when_the_proxy_has_gone(proxy, terminal):
     terminal.shows("ended with 0", "C-c")
 
 
+@pytest.mark.parametrize("before", ["", "trap '' HUP; "], ids=["with SIGHUP", "without"])
+def test_it_ends_when_its_terminal_goes(proxy, folder, before):
+    top = shlex.join(map(str, [BINARY, "top", "-i", "0.2", "--control-socket", proxy.control_socket]))
+    terminal = Terminal(folder, f"{before}exec {top}")
+    with contextlib.ExitStack() as cleanup:
+        process = os.pidfd_open(int(terminal.tmux("display-message", "-p", "#{pane_pid}")))
+        cleanup.callback(os.close, process)
+        try:
+            terminal.shows(f"pid {proxy.pid}")
+        finally:
+            terminal.tmux("kill-server")
+        if not select.select([process], [], [], PATIENCE)[0]:
+            signal.pidfd_send_signal(process, signal.SIGKILL)
+            pytest.fail("top outlived its terminal")
+
+
 def test_a_flooder_that_connected_before_top_began_is_named(proxy, spawn):
     flooder = proxy.connect(properties={"connection_name": "import"}).channel(confirm=True)
     top = spawn("top", "--view", "logins", "-n", "1", "--json", "--control-socket", proxy.control_socket)
     while top.poll() is None:
         flooder.publish_confirmed("nowhere")
     assert json.load(top.stdout)[0]["latest_client"] == "127.0.0.1 import"
+
+
+def test_a_client_that_only_connects_is_not_taken_for_the_flooder(start_proxy):
+    proxy = start_proxy("[metrics]\ntraffic = true")
+    flooder = proxy.connect(properties={"connection_name": "import"}).channel(confirm=True)
+    flooder.publish_all("nowhere", [b""] * 300)
+    flooder.confirms()
+    proxy.connect(properties={"connection_name": "bystander"})
+    assert view(proxy, "logins")[0]["latest_client"] == "127.0.0.1 import"

@@ -120,3 +120,39 @@ def test_any_name_stays_a_label(start_proxy):
     assert "error" not in done.stderr and not re.search("^(evil|b)", text, re.MULTILINE), done.stderr
     series = [line.rpartition(" ")[0] for line in text.splitlines() if not line.startswith("#")]
     assert len(series) == len(set(series))
+
+
+def test_a_flooder_is_still_named_when_the_table_is_full(start_proxy, user, vhost):
+    proxy = start_proxy(ON + "max_series = 1")
+    for login, count in ({}, 1), (user, 50), ({"vhost": vhost}, 2):
+        channel = proxy.connect(**login).channel(confirm=True)
+        channel.publish_all("nowhere", [b""] * count)
+        channel.confirms()
+    series = r'^amqplug_exchange_published_total{exchange="(.*)",user="(.*)",vhost="(.*)"} (\d+)$'
+    assert set(re.findall(series, proxy.http("/metrics")[1], re.MULTILINE)) == {
+        ("amq.default", "guest", "/", "1"),
+        ("other", user["user"], "/", "50"),
+        ("other", "other", "other", "2"),
+    }
+
+
+def test_a_large_body_is_reused_whole_and_not_for_long(start_proxy):
+    proxy = start_proxy(ON)
+    channel, prefix = proxy.connect().channel(), unique().ljust(240, "x")
+    for number in range(200):
+        channel.consume(queue := channel.declare(f"{prefix}{number}", exclusive=True), no_ack=True)
+        channel.publish(queue)
+        channel.delivery()
+
+    def reused():
+        first = proxy.http("/metrics")[1]
+        # A new body would count this client.
+        proxy.connect().close()
+        return first if proxy.http("/metrics") == (200, first) else None
+
+    text = eventually(reused, "a body to be reused")
+    assert len(re.findall(r"^amqplug_queue_delivered_total{.*} 1$", text, re.MULTILINE)) == 200
+    done = subprocess.run(["promtool", "check", "metrics"], input=text, capture_output=True, text=True)
+    assert "error" not in done.stderr, done.stderr
+    channel.publish(queue)
+    proxy.wait_for_metric("amqplug_queue_delivered_total", 201)

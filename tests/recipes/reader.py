@@ -39,6 +39,7 @@ class Reader:
     def block(self, language, holding=""):
         code = substitute(self.page.block(language, holding), self.names)
         assert not NOT_OURS.search(code), f"this names an address that is not the test's:\n{code}"
+        assert "sudo" not in code, f"this would run as root:\n{code}"
         return code
 
     def save(self, name, language, holding=""):

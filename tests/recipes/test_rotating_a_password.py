@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from harness import eventually, unique
@@ -12,6 +14,8 @@ def test_with_a_second_user_and_then_with_the_login_plugin(follow, start_proxy, 
     reader.use_broker(node.port)
     first, second, third = (unique("user") for _ in range(3))
     reader.names |= {"shop-1": first, "shop-2": second, "shop-3": third, "--vhost shop": f"--vhost {vhost}"}
+    reader.names |= {"sudo install -g amqplug": f"install -g {os.getgid()}", "sudo amqplug": "amqplug"}
+    reader.names["/etc/amqplug"] = reader.folder
     node.add_user(first, "old-secret", vhost)
     old = {"user": first, "password": "old-secret", "vhost": vhost}
     new = {"user": second, "password": "new-secret", "vhost": vhost}
@@ -44,6 +48,8 @@ def test_with_a_second_user_and_then_with_the_login_plugin(follow, start_proxy, 
     assert broker_users() == {second}
     reader.rabbitmqctl(node, "add_user shop-3")
     reader.run("amqplug reload")
+    for name in "passwords", "broker-user", "broker-password":
+        assert (reader.folder / name).stat().st_mode & 0o777 == 0o640
     later = working(proxy, own)
     assert broker_users() == {second, third}
     round_trip(earlier)

@@ -354,9 +354,9 @@ tests:
   - name: exchanges that have no room become busy
     interval: 1m
     input_series:
-      - series: 'amqplug_exchange_published_total{job="amqplug", instance="a", exchange="other", user="other", vhost="shop"}'
+      - series: 'amqplug_exchange_published_total{job="amqplug", instance="a", exchange="mail", user="other", vhost="shop"}'
         values: 0+60x40
-      - series: 'amqplug_exchange_published_total{job="amqplug", instance="a", exchange="other", user="other", vhost="other"}'
+      - series: 'amqplug_exchange_published_total{job="amqplug", instance="a", exchange="other", user="web", vhost="shop"}'
         values: 5x19 6+60x20
     alert_rule_test:
       - { alertname: AmqplugTrafficInOther, eval_time: 19m, exp_alerts: [] }
@@ -370,9 +370,9 @@ tests:
   - name: queues that have no room become busy
     interval: 1m
     input_series:
-      - series: 'amqplug_queue_delivered_total{job="amqplug", instance="a", queue="other", user="other", vhost="shop"}'
+      - series: 'amqplug_queue_delivered_total{job="amqplug", instance="a", queue="mail", user="other", vhost="shop"}'
         values: 0+60x40
-      - series: 'amqplug_queue_delivered_total{job="amqplug", instance="a", queue="other", user="other", vhost="other"}'
+      - series: 'amqplug_queue_delivered_total{job="amqplug", instance="a", queue="other", user="web", vhost="shop"}'
         values: 5x19 6+60x20
     alert_rule_test:
       - { alertname: AmqplugTrafficInOther, eval_time: 19m, exp_alerts: [] }

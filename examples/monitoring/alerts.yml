@@ -136,8 +136,8 @@ groups:
         expr: |
           sum without (user, vhost, exchange, queue) (
             rate(amqplug_login_connections_total{user="other", vhost="other"}[5m]) > 0
-            or rate(amqplug_exchange_published_total{user="other", vhost="other"}[5m]) > 0
-            or rate(amqplug_queue_delivered_total{user="other", vhost="other"}[5m]) > 0
+            or rate(amqplug_exchange_published_total{exchange="other"}[5m]) > 0
+            or rate(amqplug_queue_delivered_total{queue="other"}[5m]) > 0
           )
         for: 15m
         labels: { severity: info }

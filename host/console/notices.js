@@ -118,7 +118,7 @@ function cutover(it) {
     name(it.vhost),
     ` from ${it.from} to ${it.to}. ${moved(it.publishers)} publishers and ${moved(it.consumers)} consumers have moved.`,
     it.stage !== "done" && ` ${count(ready)} ready and ${count(it.unacked)} unacked are left.`,
-    !it.configured && " It is not in the configuration.",
+    !it.configured && " No route says so yet.",
     ...(it.waiting_for ? [" Waiting for ", foreign(it.waiting_for), "."] : []),
     ...it.problems.slice(0, 1).flatMap((problem) => [" ", foreign(problem)]),
   );

@@ -320,7 +320,7 @@ def test_notices_of_a_drain_and_a_cutover(start_proxy, open_tab, relay, make_rel
     proxy.control("cutover", vhost, "--to", "green")
     expect(tab.notice("Upstream drained")).to_contain_text(f"127.0.0.1:{spare.port}")
     expect(tab.notice("Cutover done")).to_contain_text(f"{vhost} from default to green")
-    expect(tab.notice("Cutover done")).to_contain_text("not in the configuration")
+    expect(tab.notice("Cutover done")).to_contain_text("No route says so yet")
 
 
 def test_a_notice_of_the_process_that_is_being_replaced(start_proxy, open_tab, relay):

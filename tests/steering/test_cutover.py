@@ -9,6 +9,7 @@ import pytest
 
 from harness import PATIENCE, eventually, stays
 from harness.outage import is_undisturbed, plugin
+from harness.pair import backlog, work
 
 
 class Load:
@@ -201,24 +202,6 @@ def test_no_request_goes_without_its_reply(pair, address):
     assert all(answered) and pair.consumers(pair.green, "rpc") == 1 and pair.closes() == ""
 
 
-def backlog(pair, count, prefetch=1):
-    """A worker that has its first messages, and a publisher that has sent `count`."""
-    worker, publisher = pair.connect().channel(), pair.connect().channel(confirm=True)
-    worker.consume(worker.declare("work", durable=True), prefetch=prefetch)
-    publisher.publish_all("work", [b"%d" % number for number in range(count)])
-    publisher.confirms()
-    return worker, publisher
-
-
-def work(worker, count):
-    bodies = []
-    for _ in range(count):
-        bodies.append(int((delivery := worker.delivery()).body))
-        assert not delivery.redelivered
-        worker.ack(delivery)
-    return bodies
-
-
 def test_publishers_move_first_and_consumers_once_the_old_queue_is_empty(pair):
     worker, publisher = backlog(pair, 200)
     command = pair.begin()
@@ -315,7 +298,7 @@ def test_now_does_not_wait_for_a_stuck_worker(pair):
     pair.begin()
     stays(lambda: pair.report()["stage"] == "emptying")
     pair.run("--to", "green", "--now", "--detach")
-    pair.wait_for(stage="finishing")
+    pair.wait_for(stage="finishing", consumers={"old": 0, "new": 1})
     assert sorted(work(worker, 150)) == list(range(150))
     assert pair.wait_for(stage="done")["carried"] >= 148
 
@@ -337,7 +320,8 @@ def test_now_leaves_a_group_that_is_down(start_pair, relay):
     relay.refuse()
     relay.cut()
     publisher.publish("work", b"7")
-    assert "only --now can finish" in pair.run("--to", "green", "--now", "--detach").stdout
+    done = pair.run("--to", "green", "--now", check=False)
+    assert "only --now can finish" in done.stdout and "[[route]]" in done.stdout and "stay there" in done.stderr
     assert publisher.confirms() == {1: True} and work(worker, 1) == [7]
 
 
@@ -347,6 +331,9 @@ def test_an_open_transaction_is_committed_where_it_began(pair):
     channel.call("tx.select")
     channel.publish("work", b"0")
     pair.begin()
+    time.sleep(6)  # A drain would have given up by now.
+    assert pair.report()["waiting_for"].startswith("open transactions")
+    channel.client.channel(confirm=True).publish_confirmed("nowhere")
     channel.publish("work", b"1")
     channel.call("tx.commit")
     pair.wait_for(stage="done")

@@ -1,6 +1,7 @@
 """What `amqplug cutover` finds before it moves anyone, and how it lasts through reloads and upgrades."""
 
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -168,3 +169,12 @@ def test_delayed_messages_arrive_from_both_sides(start_pair):
         got.add((delivery := channel.delivery()).body)
         channel.ack(delivery)
     assert got == {b"before", b"after"} and pair.closes() == ""
+
+
+def test_stopping_the_command_during_the_checks_stops_the_cutover(pair):
+    worker(pair)
+    command = pair.start()
+    time.sleep(0.5)
+    command.kill()
+    assert 'Users tried on green: "guest".' in pair.run("--to", "green", "--dry-run").stdout
+    assert pair.proxy.json("status")["cutovers"] == []

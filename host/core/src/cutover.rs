@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::frame::Publish;
+use crate::frame::{Method, Publish, flag};
 use crate::id::Time;
 use crate::policy::{ClientInfo, Login};
 use crate::rabbitmq::hazards::REPLY_TO;
@@ -26,6 +26,17 @@ pub struct Steering {
     pub consumers: String,
     /// It applies to the clients that belong where the consumers do.
     pub pause: Pause,
+    /// Open transactions and sole consumers get only a drain's time to finish.
+    pub hurry: bool,
+}
+
+/// What a cutover has found of one client.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Passage {
+    /// The channel that it stays for. The others go on meanwhile, since that one's work may need them.
+    pub held_up_by: Option<u16>,
+    /// Messages in those of its own queues that it does not consume, at the last count.
+    pub unread: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,16 +51,24 @@ pub enum Pause {
 /// A `Steering` as it holds on one worker.
 pub(crate) struct Rule {
     steering: Steering,
-    paused_until: Time,
+    since: Time,
 }
 
 impl Rule {
     pub fn new(steering: Steering, now: Time) -> Self {
-        Self { steering, paused_until: now + LONGEST_PAUSE }
+        Self { steering, since: now }
     }
 
     pub fn concerns(&self, vhost: &str, group: &str) -> bool {
         self.steering.vhost == vhost && self.steering.groups.iter().any(|it| it == group)
+    }
+
+    pub fn is_hurried(&self) -> bool {
+        self.steering.hurry
+    }
+
+    pub fn age(&self, now: Time) -> Duration {
+        now - self.since
     }
 
     pub fn group_for(&self, is_consumer: bool) -> &str {
@@ -63,8 +82,8 @@ impl Rule {
             Pause::Requests => is_request(),
             Pause::Publishes => true,
         };
-        (is_paused && now < self.paused_until && self.group_for(is_consumer) == self.steering.consumers)
-            .then_some(self.paused_until)
+        let until = self.since + LONGEST_PAUSE;
+        (is_paused && now < until && self.group_for(is_consumer) == self.steering.consumers).then_some(until)
     }
 }
 
@@ -85,12 +104,16 @@ impl Account {
         String::from_utf8_lossy(&self.login.user).into_owned()
     }
 
+    pub fn group(&self) -> &str {
+        &self.login.group
+    }
+
     pub fn is_same(&self, other: &Self) -> bool {
         (&self.login.user, &self.login.password) == (&other.login.user, &other.login.password)
     }
 }
 
-/// A name that clients use, which they need not have declared.
+/// What a client has done, which may be over before a survey sees it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Use {
     Exchange(Vec<u8>),
@@ -100,6 +123,15 @@ pub enum Use {
     PolledQueue(Vec<u8>),
     /// Empty if the broker names it.
     TemporaryQueue(Vec<u8>),
+    /// One that any client can reach by that name.
+    DeclaredQueue(Vec<u8>),
+    /// The request of an unbind or a delete.
+    Removal(Vec<u8>),
+}
+
+pub(crate) fn declares_temporary_queue(method: Method) -> bool {
+    matches!(method, Method::QueueDeclare { queue, flags, .. } if flags & flag::PASSIVE == 0
+        && (queue.is_empty() || flags & (flag::QUEUE_EXCLUSIVE | flag::QUEUE_AUTO_DELETE) != 0))
 }
 
 /// Notes what one vhost's clients publish to and poll.
@@ -128,7 +160,30 @@ impl Watch {
         }
     }
 
-    pub fn note(&mut self, client: &ClientInfo, what: Use) {
+    #[cold]
+    pub fn note_request(&mut self, client: &ClientInfo, method: Method) {
+        match method {
+            Method::BasicConsume { queue, .. } if queue == REPLY_TO => {
+                self.note(client, Use::TemporaryQueue(queue.into()))
+            }
+            Method::BasicGet { queue, .. } => self.note(client, Use::PolledQueue(queue.into())),
+            Method::QueueDeclare { queue, flags, .. } if flags & flag::PASSIVE == 0 => {
+                if declares_temporary_queue(method) {
+                    self.note(client, Use::TemporaryQueue(queue.into()));
+                }
+                if !queue.is_empty() && flags & flag::QUEUE_EXCLUSIVE == 0 {
+                    self.note(client, Use::DeclaredQueue(queue.into()));
+                }
+            }
+            Method::QueueUnbind { .. }
+            | Method::ExchangeUnbind { .. }
+            | Method::QueueDelete { .. }
+            | Method::ExchangeDelete { .. } => self.note(client, Use::Removal(method.to_vec())),
+            _ => {}
+        }
+    }
+
+    fn note(&mut self, client: &ClientInfo, what: Use) {
         if client.broker_vhost() == self.vhost
             && !client.is_caller
             && (self.seen.len() < MOST_WATCHED
@@ -178,6 +233,8 @@ pub struct Survey {
     pub streams: BTreeSet<Vec<u8>>,
     /// Exclusive and auto-delete queues, and direct reply-to.
     pub temporary: BTreeSet<Vec<u8>>,
+    /// Those of them whose messages can be carried over, since they have a name, no owner and no consumer.
+    pub unread: BTreeMap<Vec<u8>, Account>,
     pub counts: Counts,
 }
 
@@ -194,6 +251,11 @@ pub struct Counts {
     pub publishing: u64,
     pub awaiting_replies: u64,
     pub unacked_temporary: u64,
+    /// Channels there with an open transaction, or with a job that no other consumer may overtake.
+    pub held_up: u64,
+    /// Messages in exclusive queues without a consumer, and the clients for which they are still being counted.
+    pub unread: u64,
+    pub counting: u64,
     /// Deliveries from the old group that await their acks.
     pub unacked: u64,
 }
@@ -208,6 +270,9 @@ impl Counts {
         self.publishing += other.publishing;
         self.awaiting_replies += other.awaiting_replies;
         self.unacked_temporary += other.unacked_temporary;
+        self.held_up += other.held_up;
+        self.unread += other.unread;
+        self.counting += other.counting;
         self.unacked += other.unacked;
     }
 }
@@ -229,7 +294,7 @@ mod tests {
     fn rule(publishers: &str, pause: Pause) -> Rule {
         let (vhost, groups) = ("shop".into(), ["blue".into(), "green".into()]);
         Rule::new(
-            Steering { vhost, groups, publishers: publishers.into(), consumers: "blue".into(), pause },
+            Steering { vhost, groups, publishers: publishers.into(), consumers: "blue".into(), pause, hurry: false },
             Time::ZERO,
         )
     }

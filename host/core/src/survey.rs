@@ -1,10 +1,11 @@
 //! Looks at the clients of one vhost for a cutover.
 
 use crate::channel::{Channel, ConsumerState, Stream};
+use crate::client::transfer;
 use crate::clients::Clients;
 use crate::context::Context;
 use crate::cutover::{Account, Query, Survey};
-use crate::id::{LaneId, Time};
+use crate::id::LaneId;
 use crate::journal::Journal;
 use crate::link::Links;
 use crate::pool::Pools;
@@ -38,8 +39,18 @@ pub fn take(query: &Query, clients: &Clients, pools: &Pools, cx: &Context) -> Su
         let channels = || clients.channels().of(session);
         survey.counts.publishing += u64::from(is_old && channels().any(|it| is_publishing(it, pools.links())));
         survey.counts.unacked += channels().map(|it| unacked_on(&query.from, it, pools)).sum::<u64>();
+        if is_old && session.is_open() {
+            let is_asking = session.unanswered_request().is_some_and(|at| cx.now < at + REPLY_TIMEOUT);
+            survey.counts.awaiting_replies +=
+                u64::from(is_asking && transfer::changes_reply_address(session, clients.channels()));
+            survey.counts.held_up += channels().filter(|it| it.holds_up_drain()).count() as u64;
+            survey.counts.unread += session.passage().unread;
+            survey.counts.counting += u64::from(client.is_replaying());
+            let unread = session.journal().into_iter().flat_map(|journal| journal.unread_queues(false));
+            survey.unread.extend(unread.map(|queue| (queue.to_vec(), account.clone())));
+        }
         if session.is_open() || clients.channels().have_work_left(session) {
-            add_client(&mut survey, session, is_old, cx.now);
+            add_client(&mut survey, session, is_old);
             channels().for_each(|channel| add_consumers(&mut survey, channel, is_old, &account));
         }
         if let Some(journal) = session.journal().filter(|_| is_old && session.declared_at() >= query.declared_since) {
@@ -64,15 +75,13 @@ fn unacked_on(group: &str, channel: &Channel, pools: &Pools) -> u64 {
     carried.filter(|it| it.at.is_some_and(|(lane, _)| is_there(lane))).count() as u64
 }
 
-fn add_client(survey: &mut Survey, session: &Session, is_old: bool, now: Time) {
+fn add_client(survey: &mut Survey, session: &Session, is_old: bool) {
     let sides = if session.is_consumer() { &mut survey.counts.consumers } else { &mut survey.counts.publishers };
     *if is_old { &mut sides.old } else { &mut sides.new } += 1;
     survey.counts.moving +=
         u64::from(session.destination().is_some() || session.recovery().is_some_and(Recovery::is_rebuilding));
     if is_old {
         survey.counts.unrecorded += u64::from(!session.is_recoverable() || session.has_unrecorded_topology());
-        survey.counts.awaiting_replies +=
-            u64::from(session.unanswered_request().is_some_and(|at| now < at + REPLY_TIMEOUT));
         survey.temporary.extend(session.journal().into_iter().flat_map(Journal::temporary_queues).map(<[u8]>::to_vec));
     }
 }

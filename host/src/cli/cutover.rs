@@ -33,13 +33,17 @@ pub struct Args {
     #[arg(long)]
     dry_run: bool,
 
-    /// Do not wait for consumers to empty the old queues; the proxy carries the messages over
+    /// Do not wait for empty queues, replies or transactions; the proxy carries over what it can
     #[arg(long)]
     now: bool,
 
     /// Go on in spite of the problems that the checks find
     #[arg(long)]
     force: bool,
+
+    /// Also carry over the messages of this queue, which no connected client names; repeat it for more
+    #[arg(long = "queue", value_name = "NAME")]
+    queues: Vec<String>,
 
     /// Return once the cutover has begun; `amqplug status` shows how far it is
     #[arg(long)]
@@ -49,11 +53,11 @@ pub struct Args {
     control: ControlArgs,
 }
 
-pub fn run(Args { vhost, to, dry_run, now, force, detach, control, .. }: Args) -> Result<()> {
+pub fn run(Args { vhost, to, dry_run, now, force, queues, detach, control, .. }: Args) -> Result<()> {
     let show = |report: &Report, text: String| {
         print(&if control.json { json_text(&serde_json::to_value(report)?) + "\n" } else { text })
     };
-    let mut report: Report = control.fetch(Request::Cutover(Order { vhost, to, dry_run, now, force }))?;
+    let mut report: Report = control.fetch(Request::Cutover(Order { vhost, to, dry_run, now, force, queues }))?;
     show(&report, plan(&report))?;
     if report.stage == Stage::Planned && !report.problems.is_empty() {
         bail!("no client was moved; mend the problems above, or add --force");
@@ -78,6 +82,7 @@ pub fn run(Args { vhost, to, dry_run, now, force, detach, control, .. }: Args) -
         print(&ending(&report))?;
     }
     ensure!(report.queues.iter().all(|queue| queue.problem.is_none()), "messages are left on {}", report.from);
+    ensure!(report.failures.is_empty(), "the clients have moved, but {}", report.failures.join("; "));
     Ok(())
 }
 
@@ -87,9 +92,14 @@ fn lines(texts: impl IntoIterator<Item = String>) -> String {
 
 fn plan(report: &Report) -> String {
     let Report { vhost, from, to, publishers, consumers, declared, .. } = report;
+    if report.stage == Stage::Done {
+        return String::new();
+    }
     let is_planned = report.stage == Stage::Planned;
     let order = match report.together {
-        true => "Clients have exclusive or auto-delete queues, so all move together once the old queues are empty.",
+        true => {
+            "Clients have exclusive, auto-delete or expiring queues, so all move together once the old queues are empty."
+        }
         false => "Publishers move first, and consumers once they have emptied the old queues.",
     };
     let head = [
@@ -102,6 +112,10 @@ fn plan(report: &Report) -> String {
             if is_planned { "to declare" } else { "declared" }
         ),
         order.into(),
+        format!(
+            "Users tried on {to}: {}. A user that is not connected now is not tried.",
+            report.users.iter().map(|user| format!("{user:?}")).collect::<Vec<_>>().join(", ")
+        ),
     ];
     let rows = report.queues.iter().map(|it| [it.name.clone(), it.messages.to_string(), it.consumers.to_string()]);
     let queues = if report.queues.is_empty() { String::new() } else { table(["QUEUE", "READY", "CONSUMERS"], rows) };
@@ -118,17 +132,23 @@ fn plan(report: &Report) -> String {
 fn ending(Report { vhost, from, to, carried, queues, configured, .. }: &Report) -> String {
     let left = queues.iter().filter_map(|queue| {
         let why = queue.problem.as_ref()?;
-        Some(format!("problem: {} messages stay in the queue {:?} on {from}: {why}", queue.messages, queue.name))
+        Some(format!("problem: messages stay in the queue {:?} on {from}: {why}", queue.name))
     });
     let carried =
         (*carried > 0).then(|| format!("The proxy carried {carried} messages over that no consumer was left for."));
     let route = [
-        format!("A restart would send the vhost back to {from}. Put this before its other routes, and reload:"),
+        format!("A restart would send the vhost back to {from}. Make this its first route, and reload:"),
         String::new(),
         "[[route]]".into(),
         format!("vhost = {}", toml::Value::from(&**vhost)),
         format!("group = {}", toml::Value::from(&**to)),
     ];
     let head = format!("The vhost {vhost:?} is on {to}.");
-    lines([head].into_iter().chain(carried).chain(left).chain(route.into_iter().filter(|_| !configured)))
+    let others = format!(
+        "The proxy knows of {} queues on {from}. Before you stop it, look there for others with `rabbitmqctl list_queues`.",
+        queues.len()
+    );
+    lines(
+        [head].into_iter().chain(carried).chain(left).chain([others]).chain(route.into_iter().filter(|_| !configured)),
+    )
 }

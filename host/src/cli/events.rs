@@ -67,6 +67,9 @@ pub fn run(Args { kinds, clients, users, vhosts, queues, since, until, count, fo
     let most = count.unwrap_or(if since.is_some() { usize::MAX } else { DEFAULT_COUNT });
     let query = Query { kinds, clients, users, vhosts, queues, since_unix_ms, until_unix_ms, most, follow, own: false };
     let (first, mut connection) = control.start(&Request::Events(query))?;
+    if !follow && !control.json && first.as_array().is_some_and(Vec::is_empty) {
+        eprintln!("no event matches");
+    }
     let mut reply = Some(first);
     while let Some(events) = reply {
         for event in decode::<Vec<Event>>(events)? {
@@ -95,12 +98,21 @@ fn moment(text: &str) -> Result<Moment, String> {
 }
 
 fn read_moment(text: &str, now: &ZonedDateTime) -> Option<Moment> {
-    if let Ok(Span(ago)) = text.trim_end_matches("ago").parse() {
+    // A bare number could be seconds or a time of day.
+    if let Ok(Span(ago)) = text.trim_end_matches("ago").parse()
+        && text.contains(char::is_alphabetic)
+    {
         return now.timestamp().checked_sub(ago).ok().map(Moment::Exact);
     }
     let local = || Some(text.parse::<DateTime>().ok()?.to_zoned_datetime(now.time_zone().clone()).ok()?.timestamp());
+    // The parser would drop an offset.
+    let is_clock = text.contains(':') && !text.contains(['+', '-', '[']);
     let clock = format!("{}{text}", if text.find(':') == Some(1) { "0" } else { "" });
-    text.parse().ok().or_else(local).map(Moment::Exact).or_else(|| clock.parse().ok().map(Moment::OfDay))
+    text.parse()
+        .ok()
+        .or_else(local)
+        .map(Moment::Exact)
+        .or_else(|| clock.parse().ok().filter(|_| is_clock).map(Moment::OfDay))
 }
 
 /// A period starts at the last such time of day that has passed, and ends at the first after that, or the nearest to now.
@@ -168,7 +180,9 @@ mod tests {
             let (since, _) = period(read_moment(typed, &now), None, &now);
             assert_eq!(since.map(|it| it.to_string()).as_deref(), Some(meant), "{typed}");
         }
-        assert!(read_moment("teatime", &now).is_none());
+        for unclear in ["teatime", "15", "0310", "03.10", "04:20+02:00", "04:20-05:00", "04:20Z"] {
+            assert!(read_moment(unclear, &now).is_none(), "{unclear}");
+        }
         let until =
             |since, until| period(read_moment(since, &now), read_moment(until, &now), &now).1.unwrap().to_string();
         assert_eq!([until("08:55", "09:05"), until("", "09:05")], ["2026-05-04T07:05:00Z"; 2]);

@@ -45,7 +45,7 @@ fn waits(status: &Status) -> Vec<(&'static str, String)> {
 /// Cutovers, and processes that this one is replacing.
 pub fn changes(status: &Status) -> impl Iterator<Item = (&'static str, String)> {
     let cutovers = status.cutovers.iter().map(|it| {
-        let unsaved = if it.configured { "" } else { " (not in the configuration)" };
+        let unsaved = if it.configured { "" } else { " (no route says so yet)" };
         ("cutover", format!("vhost {:?} to {}{unsaved}, {}", it.vhost, it.to, it.progress()))
     });
     let old = status.old_processes.iter().map(|it| {

@@ -175,6 +175,9 @@ impl Conversation {
             (
                 Method::ExchangeDeclareOk {}
                 | Method::ExchangeDeleteOk {}
+                | Method::ExchangeUnbindOk {}
+                | Method::QueueDeleteOk { .. }
+                | Method::QueueUnbindOk {}
                 | Method::ExchangeBindOk {}
                 | Method::QueueBindOk {},
                 _,
@@ -214,7 +217,13 @@ fn is_allowed(payload: &[u8]) -> bool {
             Method::BasicGet { flags, .. } => flags & flag::GET_NO_ACK == 0,
             other => matches!(
                 other.id(),
-                MethodId::EXCHANGE_DECLARE | MethodId::EXCHANGE_DELETE | MethodId::EXCHANGE_BIND | MethodId::QUEUE_BIND
+                MethodId::EXCHANGE_DECLARE
+                    | MethodId::EXCHANGE_DELETE
+                    | MethodId::EXCHANGE_BIND
+                    | MethodId::EXCHANGE_UNBIND
+                    | MethodId::QUEUE_BIND
+                    | MethodId::QUEUE_UNBIND
+                    | MethodId::QUEUE_DELETE
             ),
         }
 }

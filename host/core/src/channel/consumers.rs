@@ -334,7 +334,7 @@ impl Consumers {
             ConsumerState::Reaping | ConsumerState::Stopping => return false,
             ConsumerState::Detached | ConsumerState::Full | ConsumerState::Held(_) => {}
             ConsumerState::Live => {
-                if consumer.no_ack() && consumer.failing_since().is_none() {
+                if consumer.no_ack() && consumer.failing_since().is_none() && !env.session.moves_at_rest(env.cx.now) {
                     env.cx.metrics().no_ack_gaps.inc();
                     env.cx.losses.add(Lost::NoAckDeliveries, 1, env.session.info().id, "its broker-side channel ended");
                 }

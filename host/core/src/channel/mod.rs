@@ -195,7 +195,14 @@ impl Channel {
     /// Its client is on its way to another group, and it has nothing that must be finished where it is.
     #[inline]
     fn awaits_cutover(&self, session: &Session) -> bool {
-        session.destination().is_some() && !self.outstanding().holds_up_drain()
+        session.destination().is_some()
+            && !self.holds_up_drain()
+            && session.passage().held_up_by.is_none_or(|number| number == self.number)
+    }
+
+    /// It has an open transaction, or deliveries that it cannot settle once it has moved.
+    pub fn holds_up_drain(&self) -> bool {
+        self.outstanding().holds_up_drain()
     }
 
     /// What it has yet to do comes behind a kept channel's.

@@ -247,15 +247,14 @@ fn steps(session: &Session, channels: &Channels, now: Time) -> VecDeque<Step> {
 }
 
 fn request_for(step: &Step, session: &Session, channels: &Channels) -> Option<Vec<u8>> {
-    match *step {
-        Step::Declare(ref entry) => session.journal()?.request_for(entry).map(Method::to_vec),
-        Step::FindQueue(channel, id) => {
-            let queue = channels.find_consumer(channel, id)?.queue();
-            let renamed = session.broker_name(queue);
-            let (queue, arguments) = (renamed.as_deref().unwrap_or(queue), Table::default());
-            Some(Method::QueueDeclare { ticket: 0, queue, flags: flag::PASSIVE, arguments }.to_vec())
-        }
-    }
+    let queue = match *step {
+        Step::Declare(ref entry) => return session.journal()?.request_for(entry).map(Method::to_vec),
+        Step::FindQueue(channel, id) => channels.find_consumer(channel, id)?.queue(),
+        Step::Count(ref queue) => queue,
+    };
+    let renamed = session.broker_name(queue);
+    let (queue, arguments) = (renamed.as_deref().unwrap_or(queue), Table::default());
+    Some(Method::QueueDeclare { ticket: 0, queue, flags: flag::PASSIVE, arguments }.to_vec())
 }
 
 fn advance_replay(client: &mut Client, env: &mut Env) {
@@ -319,6 +318,9 @@ pub fn answered(client: &mut Client, answer: Method, env: &mut Env) {
         (Some(Step::FindQueue(channel, id)), _) if env.channels.find_consumer(channel, id).is_some() => {
             client.with_channel(channel, env, |channel, env| consume::resubscribe(channel, id, env));
         }
+        (Some(Step::Count(_)), Method::QueueDeclareOk { messages, .. }) => {
+            client.session.passage_mut().unread += u64::from(messages);
+        }
         _ => {}
     }
 }
@@ -336,6 +338,7 @@ pub fn refused(client: &mut Client, reply: &Reply, env: &mut Env) {
 /// The policy has the last word.
 fn give_up_step(client: &mut Client, step: Step, reply: &Reply, since: Time, env: &mut Env) {
     let refused = match &step {
+        Step::Count(_) => return,
         Step::Declare(entry) => setbacks::ask_about_refusal(&client.session, entry.describe(), reply, since, env),
         &Step::FindQueue(channel, id) => {
             let Some(queue) = env.channels.find_consumer(channel, id).map(|it| it.queue().to_vec()) else { return };
@@ -351,6 +354,7 @@ fn give_up_step(client: &mut Client, step: Step, reply: &Reply, since: Time, env
         }
         (Refused::GoOnWithout, Step::Declare(entry)) => give_up_entry(client, &entry, reply, env),
         (Refused::GoOnWithout, Step::FindQueue(channel, id)) => lose_consumer(client, channel, id, reply, env),
+        (Refused::GoOnWithout, Step::Count(_)) => {}
         (Refused::Tell(reason), step) => {
             if let (Step::Declare(entry), Some(journal)) = (step, client.session.journal_mut()) {
                 journal.forget(&entry);

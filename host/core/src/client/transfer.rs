@@ -2,17 +2,22 @@
 
 use std::time::Duration;
 
-use super::channels::Env;
+use super::channels::{Channels, Env};
 use super::{Client, handshake, restore};
+use crate::channel::Channel;
 use crate::channel::handlers::moves;
 use crate::close_reason::CloseReason;
 use crate::frame::code;
-use crate::id::LinkId;
+use crate::id::{LinkId, Task};
+use crate::journal::Journal;
 use crate::pool::Login;
-use crate::session::Wait;
+use crate::rabbitmq::hazards::REPLY_TO;
+use crate::recovery::Replay;
+use crate::session::{Session, Wait};
 
-/// Nothing wakes a client when the last of its channels has fallen quiet.
-const POLL: Duration = Duration::from_millis(10);
+/// Nothing wakes a client when the last of its channels has fallen quiet. One that takes long is looked at less often.
+const SHORTEST_POLL: Duration = Duration::from_millis(10);
+const LONGEST_POLL: Duration = Duration::from_millis(100);
 
 /// Takes the steps that can be taken now. Returns its private link, if that is to be drained first.
 pub fn advance(client: &mut Client, env: &mut Env) -> Option<LinkId> {
@@ -20,7 +25,14 @@ pub fn advance(client: &mut Client, env: &mut Env) -> Option<LinkId> {
     if !client.session.is_open() && !env.channels.have_work_left(&client.session) {
         return None;
     }
-    client.session.review_at(env.cx.after(POLL), env.cx);
+    let (age, is_hurried) = client.session.cutover().map(|rule| (rule.age(env.cx.now), rule.is_hurried()))?;
+    client.session.review_at(env.cx.after((age / 20).clamp(SHORTEST_POLL, LONGEST_POLL)), env.cx);
+    if is_held_up(client, is_hurried, env) {
+        return None;
+    }
+    if !changes_reply_address(&client.session, env.channels) {
+        client.session.take_unanswered_request();
+    }
     let mut has_left = true;
     client.with_each_channel(env, |channel, env| has_left &= moves::leave_shared_links(channel, env));
     match client.session.membership().private_link() {
@@ -33,6 +45,40 @@ pub fn advance(client: &mut Client, env: &mut Env) -> Option<LinkId> {
     }
     change_pool(client, &group, env);
     None
+}
+
+/// A reply to a queue that the client has named finds it on either group.
+pub fn changes_reply_address(session: &Session, channels: &Channels) -> bool {
+    session.journal().is_some_and(Journal::has_server_named_queue)
+        || channels.consumers_of(session).any(|(_, _, consumer)| consumer.queue() == REPLY_TO)
+}
+
+/// A drain would give such a channel a few seconds, and then close the client.
+fn is_held_up(client: &mut Client, is_hurried: bool, env: &mut Env) -> bool {
+    let session = &mut client.session;
+    let is_draining = session.membership().private_link().is_some_and(|link| env.pools.links()[link].is_draining());
+    let may_stay = session.is_open() && !is_hurried && !is_draining;
+    let held_up_by = env.channels.of(session).find(|it| may_stay && it.holds_up_drain()).map(Channel::number);
+    if std::mem::replace(&mut session.passage_mut().held_up_by, held_up_by) != held_up_by {
+        session.wake(env.cx);
+    }
+    held_up_by.is_some()
+}
+
+/// Asks the broker how many messages would be lost with the queues that the client owns and does not consume.
+pub fn count_unread(client: &mut Client, env: &mut Env) {
+    if client.is_replaying() {
+        return;
+    }
+    let session = &mut client.session;
+    session.passage_mut().unread = 0;
+    let has_link = session.membership().private_link().is_some_and(|link| env.pools.links()[link].is_open());
+    if let Some(journal) = session.journal().filter(|_| has_link && session.is_open() && !session.is_held())
+        && journal.unread_queues(true).next().is_some()
+    {
+        client.replay = Some(Box::new(Replay::for_counting(journal.unread_queues(true).cloned())));
+        env.cx.schedule(Task::Client(session.id()));
+    }
 }
 
 fn change_pool(client: &mut Client, group: &str, env: &mut Env) {

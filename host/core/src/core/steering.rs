@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Core, Policy};
-use crate::client::handover;
+use crate::client::{handover, transfer};
 use crate::cutover::{Account, Query, Rule, Steering, Survey, Use, Watch};
 use crate::link::{Link, Role};
 use crate::policy::{Call, CallRequest, CallResult, ClientInfo, Login};
@@ -34,6 +34,16 @@ impl<P: Policy> Core<P> {
 
     pub fn survey(&self, query: &Query) -> Survey {
         survey::take(query, &self.clients, &self.pools, &self.cx)
+    }
+
+    /// A later survey has the result.
+    pub fn count_unread(&mut self, vhost: &str) {
+        for id in self.clients.ids() {
+            if self.clients[id].session().info().broker_vhost() == vhost {
+                self.with_client(id, transfer::count_unread);
+            }
+        }
+        self.run();
     }
 
     /// Starts or stops noting what a vhost's clients use. Returns what was noted so far.

@@ -387,6 +387,19 @@ impl Journal {
         self.queues.iter().filter(|(_, queue)| queue.is_temporary()).map(|(name, _)| &**name)
     }
 
+    pub fn has_server_named_queue(&self) -> bool {
+        self.queues.values().any(|queue| queue.server_named)
+    }
+
+    /// Temporary ones that it does not consume. Those that are `own` can be reached by no other client, or change their name.
+    pub fn unread_queues(&self, own: bool) -> impl Iterator<Item = &Name> {
+        let is_meant = move |queue: &Queue| {
+            let is_own = queue.server_named || queue.flags & flag::QUEUE_EXCLUSIVE != 0;
+            queue.is_temporary() && queue.consumers == 0 && !queue.lost && is_own == own
+        };
+        self.queues.iter().filter(move |(_, queue)| is_meant(queue)).map(|(name, _)| name)
+    }
+
     /// What can be declared ahead of its client, which leaves out temporary queues and their bindings.
     pub fn lasting_entries(&self) -> impl Iterator<Item = Entry> {
         let lasts = |name: &[u8]| !self.queues.get(name).is_some_and(Queue::is_temporary);

@@ -17,7 +17,7 @@ pub struct Call {
 }
 
 pub enum CallRequest {
-    /// The payload of a declare, a bind or a basic.get.
+    /// The payload of a basic.get, or of a request that changes the topology.
     Method(Vec<u8>),
     Publish {
         message: OwnedMessage,

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, VecDeque};
 use crate::charge::{self, StateCharge};
 
 use super::retry;
-use crate::id::{ChannelId, ConsumerId, LaneId, Time};
+use crate::id::{ChannelId, ConsumerId, LaneId, Name, Time};
 use crate::journal::{Entry, Journal};
 use crate::policy::Reply;
 use crate::rabbitmq::replies;
@@ -15,6 +15,8 @@ pub enum Step {
     Declare(Entry),
     /// A passive declare of a consumer's queue.
     FindQueue(ChannelId, ConsumerId),
+    /// A passive declare of a queue that only its own client can reach, to learn how many messages it has.
+    Count(Name),
 }
 
 impl Step {
@@ -55,6 +57,12 @@ impl Replay {
     pub fn for_recovery(steps: VecDeque<Step>, not_before: Time) -> Self {
         let mut replay = Self { not_before, is_recovery: true, ..Self::default() };
         replay.start_over(steps);
+        replay
+    }
+
+    pub fn for_counting(queues: impl Iterator<Item = Name>) -> Self {
+        let mut replay = Self::default();
+        replay.start_over(queues.map(Step::Count).collect());
         replay
     }
 

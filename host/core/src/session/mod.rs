@@ -21,7 +21,7 @@ pub use usage::Usage;
 
 use crate::charge::{StateCharge, allocation};
 use crate::context::Context;
-use crate::cutover::Rule;
+use crate::cutover::{Passage, Rule};
 use crate::frame::{Method, Properties, Table};
 use crate::history::Event;
 use crate::id::{ClientId, Name, Task, Time};
@@ -70,6 +70,7 @@ pub struct Session {
     cutover: Option<Arc<Rule>>,
     /// It has consumed, polled or declared a temporary queue.
     is_consumer: bool,
+    passage: Passage,
     declared_at: Time,
     has_skipped_durable: bool,
     understands_cancel: bool,
@@ -101,6 +102,7 @@ impl Session {
             terms: (Terms::default(), 0),
             cutover: None,
             is_consumer: false,
+            passage: Passage::default(),
             declared_at: now,
             has_skipped_durable: false,
             understands_cancel: false,
@@ -447,6 +449,20 @@ impl Session {
     pub fn destination(&self) -> Option<&str> {
         let group = self.cutover()?.group_for(self.is_consumer);
         (*self.info.login.as_ref()?.group != *group).then_some(group)
+    }
+
+    /// A cutover has emptied its queues, and lets nobody publish until it has arrived.
+    pub fn moves_at_rest(&self, now: Time) -> bool {
+        let is_at_rest = |rule: &Rule| !rule.is_hurried() && rule.pauses(true, || false, now).is_some();
+        self.destination().is_some() && self.cutover().is_some_and(is_at_rest)
+    }
+
+    pub(crate) fn passage(&self) -> Passage {
+        self.passage
+    }
+
+    pub(crate) fn passage_mut(&mut self) -> &mut Passage {
+        &mut self.passage
     }
 
     pub fn is_consumer(&self) -> bool {

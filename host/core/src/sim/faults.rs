@@ -164,13 +164,17 @@ impl World {
         let rng = &mut self.oracle.rng;
         let [publishers, consumers] = [(); 2].map(|()| pick(rng, &[GROUPS[0], GROUPS[1], GROUPS[1]]).to_owned());
         let pause = pick(rng, &[Pause::Nothing, Pause::Nothing, Pause::Requests, Pause::Publishes]);
-        let steering = Steering { vhost: "/".into(), groups: GROUPS.map(String::from), publishers, consumers, pause };
+        let (vhost, groups, hurry) = ("/".into(), GROUPS.map(String::from), rng.bool());
+        let steering = Steering { vhost, groups, publishers, consumers, pause, hurry };
         trace!("  {steering:?}");
         self.oracle.steering = Some(steering.clone());
         for app in (0..self.oracle.scenario.apps).filter(|_| pause != Pause::Nothing) {
             self.oracle.incidents.record_period(app, Scope::Connection, Cause::Delayed, self.oracle.now..=until);
         }
         self.step_all(|core| core.steer("/", Some(steering.clone())));
+        if pause == Pause::Publishes {
+            self.step_all(|core| core.count_unread("/"));
+        }
         self.repairs.push((until, Repair::Pause));
     }
 

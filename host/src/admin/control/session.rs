@@ -73,7 +73,10 @@ async fn answer(stream: &mut UnixStream, request: Request, proxy: &Rc<Proxy>) ->
             send(stream, Reply::Ok(json!({ "upstream": name, "draining": !undo }))).await
         }
         Request::Rebalance => answer_with(stream, rebalance::run(proxy).await?).await,
-        Request::Cutover(order) => answer_with(stream, proxy.cutovers.order(proxy, order).await?).await,
+        Request::Cutover(order) => {
+            let report = proxy.cutovers.order(proxy, order, || matches!(stream.try_read(&mut [0]), Ok(0))).await?;
+            answer_with(stream, report).await
+        }
         Request::Cutovers => answer_with(stream, proxy.cutovers.reports(proxy)).await,
         Request::Events(query) => proxy.followers.answer(stream, &proxy.shared.history, &query).await,
         Request::Overview(interval) => answer_with(stream, overview::of(proxy, interval).await).await,

@@ -43,6 +43,17 @@ pub enum Failure {
     NoAnswer,
 }
 
+impl Failure {
+    /// The queue is not there, or is another connection's exclusive one.
+    pub fn is_out_of_reach(&self) -> bool {
+        matches!(self, Self::Missing(_)) || matches!(self, Self::Refused(text) if text.starts_with("RESOURCE_LOCKED"))
+    }
+
+    pub fn is_forbidden(&self) -> bool {
+        matches!(self, Self::Refused(text) if text.starts_with("ACCESS_REFUSED"))
+    }
+}
+
 impl std::fmt::Display for Failure {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         out.write_str(match self {
@@ -56,6 +67,7 @@ pub struct Calls {
     workers: Vec<WorkerHandle<Chain>>,
     groups: [String; 2],
     logins: Vec<Login>,
+    has_overflowed: bool,
 }
 
 fn new_line() -> u32 {
@@ -64,7 +76,7 @@ fn new_line() -> u32 {
 
 impl Calls {
     pub fn new(workers: Vec<WorkerHandle<Chain>>, from: &str, to: &str) -> Self {
-        Self { workers, groups: [from.into(), to.into()], logins: Vec::new() }
+        Self { workers, groups: [from.into(), to.into()], logins: Vec::new(), has_overflowed: false }
     }
 
     pub fn add(&mut self, worker: usize, account: Account) -> LoginId {
@@ -72,13 +84,23 @@ impl Calls {
         if let Some(index) = find(&|it| it.is_same(&account)) {
             return LoginId(index);
         }
-        let replaced = (self.logins.len() >= MOST_LOGINS).then(|| find(&|it| it.user() == account.user()).unwrap_or(0));
+        let is_full = self.logins.len() >= MOST_LOGINS;
+        let replaced = find(&|it| is_full && it.user() == account.user());
+        if is_full && replaced.is_none() {
+            self.has_overflowed = true;
+            return LoginId::default();
+        }
         let login = Login { worker, account, lines: [new_line(), new_line()] };
         match replaced {
             Some(index) => self.logins[index] = login,
             None => self.logins.push(login),
         }
         LoginId(replaced.unwrap_or(self.logins.len() - 1))
+    }
+
+    pub fn overflow(&self) -> Option<String> {
+        self.has_overflowed
+            .then(|| format!("the vhost has more than {MOST_LOGINS} logins, and the rest were not checked"))
     }
 
     /// All of them, starting with `first`.
@@ -139,6 +161,7 @@ impl Calls {
         for login in self.logins(first) {
             match self.ask(login, side, method).await {
                 Ok(result) => return Ok((login, result)),
+                Err(failure) if failure.is_out_of_reach() => return Err(failure),
                 Err(Failure::Refused(text)) => failure = failure.or(Some(text)),
                 Err(other) => return Err(other),
             }
@@ -148,12 +171,15 @@ impl Calls {
 
     /// Its messages that are ready, and its consumers.
     pub async fn count(&mut self, login: LoginId, side: Side, queue: &[u8]) -> Result<(u64, u64), Failure> {
-        let method = Method::QueueDeclare { ticket: 0, queue, flags: flag::PASSIVE, arguments: Table::default() };
-        match self.ask_as_anyone(login, side, method).await?.1 {
+        match self.ask_as_anyone(login, side, look_for_queue(queue)).await?.1 {
             CallResult::Declared { messages, consumers, .. } => Ok((messages.into(), consumers.into())),
             _ => Err(Failure::NoAnswer),
         }
     }
+}
+
+pub fn look_for_queue(queue: &[u8]) -> Method<'_> {
+    Method::QueueDeclare { ticket: 0, queue, flags: flag::PASSIVE, arguments: Table::default() }
 }
 
 pub fn look_for_exchange(exchange: &[u8]) -> Method<'_> {

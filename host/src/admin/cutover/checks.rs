@@ -1,15 +1,18 @@
 //! What must hold of the new group before a client is moved there, and the declares that make it so.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
-use amqplug_core::frame::{Method, Table, TableBuilder, Value, flag};
+use amqplug_core::frame::{Method, TableBuilder, Value, flag};
 use amqplug_core::policy::CallResult;
 
-use super::calls::{Calls, Failure, LoginId, Side, look_for_exchange};
+use super::calls::{Calls, Failure, LoginId, Side, look_for_exchange, look_for_queue};
 use super::inventory::{Clients, Inventory, text};
 
 /// In milliseconds, for the queue that shows whether two groups are one cluster.
 const PROBE_EXPIRES: i64 = 10_000;
+/// A removal is noted as it is sent, and the old group needs a moment to carry it out.
+const REMOVAL_TIME: Duration = Duration::from_millis(100);
 
 /// Each login must work on the new group.
 pub async fn logins(calls: &mut Calls) -> Vec<String> {
@@ -23,7 +26,12 @@ pub async fn logins(calls: &mut Calls) -> Vec<String> {
             Err(why) => drop(problems.insert(format!("the new group refuses the user {:?}: {why}", calls.user(login)))),
         }
     }
-    problems.into_iter().collect()
+    problems.into_iter().chain(calls.overflow()).collect()
+}
+
+pub async fn answers(calls: &mut Calls, side: Side) -> bool {
+    calls.ask_as_anyone(LoginId::default(), side, look_for_exchange(b"amq.direct")).await.err()
+        != Some(Failure::NoAnswer)
 }
 
 /// What the clients use and have not declared must be on the new group, if the old one has it.
@@ -33,19 +41,22 @@ pub async fn undeclared(inventory: &Inventory, calls: &mut Calls) -> Vec<String>
     for request in inventory.declared() {
         let mut needs = |name: &[u8]| _ = exchanges.entry(name.into()).or_default();
         match request {
-            Method::QueueDeclare { queue, .. } => _ = own_queues.insert(queue),
-            Method::ExchangeDeclare { exchange, .. } => _ = own_exchanges.insert(exchange),
+            Method::QueueDeclare { queue, arguments, .. } => {
+                own_queues.insert(queue);
+                arguments.text("x-dead-letter-exchange").into_iter().filter(|it| !it.is_empty()).for_each(needs);
+            }
+            Method::ExchangeDeclare { exchange, arguments, .. } => {
+                own_exchanges.insert(exchange);
+                arguments.text("alternate-exchange").into_iter().filter(|it| !it.is_empty()).for_each(needs);
+            }
             Method::QueueBind { exchange, .. } => needs(exchange),
             Method::ExchangeBind { source, destination, .. } => [source, destination].into_iter().for_each(needs),
             _ => {}
         }
     }
-    queues.retain(|(name, _)| !own_queues.contains(&name[..]));
+    queues.retain(|(name, _)| !own_queues.contains(&name[..]) && !inventory.was_seen_declared(name));
     exchanges.retain(|name, _| !own_exchanges.contains(&name[..]));
-    let arguments = Table::default();
-    let queues = queues.iter().map(|(queue, login)| {
-        ("queue", queue, Method::QueueDeclare { ticket: 0, queue, flags: flag::PASSIVE, arguments }, *login)
-    });
+    let queues = queues.iter().map(|(queue, login)| ("queue", queue, look_for_queue(queue), *login));
     let exchanges = exchanges.iter().map(|(name, login)| ("exchange", name, look_for_exchange(name), *login));
     let (mut problems, mut old_answers) = (Vec::new(), true);
     for (kind, name, look, login) in queues.chain(exchanges) {
@@ -56,7 +67,7 @@ pub async fn undeclared(inventory: &Inventory, calls: &mut Calls) -> Vec<String>
         }
         if old_answers {
             match calls.ask_as_anyone(login, Side::Old, look).await {
-                Err(Failure::Missing(_)) => continue,
+                Err(failure) if failure.is_out_of_reach() => continue,
                 found => old_answers = found != Err(Failure::NoAnswer),
             }
         }
@@ -98,9 +109,34 @@ pub async fn are_one_cluster(calls: &mut Calls) -> bool {
     }
 }
 
-/// Sends the new group what is pending. Returns how many it granted, and its refusals, which stay pending.
-pub async fn declare(inventory: &mut Inventory, calls: &mut Calls) -> (u64, Vec<String>) {
-    let (mut granted, mut problems, mut refused) = (0, Vec::new(), Vec::new());
+/// Repeats on the new group what clients have unbound or deleted on the old one.
+pub async fn remove(inventory: &mut Inventory, calls: &mut Calls) {
+    let removals = inventory.take_removals();
+    if !removals.is_empty() {
+        tokio::time::sleep(REMOVAL_TIME).await;
+    }
+    for (request, login) in removals {
+        let Ok(mut method) = Method::parse(&request) else { continue };
+        method.take_no_wait();
+        let look = match method {
+            Method::QueueDelete { queue, .. } => Some(look_for_queue(queue)),
+            Method::ExchangeDelete { exchange, .. } => Some(look_for_exchange(exchange)),
+            _ => None,
+        };
+        // The old group may have refused the delete, or have the same name again.
+        if let Some(look) = look
+            && !matches!(calls.ask(login, Side::Old, look).await, Err(Failure::Missing(_)))
+        {
+            continue;
+        }
+        // What is not there need not go.
+        let _ = calls.ask(login, Side::New, method).await;
+    }
+}
+
+/// Sends the new group what is pending. Returns its refusals, which stay pending.
+pub async fn declare(inventory: &mut Inventory, calls: &mut Calls) -> Vec<String> {
+    let (mut problems, mut refused) = (Vec::new(), Vec::new());
     let mut pending = inventory.take_pending().into_iter();
     for (request, login) in pending.by_ref() {
         let Ok(method) = Method::parse(&request) else { continue };
@@ -108,7 +144,6 @@ pub async fn declare(inventory: &mut Inventory, calls: &mut Calls) -> (u64, Vec<
             continue;
         }
         let Err(failure) = calls.ask(login, Side::New, method).await else {
-            granted += 1;
             continue;
         };
         if let (Failure::Missing(_), Some(queue)) = (&failure, method.queue())
@@ -124,5 +159,5 @@ pub async fn declare(inventory: &mut Inventory, calls: &mut Calls) -> (u64, Vec<
         }
     }
     inventory.put_back(refused.into_iter().chain(pending));
-    (granted, problems)
+    problems
 }

@@ -1,20 +1,21 @@
 //! One cutover, from its plan to the last message on the old group.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use amqplug_core::cutover::{Counts, Pause, Sides, Steering};
+use amqplug_core::cutover::{Counts, LONGEST_PAUSE, Pause, Sides, Steering};
 use amqplug_core::history::{Event, Kind};
+use tokio::sync::Mutex;
 use tokio::time::sleep;
 use tracing::info;
 
 use super::calls::{Calls, Failure, LoginId, Side};
-use super::carry::Carrier;
 use super::checks;
 use super::inventory::{Clients, Inventory, Name, text};
-use super::report::{Queue, Report, Stage};
+use super::old_queues::OldQueues;
+use super::report::{Order, Queue, Report, Stage};
 use crate::admin::proxy::Proxy;
 use crate::logging::history;
 
@@ -23,20 +24,34 @@ const WATCH_FOR: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(200);
 const POLL_WHEN_DONE: Duration = Duration::from_secs(2);
 const POLL_IN_PAUSE: Duration = Duration::from_millis(10);
-/// For replies, then for the queues, and then for the move. Together they are the core's longest pause.
-const PAUSE_LIMITS: [Duration; 3] = [Duration::from_secs(2), Duration::from_secs(2), Duration::from_secs(6)];
+/// For replies, and then for the queues.
+const PAUSE_STEP: Duration = Duration::from_secs(2);
+/// For subscribers to arrive, while nobody may publish.
+const LONGEST_MOVE: Duration = Duration::from_secs(30);
+/// Between two uses of a queue that waits on the new group, where a policy may delete an unused one.
+const RENEWAL_GAP: Duration = Duration::from_secs(1);
 /// Between two pauses that lead to no move.
 const PAUSE_GAP: Duration = Duration::from_secs(10);
 /// A queue that is being fed may never be seen empty, and this many can go within a pause.
 const NEARLY_EMPTY: u64 = 100;
-const RETRY_CARRYING_AFTER: Duration = Duration::from_secs(30);
-/// From one queue, before the others have their turn and the report is renewed.
-const CARRIED_AT_ONCE: u64 = 2048;
+
+const HELD_UP: &str = "open transactions, and the jobs of exclusive and single active consumers";
+const UNANSWERED: &str = "replies to requests that clients have sent";
 
 /// What the driver shares with those who ask about it.
 pub struct Progress {
     pub report: RefCell<Report>,
     pub now: Cell<bool>,
+    pub force: Cell<bool>,
+    /// Held while messages are on their way over, when the driver must not be stopped.
+    pub carrying: Mutex<()>,
+}
+
+impl Progress {
+    pub fn new(report: Report) -> Self {
+        let (now, force) = (Cell::new(report.now), Cell::new(report.force));
+        Self { report: RefCell::new(report), now, force, carrying: Mutex::new(()) }
+    }
 }
 
 pub struct Driver {
@@ -44,13 +59,12 @@ pub struct Driver {
     calls: Calls,
     inventory: Inventory,
     report: Report,
-    /// Queues whose messages could not be carried, and when that was.
-    stuck: BTreeMap<Name, (Instant, String)>,
+    old_queues: OldQueues,
 }
 
 impl Driver {
     /// `steering` is how things stand before it.
-    pub fn new(proxy: &Rc<Proxy>, from: &str, to: &str, steering: Steering) -> Self {
+    pub fn new(proxy: &Rc<Proxy>, order: &Order, from: &str, to: &str, steering: Steering) -> Self {
         let report = Report {
             vhost: steering.vhost.clone(),
             from: from.into(),
@@ -61,22 +75,31 @@ impl Driver {
             consumers: Sides::default(),
             declared: 0,
             queues: Vec::new(),
+            users: BTreeSet::new(),
             unacked: 0,
             carried: 0,
             waiting_for: None,
             warnings: Vec::new(),
             problems: Vec::new(),
+            failures: Vec::new(),
+            undo: order.to.is_none(),
+            now: order.now,
+            force: order.force,
             configured: false,
             steering,
         };
-        Self::resume(proxy, report)
+        let mut driver = Self::resume(proxy, report);
+        order.queues.iter().for_each(|name| driver.inventory.add_queue(name.clone().into(), LoginId::default()));
+        driver
     }
 
     pub fn resume(proxy: &Rc<Proxy>, report: Report) -> Self {
         let mut inventory = Inventory::new(&report.vhost, &report.from, &report.to, proxy.workers.len());
         report.queues.iter().for_each(|queue| inventory.add_queue(queue.name.clone().into(), LoginId::default()));
+        report.queues.iter().filter(|it| it.consumers > 0).for_each(|it| inventory.note_read(it.name.clone().into()));
+        let old_queues = OldQueues::new(&report.queues);
         let calls = Calls::new(proxy.workers.clone(), &report.from, &report.to);
-        Self { proxy: proxy.clone(), calls, inventory, report, stuck: BTreeMap::new() }
+        Self { proxy: proxy.clone(), calls, inventory, report, old_queues }
     }
 
     pub fn report(&self) -> &Report {
@@ -108,9 +131,10 @@ impl Driver {
             problems = checks::undeclared(&self.inventory, &mut self.calls).await;
         }
         problems.extend(checks::clients(&clients, self.proxy.plugins.can_recover()));
-        if let Err(why) = self.count_queues(|_| true).await {
+        if let Err(why) = self.count_queues(|_, _| true).await {
             self.report.warnings.push(format!("the old queues cannot be counted, so only --now can finish: {why}"));
         }
+        self.report.users = self.calls.logins(LoginId::default()).map(|login| self.calls.user(login)).collect();
         self.report.warnings.extend(self.warnings(&clients));
         (self.report.problems, self.report.declared) = (problems, self.inventory.declared().count() as u64);
     }
@@ -140,35 +164,44 @@ impl Driver {
             !is_one,
             "both groups lead to the same cluster; to move clients between its nodes, use `amqplug drain`"
         );
-        self.report.declared = 0;
         let problems = self.declare().await;
         self.report.problems.extend(problems);
         self.report.stage = Stage::Emptying;
         Ok(())
     }
 
+    /// Brings the new group's topology up to date, and returns its refusals.
     async fn declare(&mut self) -> Vec<String> {
-        let (granted, problems) = checks::declare(&mut self.inventory, &mut self.calls).await;
-        self.report.declared += granted;
+        checks::remove(&mut self.inventory, &mut self.calls).await;
+        self.survey().await;
+        let problems = checks::declare(&mut self.inventory, &mut self.calls).await;
+        self.report.declared = self.inventory.declared().count().saturating_sub(problems.len()) as u64;
         problems
     }
 
-    /// With `force`, what the new group refuses holds nothing up.
-    pub async fn run(mut self, progress: Rc<Progress>, force: bool) {
+    pub async fn run(mut self, progress: Rc<Progress>) {
         if self.report.stage == Stage::Emptying {
             self.announce("began");
-            self.empty(&progress, force).await;
+            self.empty(&progress).await;
             self.inventory.watch(&self.proxy, &mut self.calls, false).await;
             self.report.stage = Stage::Finishing;
             self.announce("has moved the clients");
         }
         while !self.proxy.stopping.get() {
+            self.take_flags(&progress).await;
             let (was_done, carried) = (self.report.stage == Stage::Done, self.report.carried);
-            let outcome = self.finish().await;
-            if was_done && outcome == Err(Failure::NoAnswer) {
-                return self.announce("no longer looks for late messages, since the old group has gone");
-            }
-            self.report.waiting_for = outcome.unwrap_or_else(|why| Some(format!("the old group: {why}")));
+            self.report.waiting_for = match self.finish(&progress).await {
+                Err(Failure::NoAnswer) if was_done => {
+                    return self.announce("no longer looks for late messages, since the old group has gone");
+                }
+                Err(Failure::NoAnswer)
+                    if self.report.now && self.report.publishers.old + self.report.consumers.old == 0 =>
+                {
+                    self.report.failures.push("the old group does not answer, so its messages stay there".into());
+                    None
+                }
+                outcome => outcome.unwrap_or_else(|why| Some(format!("the old group: {why}"))),
+            };
             if self.report.waiting_for.is_none() && !was_done {
                 self.report.stage = Stage::Done;
                 self.announce("is done");
@@ -180,111 +213,182 @@ impl Driver {
         }
     }
 
+    /// An operator can add them by repeating the command.
+    async fn take_flags(&mut self, progress: &Progress) {
+        (self.report.now, self.report.force) = (progress.now.get(), progress.force.get());
+        self.steer(Steering { hurry: self.report.now, ..self.report.steering.clone() }).await;
+    }
+
     /// Returns once the consumers belong on the new group.
-    async fn empty(&mut self, progress: &Progress, force: bool) {
+    async fn empty(&mut self, progress: &Progress) {
         let (mut next_pause, mut obstacle) = (None, None);
-        let began = Instant::now();
+        let (began, mut renewed) = (Instant::now(), Instant::now());
         loop {
+            self.take_flags(progress).await;
             self.inventory.watch(&self.proxy, &mut self.calls, true).await;
-            let clients = self.survey().await;
-            let refusal = self.declare().await.into_iter().next().filter(|_| !force);
+            let refusal = self.declare().await.into_iter().next().filter(|_| !self.report.force);
             // Until the new group has all that the consumers have declared, it would drop messages for them.
             let may_lead = !self.report.together && refusal.is_none();
-            let publishers = if may_lead { &self.report.to } else { &self.report.steering.consumers };
-            self.steer(Steering {
-                publishers: publishers.clone(),
-                pause: Pause::Nothing,
-                ..self.report.steering.clone()
-            })
-            .await;
+            let publishers = if may_lead { &self.report.to } else { &self.report.steering.consumers }.clone();
+            self.steer(Steering { publishers, pause: Pause::Nothing, ..self.report.steering.clone() }).await;
+            if renewed.elapsed() >= RENEWAL_GAP {
+                self.renew_queues().await;
+                renewed = Instant::now();
+            }
 
-            let now = progress.now.get();
+            let (now, clients) = (self.report.now, self.survey().await);
             let backlog = if now { Ok(0) } else { self.backlog(&clients).await };
             let is_due = next_pause.is_none_or(|at| Instant::now() >= at);
             self.report.waiting_for = match (refusal, backlog) {
                 (Some(refusal), _) => Some(format!("a declare that the new group takes: {refusal}")),
                 (_, Err(why)) => Some(format!("the old group: {why}")),
+                _ if !now && self.has_predecessor() => Some("the clients of the process that this one replaces".into()),
+                _ if !now && clients.counts.held_up > 0 && clients.counts.moving > 0 => Some(HELD_UP.into()),
                 (_, Ok(left))
                     if now || (is_due && (left == 0 || (left <= NEARLY_EMPTY && began.elapsed() >= PAUSE_GAP))) =>
                 {
-                    let Some(found) = self.move_consumers(now).await else { return };
+                    let Err(found) = self.move_consumers().await else { return };
                     (next_pause, obstacle) = (Some(Instant::now() + PAUSE_GAP), Some(found));
                     obstacle.clone()
                 }
                 (_, Ok(0)) => obstacle.clone(),
-                (_, Ok(_)) => Some("consumers to empty the old queues".into()),
+                (_, Ok(_)) => Some(format!("consumers to empty the old queues, above all {:?}", self.fullest_queue())),
             };
             progress.report.replace(self.report.clone());
             sleep(POLL).await;
         }
     }
 
-    /// Pauses publishes so that nothing is left behind, and moves everyone. Returns what kept it from that.
-    async fn move_consumers(&mut self, now: bool) -> Option<String> {
-        let [for_replies, for_queues, for_move] = PAUSE_LIMITS;
-        let mut obstacle = None;
-        if self.report.together {
-            self.pause(Pause::Requests).await;
-            let is_answered = self.wait_until(for_replies, false, |it| it.awaiting_replies == 0).await;
-            obstacle = (!is_answered).then_some("replies to requests that clients have sent");
+    fn fullest_queue(&self) -> &str {
+        self.report.queues.iter().max_by_key(|it| (it.consumers > 0, it.messages)).map_or("", |queue| &queue.name)
+    }
+
+    /// Its consumers may still be emptying the old queues, and come here once it stops.
+    fn has_predecessor(&mut self) -> bool {
+        let has_one = self.proxy.predecessors.list().iter().any(|old| old.status.consumers > 0);
+        for queue in self.report.queues.iter().filter(|it| has_one && it.consumers > 0) {
+            self.inventory.note_read(queue.name.clone().into());
         }
-        if obstacle.is_none() || now {
-            self.pause(Pause::Publishes).await;
-            let is_quiet = |it: &Counts| it.publishing + it.moving + it.unacked_temporary + it.awaiting_replies == 0;
-            let is_empty = self.wait_until(for_queues, !now, is_quiet).await;
-            obstacle =
-                (!is_empty).then_some("a moment at which the old queues are empty and their publishes confirmed");
+        has_one
+    }
+
+    /// Uses the queues whose consumers have yet to come, and declares again if one has gone all the same.
+    async fn renew_queues(&mut self) {
+        for (name, login) in self.inventory.queues() {
+            if self.inventory.was_read_lately(&name) {
+                match self.calls.count(login, Side::New, &name).await {
+                    Err(Failure::Missing(_)) => return self.inventory.declare_again(),
+                    Err(Failure::NoAnswer) => return,
+                    _ => {}
+                }
+            }
         }
-        if let Some(obstacle) = obstacle.filter(|_| !now) {
+    }
+
+    /// Pauses publishes so that nothing is left behind, and moves everyone. Fails with what kept it from that.
+    async fn move_consumers(&mut self) -> Result<(), String> {
+        if !checks::answers(&mut self.calls, Side::New).await {
+            return Err("a broker of the new group to answer".into());
+        }
+        if let Err(obstacle) = self.come_to_rest().await
+            && !self.report.now
+        {
             self.pause(Pause::Nothing).await;
-            return Some(obstacle.into());
+            return Err(obstacle);
         }
         // A subscriber's queue must be there before anyone publishes.
         let (to, pause) =
             (self.report.to.clone(), if self.report.together { Pause::Publishes } else { Pause::Nothing });
         self.steer(Steering { publishers: to.clone(), consumers: to, pause, ..self.report.steering.clone() }).await;
-        self.wait_until(for_move, false, |it| it.moving == 0).await;
+        let deadline = Instant::now() + LONGEST_MOVE;
+        while pause == Pause::Publishes
+            && let Err(counts) = self.wait_until(false, |it| it.moving == 0).await
+        {
+            if Instant::now() >= deadline {
+                let late = counts.moving;
+                self.report.failures.push(format!(
+                    "{late} clients had not arrived when publishes went on, and their temporary queues may have missed messages"
+                ));
+                break;
+            }
+            // The workers end a pause that is not renewed.
+            self.apply().await;
+        }
         self.pause(Pause::Nothing).await;
-        None
+        Ok(())
     }
 
-    /// False if the time runs out. With `needs_empty`, the consumers' queues must be empty too.
-    async fn wait_until(&mut self, limit: Duration, needs_empty: bool, holds: impl Fn(&Counts) -> bool) -> bool {
-        let deadline = Instant::now() + limit;
-        while Instant::now() < deadline {
-            let clients = self.survey().await;
-            if holds(&clients.counts) && (!needs_empty || self.backlog(&clients).await == Ok(0)) {
-                return true;
+    /// Leaves publishes paused. Fails with what is still under way.
+    async fn come_to_rest(&mut self) -> Result<(), String> {
+        let is_answered = |it: &Counts| it.awaiting_replies == 0;
+        if self.report.together {
+            self.pause(Pause::Requests).await;
+            if self.wait_until(false, is_answered).await.is_err() && !self.report.now {
+                return Err(UNANSWERED.into());
+            }
+        }
+        self.pause(Pause::Publishes).await;
+        let is_quiet =
+            |it: &Counts| is_answered(it) && it.publishing + it.moving + it.unacked_temporary + it.held_up == 0;
+        self.wait_until(!self.report.now, is_quiet).await.map_err(|counts| match counts {
+            Counts { held_up: 1.., .. } => HELD_UP.into(),
+            Counts { awaiting_replies: 1.., .. } => UNANSWERED.into(),
+            Counts { unacked_temporary: 1.., .. } => "acks of messages from exclusive or auto-delete queues".into(),
+            Counts { unread: 1.., .. } => {
+                format!("clients to read {} messages in their exclusive queues", counts.unread)
+            }
+            _ => "a moment at which the old queues are empty and their publishes confirmed".into(),
+        })
+    }
+
+    /// Fails with the last counts if the time runs out. With `needs_empty`, the clients' queues must be empty too.
+    async fn wait_until(&mut self, needs_empty: bool, holds: impl Fn(&Counts) -> bool) -> Result<(), Counts> {
+        let (deadline, pause_ends) = (Instant::now() + PAUSE_STEP, Instant::now() + LONGEST_PAUSE - PAUSE_STEP);
+        loop {
+            let mut clients = self.survey().await;
+            if holds(&clients.counts) && !needs_empty {
+                return Ok(());
+            }
+            if holds(&clients.counts) && self.backlog(&clients).await == Ok(0) {
+                let vhost = self.report.vhost.clone();
+                self.proxy.on_each_worker(move |core| core.count_unread(&vhost)).await;
+                // This also finds a message that was delivered while the queues were counted.
+                clients = self.survey().await;
+                while clients.counts.counting > 0 && Instant::now() < pause_ends {
+                    sleep(POLL_IN_PAUSE).await;
+                    clients = self.survey().await;
+                }
+                if holds(&clients.counts) && clients.counts.unread == 0 && Instant::now() < pause_ends {
+                    return Ok(());
+                }
+            }
+            if Instant::now() >= deadline {
+                return Err(clients.counts);
             }
             sleep(POLL_IN_PAUSE).await;
         }
-        false
     }
 
-    /// Carries over what has no consumer left. Returns what the old group is still needed for.
-    async fn finish(&mut self) -> Result<Option<String>, Failure> {
+    /// Carries over what has no consumer left. Returns what the cutover still waits for.
+    async fn finish(&mut self, progress: &Progress) -> Result<Option<String>, Failure> {
         // In this order, a delivery that is requeued meanwhile shows in one or the other.
-        let Counts { publishers, consumers, unacked, .. } = self.survey().await.counts;
-        self.count_queues(|_| true).await?;
-        self.stuck.retain(|_, (since, _)| since.elapsed() < RETRY_CARRYING_AFTER);
+        let Counts { publishers, consumers, unacked, moving, .. } = self.survey().await.counts;
+        self.count_queues(|_, _| true).await?;
         let mut waiting_for = None;
         for (name, login) in self.inventory.queues() {
-            let Some(queue) = self.queue_mut(&name).filter(|it| it.messages > 0).map(|it| it.clone()) else { continue };
-            if queue.consumers > 0 {
-                waiting_for = Some(format!("the consumers that the queue {:?} has on the old group", queue.name));
-            } else if !self.stuck.contains_key(&name) {
-                let (carried, failure) =
-                    Carrier::run(&mut self.calls, &name, login, queue.messages.min(CARRIED_AT_ONCE)).await;
+            // A temporary queue is on the new group only once its client is.
+            if moving == 0 || !self.inventory.is_temporary(&name) {
+                let _carrying = progress.carrying.lock().await;
+                let (carried, left) = self.old_queues.carry(&name, login, &mut self.calls).await;
                 self.report.carried += carried;
-                self.stuck.extend(failure.map(|why| (name.clone(), (Instant::now(), why.to_string()))));
-                waiting_for = Some("the proxy to carry the remaining messages over".into());
+                waiting_for = left.or(waiting_for);
             }
-            let problem = self.stuck.get(&name).map(|(_, why)| why.clone());
-            self.queue_mut(&name).into_iter().for_each(|queue| queue.problem.clone_from(&problem));
         }
-        Ok(match (publishers.old + consumers.old, unacked) {
-            (0, 0) => waiting_for,
-            (0, _) => Some("consumers to ack what the old group gave them".into()),
+        self.report.queues = self.old_queues.report();
+        Ok(match (publishers.old + consumers.old, unacked, moving) {
+            (0, 0, 0) => waiting_for,
+            (0, 0, _) => Some("the new group to take the clients in".into()),
+            (0, ..) => Some("consumers to ack what the old group gave them".into()),
             _ => Some("clients whose last requests and confirms the old group has not answered".into()),
         })
     }
@@ -293,41 +397,23 @@ impl Driver {
         let clients = self.inventory.survey(&self.proxy, &mut self.calls).await;
         let Counts { publishers, consumers, unacked, .. } = clients.counts;
         (self.report.publishers, self.report.consumers, self.report.unacked) = (publishers, consumers, unacked);
-        self.report.together |= self.inventory.has_temporary();
+        self.report.together |= self.inventory.needs_one_move();
         clients
     }
 
     /// The messages in the old queues that this proxy's consumers are going to take.
     async fn backlog(&mut self, clients: &Clients) -> Result<u64, Failure> {
         let has_pollers = clients.counts.consumers.old > 0;
-        let is_read =
-            |name: &Name| clients.consumers.contains_key(name) || (has_pollers && self.inventory.is_polled(name));
-        let read: BTreeSet<_> = self.inventory.queues().into_iter().map(|(name, _)| name).filter(is_read).collect();
-        self.count_queues(|name| read.contains(name)).await
+        self.count_queues(|it, name| it.was_read_lately(name) || (has_pollers && it.is_polled(name))).await
     }
 
     /// Renews the report of the queues that are wanted, and returns the sum of their messages.
-    async fn count_queues(&mut self, is_wanted: impl Fn(&Name) -> bool) -> Result<u64, Failure> {
-        let mut sum = 0;
-        for (name, login) in self.inventory.queues().into_iter().filter(|(name, _)| is_wanted(name)) {
-            let (messages, consumers) = match self.calls.count(login, Side::Old, &name).await {
-                Err(Failure::Missing(_)) => (0, 0),
-                counted => counted?,
-            };
-            sum += messages;
-            let queue = Queue { name: text(&name), messages, consumers, problem: None };
-            match self.report.queues.binary_search_by(|it| it.name.cmp(&queue.name)) {
-                Ok(at) => self.report.queues[at] = queue,
-                Err(at) => self.report.queues.insert(at, queue),
-            }
-        }
+    async fn count_queues(&mut self, is_wanted: impl Fn(&Inventory, &Name) -> bool) -> Result<u64, Failure> {
+        let mut queues = self.inventory.queues();
+        queues.retain(|(name, _)| is_wanted(&self.inventory, name));
+        let sum = self.old_queues.count(queues, &mut self.inventory, &mut self.calls).await?;
+        self.report.queues = self.old_queues.report();
         Ok(sum)
-    }
-
-    fn queue_mut(&mut self, name: &[u8]) -> Option<&mut Queue> {
-        let name = text(name);
-        let at = self.report.queues.binary_search_by(|it| it.name.cmp(&name)).ok()?;
-        self.report.queues.get_mut(at)
     }
 
     async fn pause(&mut self, pause: Pause) {

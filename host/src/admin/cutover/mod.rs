@@ -5,9 +5,10 @@ mod carry;
 mod checks;
 mod driver;
 mod inventory;
+mod old_queues;
 mod report;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
@@ -64,10 +65,13 @@ impl Cutovers {
     }
 
     /// A report with problems, at the stage `Planned`, means that no client was moved.
-    pub async fn order(&self, proxy: &Rc<Proxy>, order: Order) -> Result<Report> {
+    pub async fn order(&self, proxy: &Rc<Proxy>, order: Order, is_given_up: impl Fn() -> bool) -> Result<Report> {
         let _turn = self.starting.lock().await;
         let earlier = self.progress(&order.vhost);
-        if let Some(same) = earlier.as_ref().filter(|it| Some(&it.report.borrow().to) == order.to.as_ref()) {
+        let is_repeated = |report: &Report| order.to.as_ref().map_or(report.undo, |to| *to == report.to);
+        if let Some(same) = earlier.as_ref().filter(|it| is_repeated(&it.report.borrow())) {
+            ensure!(order.queues.is_empty(), "--queue cannot be added to a cutover that has begun");
+            same.force.set(same.force.get() || (order.force && !order.dry_run));
             same.now.set(same.now.get() || (order.now && !order.dry_run));
             return Ok(with_route(same.report.borrow().clone(), proxy));
         }
@@ -75,11 +79,12 @@ impl Cutovers {
         let before = earlier.as_ref().map(|it| it.report.borrow().clone());
         let (from, to) = groups(&order, before.as_ref(), &proxy.brokers().settings)?;
         let (vhost, groups) = (order.vhost.clone(), [from.clone(), to.clone()]);
-        let steering =
-            Steering { vhost, groups, publishers: from.clone(), consumers: from.clone(), pause: Pause::Nothing };
-        let mut driver = Driver::new(proxy, &from, &to, steering);
+        let (publishers, consumers) = (from.clone(), from.clone());
+        let steering = Steering { vhost, groups, publishers, consumers, pause: Pause::Nothing, hurry: order.now };
+        let mut driver = Driver::new(proxy, &order, &from, &to, steering);
         before.iter().for_each(|report| driver.add_queues_of(report));
         driver.plan().await;
+        ensure!(!is_given_up(), "the command was stopped during the checks");
         let may_go_on = |driver: &Driver| !order.dry_run && (order.force || driver.report().problems.is_empty());
         if may_go_on(&driver) {
             driver.prepare().await?;
@@ -89,16 +94,24 @@ impl Cutovers {
         }
         ensure!(!proxy.stopping.get(), "the proxy is shutting down");
         check_groups(&from, &to, &proxy.brokers().settings)?;
-        self.by_vhost.borrow_mut().remove(&order.vhost);
+        self.end(&order.vhost).await;
         earlier.iter().for_each(|it| driver.start_from(&it.report.borrow().steering));
-        Ok(with_route(self.start(driver, &order).await, proxy))
+        Ok(with_route(self.start(driver).await, proxy))
     }
 
-    async fn start(&self, driver: Driver, order: &Order) -> Report {
+    /// Lets the messages arrive that it is carrying.
+    async fn end(&self, vhost: &str) {
+        if let Some(progress) = self.progress(vhost) {
+            let _idle = progress.carrying.lock().await;
+            self.by_vhost.borrow_mut().remove(vhost);
+        }
+    }
+
+    async fn start(&self, driver: Driver) -> Report {
         driver.apply().await;
         let report = driver.report().clone();
-        let progress = Rc::new(Progress { report: RefCell::new(report.clone()), now: Cell::new(order.now) });
-        let task = spawn_local(driver.run(progress.clone(), order.force));
+        let progress = Rc::new(Progress::new(report.clone()));
+        let task = spawn_local(driver.run(progress.clone()));
         self.by_vhost.borrow_mut().insert(report.vhost.clone(), Running { progress, task });
         report
     }
@@ -111,8 +124,7 @@ impl Cutovers {
             let is_current = route == report.to || (route == report.from && !report.configured);
             if is_current && check_groups(&report.from, &report.to, &settings).is_ok() {
                 report.steering.pause = Pause::Nothing;
-                let order = Order { vhost: report.vhost.clone(), to: None, dry_run: false, now: false, force: false };
-                self.start(Driver::resume(proxy, report), &order).await;
+                self.start(Driver::resume(proxy, report)).await;
             } else {
                 announce_end(&report);
             }
@@ -126,7 +138,7 @@ impl Cutovers {
             let route = new.group_name_for(&report.vhost);
             let is_rerouted = route != old.group_name_for(&report.vhost) && route != report.to;
             if is_rerouted || check_groups(&report.from, &report.to, &new).is_err() {
-                self.by_vhost.borrow_mut().remove(&report.vhost);
+                self.end(&report.vhost).await;
                 announce_end(&report);
                 proxy
                     .on_each_worker(move |core| {
@@ -167,8 +179,11 @@ fn groups(order: &Order, earlier: Option<&Report>, settings: &Settings) -> Resul
 
 fn check_groups(from: &str, to: &str, settings: &Settings) -> Result<()> {
     let names = || settings.groups.iter().map(|group| &*group.name).collect::<Vec<_>>().join(", ");
-    let find =
-        |name| settings.group(name).with_context(|| format!("there is no group {name:?}; there are: {}", names()));
+    let find = |name| {
+        settings.group(name).with_context(|| {
+            format!("there is no group {name:?}; there are: {} (a new one needs `amqplug reload`)", names())
+        })
+    };
     let (old, new) = (&find(from)?.upstreams, &find(to)?.upstreams);
     match old.iter().find(|upstream| new.iter().any(|other| Arc::ptr_eq(upstream, other))) {
         Some(both) => bail!("{} is in both {from} and {to}, so they are one cluster", both.name),

@@ -1,5 +1,7 @@
 //! What an operator asks of a cutover, and is told. The field names of a report are part of `--json` output.
 
+use std::collections::BTreeSet;
+
 use amqplug_core::cutover::{Sides, Steering};
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +15,8 @@ pub struct Order {
     pub now: bool,
     /// Go on in spite of problems.
     pub force: bool,
+    /// To look at besides those that clients name.
+    pub queues: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,6 +54,8 @@ pub struct Report {
     /// Exchanges, queues and bindings that were declared on the new group, or would be.
     pub declared: u64,
     pub queues: Vec<Queue>,
+    /// Those whose logins were tried on the new group.
+    pub users: BTreeSet<String>,
     /// Deliveries from the old group that await their acks.
     pub unacked: u64,
     /// Messages that the proxy itself has taken from the old group to the new.
@@ -57,6 +63,12 @@ pub struct Report {
     pub waiting_for: Option<String>,
     pub warnings: Vec<String>,
     pub problems: Vec<String>,
+    /// What may have cost messages since it began.
+    pub failures: Vec<String>,
+    /// The flags that it was given.
+    pub undo: bool,
+    pub now: bool,
+    pub force: bool,
     /// The configuration routes the vhost to the new group, so that a restart would not undo the cutover.
     pub configured: bool,
     /// For a process that takes over.

@@ -109,8 +109,7 @@ pub fn has_unread_queue(channel: &Channel) -> bool {
 
 /// Its lane cannot be parked, so it works on there for as long as it holds anything.
 pub fn is_finishing(channel: &Channel, links: &Links) -> bool {
-    channel.placement.lane().is_some_and(|lane| links.link_of(lane).is_draining())
-        && channel.outstanding().holds_up_drain()
+    channel.placement.lane().is_some_and(|lane| links.link_of(lane).is_draining()) && channel.holds_up_drain()
 }
 
 /// Closing the lane would requeue something, and keeping it open would not.

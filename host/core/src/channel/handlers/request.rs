@@ -7,14 +7,13 @@ use crate::channel::pin::{self, Pin};
 use crate::channel::placement::{NoLane, Placement, require_fit};
 use crate::channel::request::Request;
 use crate::channel::{Channel, topology};
-use crate::cutover::Use;
+use crate::cutover::declares_temporary_queue;
 use crate::frame::{Method, MethodId, flag};
 use crate::id::{LaneId, Name};
 use crate::link::Requester;
 use crate::memory::Growth;
 use crate::policy::ChannelMode;
 use crate::rabbitmq::errors;
-use crate::rabbitmq::hazards::REPLY_TO;
 
 /// Returns the request if it has to wait.
 pub fn forward(channel: &mut Channel, request: Request, env: &mut Env) -> Option<Request> {
@@ -50,19 +49,10 @@ pub fn forward(channel: &mut Channel, request: Request, env: &mut Env) -> Option
 }
 
 fn note_for_cutover(method: Method, env: &mut Env) {
-    let is_temporary = |queue: &[u8], flags: u8| {
-        flags & flag::PASSIVE == 0
-            && (queue.is_empty() || flags & (flag::QUEUE_EXCLUSIVE | flag::QUEUE_AUTO_DELETE) != 0)
-    };
-    let (what, queue): (fn(Vec<u8>) -> Use, _) = match method {
-        Method::BasicConsume { queue, .. } if queue == REPLY_TO => (Use::TemporaryQueue, queue),
-        Method::BasicConsume { .. } => return env.session.note_consumer(env.cx),
-        Method::BasicGet { queue, .. } => (Use::PolledQueue, queue),
-        Method::QueueDeclare { queue, flags, .. } if is_temporary(queue, flags) => (Use::TemporaryQueue, queue),
-        _ => return,
-    };
-    env.session.note_consumer(env.cx);
-    env.cx.watches.iter_mut().for_each(|watch| watch.note(env.session.info(), what(queue.into())));
+    if matches!(method, Method::BasicConsume { .. } | Method::BasicGet { .. }) || declares_temporary_queue(method) {
+        env.session.note_consumer(env.cx);
+    }
+    env.cx.watches.iter_mut().for_each(|watch| watch.note_request(env.session.info(), method));
 }
 
 fn acquire_lane(channel: &mut Channel, method: Method, env: &mut Env) -> Result<LaneId, NoLane> {

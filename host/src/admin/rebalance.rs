@@ -98,7 +98,8 @@ async fn settle(proxy: &Proxy) {
 
 async fn count(proxy: &Proxy, nodes: &[Arc<Upstream>]) -> Vec<usize> {
     let mut counts = Vec::new();
-    for node in nodes.iter().cloned() {
+    for node in nodes {
+        let node = node.clone();
         counts.push(proxy.on_each_worker(move |core| core.count_staying_links(&node)).await.iter().sum());
     }
     counts

@@ -28,6 +28,7 @@ pub struct Amqplug {
     pub filter: Option<Filter>,
     /// Bundled plugins, each with its settings as an inline TOML table.
     pub policies: Vec<(&'static str, &'static str)>,
+    pub counts_traffic: bool,
     /// Kept between starts. Without one, each start compiles its plugins.
     pub cache: Option<PathBuf>,
 }
@@ -109,8 +110,10 @@ impl Amqplug {
             "upstream = '{scheme}://127.0.0.1:{upstream_port}'\n\
              [listen]\naddress = '127.0.0.1'\nport = {port}\n{listen_tls}\n\
              [http]\nport = {http_port}\n\
+             [metrics]\ntraffic = {}\n\
              [control]\nsocket = '{}'\n\
              {upstream_tls}\n{policies}{filter}\n",
+            self.counts_traffic,
             folder.join("control").display()
         );
         let path = folder.join("amqplug.toml");

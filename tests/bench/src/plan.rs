@@ -119,6 +119,8 @@ pub fn tables(options: &Options, cache: &Path) -> Vec<Table> {
     policies.extend(POLICIES.map(|policy| with_policies(policy.0, vec![policy])));
     let caches =
         vec![amqplug("Empty cache", Amqplug { cache: None, ..plain.clone() }), amqplug("Warm cache", plain.clone())];
+    let counting =
+        vec![amqplug("Off", plain.clone()), amqplug("On", Amqplug { counts_traffic: true, ..plain.clone() })];
     let workers = vec![with_workers("1 worker", 1), with_workers("2 workers", 2)];
     let tls = vec![default.clone(), over_tls(&default), over_tls(&haproxy)];
 
@@ -134,6 +136,7 @@ pub fn tables(options: &Options, cache: &Path) -> Vec<Table> {
         table("filters", Null, filters, DifferenceTo(0), filtered()),
         table("policies", RabbitMq, policies, DifferenceTo(0), judged()),
         table("waiting", RabbitMq, vec![with_policies("delay and retry", vec![DELAY, RETRY])], Absent, waiting()),
+        table("traffic", Null, counting, DifferenceTo(0), counted()),
         table("workers", Null, workers, RatioTo(0), ceiling(&[100])),
         table("tls", Null, tls, RatioTo(0), encrypted()),
         table("start-up", Null, caches, Absent, start_up()),
@@ -230,6 +233,18 @@ fn judged() -> Vec<Workload> {
     vec![
         workload("publish", 20_000, &["CPU per confirmed 256 B publish (µs)"], |t| t.orders().map(cpu_micros)),
         workload("deliver", 20_000, &["CPU per 256 B delivery (µs)"], |t| t.deliver(1, ACK_PER_100).map(cpu_micros)),
+    ]
+}
+
+fn counted() -> Vec<Workload> {
+    vec![
+        workload("publish", 2_000_000, &["CPU per 256 B publish (µs)"], |t| t.publish(1).map(cpu_micros)),
+        workload("confirmed", 600_000, &["CPU per confirmed 256 B publish, 100 clients (µs)"], |t| {
+            t.take_turns(100).map(cpu_micros)
+        }),
+        workload("deliver", 1_000_000, &["CPU per 256 B delivery, one ack per 100 (µs)"], |t| {
+            t.deliver(1, ACK_PER_100).map(cpu_micros)
+        }),
     ]
 }
 

@@ -11,6 +11,8 @@ from harness.pair import backlog, work
 from harness.proxy import Proxy
 from harness.relay import TO_BROKER
 
+UNREAD = "clients to read the messages in their exclusive or auto-delete queues"
+
 
 def begin_emptying(pair):
     worker, publisher = backlog(pair, 150)
@@ -33,7 +35,7 @@ def test_unread_messages_in_an_exclusive_queue_are_waited_for(pair, name):
     client = pair.connect().channel(confirm=True)
     client.publish_confirmed(queue := client.declare(name, exclusive=True), b"kept")
     command = pair.begin()
-    pair.wait_for(stage="emptying", waiting_for="clients to read 1 messages in their exclusive queues")
+    pair.wait_for(stage="emptying", waiting_for=UNREAD)
     assert client.get(queue).body == b"kept" and command.wait(PATIENCE) == 0 and pair.closes() == ""
 
 
@@ -93,11 +95,16 @@ def test_publishes_wait_for_a_subscriber_that_is_slow_to_arrive(pair):
     assert work(subscriber, 1) == [7] and pair.wait_for(stage="done")["failures"] == []
 
 
-def test_a_queue_that_no_client_names_is_carried_when_the_operator_names_it(pair):
+@pytest.mark.parametrize("afterwards", [False, True])
+def test_a_queue_that_no_client_names_is_carried_when_the_operator_names_it(pair, afterwards):
     for broker in pair.blue, pair.green:
         pair.at(broker).declare("dead", durable=True)
     pair.at(pair.blue).publish_confirmed("dead")
     backlog(pair, 0)
+    assert 'no queue "deed"' in pair.run("--to", "green", "--queue", "deed", check=False).stdout
+    if afterwards:
+        pair.cutover()
+        assert 'no queue "deed"' in pair.run("--to", "green", "--queue", "deed", check=False).stderr
     assert "knows of 2 queues on default" in pair.run("--to", "green", "--queue", "dead").stdout
     assert (pair.count(pair.blue, "dead"), pair.count(pair.green, "dead")) == (0, 1)
 
@@ -185,3 +192,66 @@ def test_one_cluster_that_the_plan_cannot_recognise_is_not_carried_round_and_rou
     channel.publish_confirmed(channel.declare("work", durable=True))
     done = proxy.control("cutover", vhost, "--to", "green", check=False)
     assert done.returncode == 1 and "same cluster" in done.stdout and channel.count("work") == 1
+
+
+@pytest.mark.parametrize("kind", ["exclusive", "auto_delete"])
+def test_a_subscriber_without_acks_that_is_behind_is_waited_for(pair, kind):
+    subscriber, publisher = pair.connect().channel(), pair.connect().channel(confirm=True)
+    subscriber.consume(subscriber.declare("mine", **{kind: True}), no_ack=True)
+    publisher.publish_all("mine", [b"x" * 20_000] * 2000)
+    publisher.confirms()
+    command = pair.begin()
+    pair.wait_for(stage="emptying", waiting_for=UNREAD)
+    assert len(subscriber.deliveries(2000)) == 2000 and command.wait(PATIENCE) == 0 and pair.closes() == ""
+
+
+def test_what_a_brief_client_declares_and_binds_again_during_the_checks_is_on_the_new_group(pair):
+    pair.at(pair.blue).declare("work", durable=True)
+    worker, publisher = pair.connect().channel(), pair.connect().channel(confirm=True)
+    worker.consume("work")
+    command = pair.start()
+    while not pair.proxy.json("status")["cutovers"] and command.poll() is None:
+        with pair.connect() as script:
+            (channel := script.channel()).declare("work", durable=True)
+            for method in "queue.unbind", "queue.bind":
+                channel.call(method, queue="work", exchange="amq.fanout")
+    assert command.wait(PATIENCE) == 0
+    publisher.publish_confirmed("", b"7", exchange="amq.fanout")
+    assert work(worker, 1) == [7]
+
+
+def test_a_delete_is_not_repeated_on_a_queue_that_has_messages_on_the_new_group(pair):
+    worker, publisher = begin_emptying(pair)
+    worker.declare("batch", durable=True)
+    eventually(lambda: pair.green.exists("batch", vhost=pair.vhost))
+    publisher.publish_confirmed("batch", mandatory=True)
+    worker.call("queue.delete", queue="batch")
+    stays(lambda: pair.count(pair.green, "batch") == 1)
+
+
+def test_a_queue_that_is_made_again_with_other_arguments(pair):
+    worker, _ = begin_emptying(pair)
+    worker.declare("spare", durable=True)
+    eventually(lambda: pair.green.exists("spare", vhost=pair.vhost))
+    worker.call("queue.delete", queue="spare")
+    worker.declare("spare", durable=True, arguments={"x-max-length": 5})
+    work(worker, 150)
+    pair.wait_for(stage="done")
+    assert pair.at(pair.green).declare("spare", durable=True, arguments={"x-max-length": 5}) == "spare"
+
+
+def test_transactions_that_always_overlap_do_not_keep_their_client_for_ever(pair):
+    client, sent = pair.connect(), 1
+    first, second = client.channel(), client.channel()
+    first.declare("work", durable=True)
+    for channel in first, second:
+        channel.call("tx.select")
+    first.publish("work")
+    command, deadline = pair.start(), time.monotonic() + PATIENCE
+    while command.poll() is None and time.monotonic() < deadline:
+        second.publish("work")
+        time.sleep(0.1)
+        first.call("tx.commit")
+        first, second, sent = second, first, sent + 1
+    first.call("tx.commit")
+    assert command.poll() == 0 and pair.count(pair.green, "work") == sent

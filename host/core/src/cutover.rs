@@ -31,11 +31,13 @@ pub struct Steering {
 }
 
 /// What a cutover has found of one client.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Passage {
     /// The channel that it stays for. The others go on meanwhile, since that one's work may need them.
     pub held_up_by: Option<u16>,
-    /// Messages in those of its own queues that it does not consume, at the last count.
+    /// Now and then no other may begin a transaction, or ones that overlap would keep the client for ever.
+    pub bars_transactions: bool,
+    /// Messages in the queues that would go with its link, at the last count.
     pub unread: u64,
 }
 
@@ -123,10 +125,6 @@ pub enum Use {
     PolledQueue(Vec<u8>),
     /// Empty if the broker names it.
     TemporaryQueue(Vec<u8>),
-    /// One that any client can reach by that name.
-    DeclaredQueue(Vec<u8>),
-    /// The request of an unbind or a delete.
-    Removal(Vec<u8>),
 }
 
 pub(crate) fn declares_temporary_queue(method: Method) -> bool {
@@ -134,19 +132,65 @@ pub(crate) fn declares_temporary_queue(method: Method) -> bool {
         && (queue.is_empty() || flags & (flag::QUEUE_EXCLUSIVE | flag::QUEUE_AUTO_DELETE) != 0))
 }
 
-/// Notes what one vhost's clients publish to and poll.
+/// The latest declare, bind, delete or unbind of one thing.
+pub struct Change {
+    pub at: Time,
+    pub request: Vec<u8>,
+    pub account: Account,
+    /// By this request or by one before it.
+    pub was_removed: bool,
+}
+
+#[derive(Default)]
+pub struct Notes {
+    pub uses: BTreeMap<Use, Account>,
+    /// By their `subject`.
+    pub changes: BTreeMap<Vec<u8>, Change>,
+}
+
+pub fn is_removal(request: Method) -> bool {
+    use Method::{ExchangeDelete, ExchangeUnbind, QueueDelete, QueueUnbind};
+    matches!(request, QueueDelete { .. } | ExchangeDelete { .. } | QueueUnbind { .. } | ExchangeUnbind { .. })
+}
+
+/// The same for a request that makes something and for one that removes it.
+pub fn subject(request: Method) -> Option<Vec<u8>> {
+    let (ticket, flags) = (0, 0);
+    let removal = match request {
+        Method::QueueDeclare { queue, .. } | Method::QueueDelete { queue, .. } => {
+            Method::QueueDelete { ticket, queue, flags }
+        }
+        Method::ExchangeDeclare { exchange, .. } | Method::ExchangeDelete { exchange, .. } => {
+            Method::ExchangeDelete { ticket, exchange, flags }
+        }
+        Method::QueueBind { queue, exchange, routing_key, arguments, .. }
+        | Method::QueueUnbind { queue, exchange, routing_key, arguments, .. } => {
+            Method::QueueUnbind { ticket, queue, exchange, routing_key, arguments }
+        }
+        Method::ExchangeBind { destination, source, routing_key, arguments, .. }
+        | Method::ExchangeUnbind { destination, source, routing_key, arguments, .. } => {
+            Method::ExchangeUnbind { ticket, destination, source, routing_key, flags, arguments }
+        }
+        _ => return None,
+    };
+    Some(removal.to_vec())
+}
+
+/// Notes what one vhost's clients use and change.
 pub(crate) struct Watch {
     vhost: String,
-    seen: BTreeMap<Use, Account>,
+    /// The group that its cutover leaves. A plan to undo one has a watch of its own.
+    from: String,
+    notes: Notes,
 }
 
 impl Watch {
-    pub fn new(vhost: String) -> Self {
-        Self { vhost, seen: BTreeMap::new() }
+    pub fn new(vhost: &str, from: &str) -> Self {
+        Self { vhost: vhost.into(), from: from.into(), notes: Notes::default() }
     }
 
-    pub fn vhost(&self) -> &str {
-        &self.vhost
+    pub fn is_for(&self, vhost: &str, from: &str) -> bool {
+        self.vhost == vhost && self.from == from
     }
 
     #[cold]
@@ -167,35 +211,38 @@ impl Watch {
                 self.note(client, Use::TemporaryQueue(queue.into()))
             }
             Method::BasicGet { queue, .. } => self.note(client, Use::PolledQueue(queue.into())),
-            Method::QueueDeclare { queue, flags, .. } if flags & flag::PASSIVE == 0 => {
-                if declares_temporary_queue(method) {
-                    self.note(client, Use::TemporaryQueue(queue.into()));
-                }
-                if !queue.is_empty() && flags & flag::QUEUE_EXCLUSIVE == 0 {
-                    self.note(client, Use::DeclaredQueue(queue.into()));
-                }
+            Method::QueueDeclare { queue, .. } if declares_temporary_queue(method) => {
+                self.note(client, Use::TemporaryQueue(queue.into()));
             }
-            Method::QueueUnbind { .. }
-            | Method::ExchangeUnbind { .. }
-            | Method::QueueDelete { .. }
-            | Method::ExchangeDelete { .. } => self.note(client, Use::Removal(method.to_vec())),
             _ => {}
+        }
+    }
+
+    /// For a request that the broker has granted.
+    #[cold]
+    pub fn note_change(&mut self, client: &ClientInfo, request: Method, at: Time) {
+        let is_watched = client.broker_vhost() == self.vhost && !client.is_caller;
+        let Some((account, subject)) = Account::of(client).filter(|_| is_watched).zip(subject(request)) else { return };
+        let changes = &mut self.notes.changes;
+        if changes.len() < MOST_WATCHED || changes.contains_key(&subject) {
+            let was_removed = changes.get(&subject).is_some_and(|it| it.was_removed) || is_removal(request);
+            changes.insert(subject, Change { at, request: request.to_vec(), account, was_removed });
         }
     }
 
     fn note(&mut self, client: &ClientInfo, what: Use) {
         if client.broker_vhost() == self.vhost
             && !client.is_caller
-            && (self.seen.len() < MOST_WATCHED
-                || matches!(&what, Use::TemporaryQueue(_) if self.seen.len() == MOST_WATCHED))
+            && (self.notes.uses.len() < MOST_WATCHED
+                || matches!(&what, Use::TemporaryQueue(_) if self.notes.uses.len() == MOST_WATCHED))
             && let Some(account) = Account::of(client)
         {
-            self.seen.entry(what).or_insert(account);
+            self.notes.uses.entry(what).or_insert(account);
         }
     }
 
-    pub fn finish(self) -> BTreeMap<Use, Account> {
-        self.seen
+    pub fn finish(self) -> Notes {
+        self.notes
     }
 }
 
@@ -253,7 +300,7 @@ pub struct Counts {
     pub unacked_temporary: u64,
     /// Channels there with an open transaction, or with a job that no other consumer may overtake.
     pub held_up: u64,
-    /// Messages in exclusive queues without a consumer, and the clients for which they are still being counted.
+    /// Messages in the queues that would go with their clients' links, and the clients for which they are still being counted.
     pub unread: u64,
     pub counting: u64,
     /// Deliveries from the old group that await their acks.

@@ -39,14 +39,18 @@ pub fn take(query: &Query, clients: &Clients, pools: &Pools, cx: &Context) -> Su
         let channels = || clients.channels().of(session);
         survey.counts.publishing += u64::from(is_old && channels().any(|it| is_publishing(it, pools.links())));
         survey.counts.unacked += channels().map(|it| unacked_on(&query.from, it, pools)).sum::<u64>();
+        let is_to_leave = session.is_open() && (is_old || session.destination().is_some());
+        survey.counts.held_up += channels().filter(|it| is_to_leave && it.holds_up_drain()).count() as u64;
         if is_old && session.is_open() {
             let is_asking = session.unanswered_request().is_some_and(|at| cx.now < at + REPLY_TIMEOUT);
             survey.counts.awaiting_replies +=
                 u64::from(is_asking && transfer::changes_reply_address(session, clients.channels()));
-            survey.counts.held_up += channels().filter(|it| it.holds_up_drain()).count() as u64;
             survey.counts.unread += session.passage().unread;
+            // The broker has more on the way for a client that is slow to read.
+            let is_reading = channels().any(|it| it.consumers().iter().any(|(_, it)| it.ends_with_its_link()));
+            survey.counts.unread += u64::from(is_reading && session.socket().unsent() > 0);
             survey.counts.counting += u64::from(client.is_replaying());
-            let unread = session.journal().into_iter().flat_map(|journal| journal.unread_queues(false));
+            let unread = session.journal().into_iter().flat_map(Journal::unread_queues);
             survey.unread.extend(unread.map(|queue| (queue.to_vec(), account.clone())));
         }
         if session.is_open() || clients.channels().have_work_left(session) {

@@ -57,7 +57,8 @@ pub fn run(Args { vhost, to, dry_run, now, force, queues, detach, control, .. }:
     let show = |report: &Report, text: String| {
         print(&if control.json { json_text(&serde_json::to_value(report)?) + "\n" } else { text })
     };
-    let mut report: Report = control.fetch(Request::Cutover(Order { vhost, to, dry_run, now, force, queues }))?;
+    let mut report: Report =
+        control.fetch(Request::Cutover(Order { vhost, to, dry_run, now, force, queues: queues.clone() }))?;
     show(&report, plan(&report))?;
     if report.stage == Stage::Planned && !report.problems.is_empty() {
         bail!("no client was moved; mend the problems above, or add --force");
@@ -82,7 +83,8 @@ pub fn run(Args { vhost, to, dry_run, now, force, queues, detach, control, .. }:
         print(&ending(&report))?;
     }
     ensure!(report.queues.iter().all(|queue| queue.problem.is_none()), "messages are left on {}", report.from);
-    ensure!(report.failures.is_empty(), "the clients have moved, but {}", report.failures.join("; "));
+    let failures = [report.missing_queues(&queues), report.failures].concat();
+    ensure!(failures.is_empty(), "the clients have moved, but {}", failures.join("; "));
     Ok(())
 }
 

@@ -197,7 +197,8 @@ impl Channel {
     fn awaits_cutover(&self, session: &Session) -> bool {
         session.destination().is_some()
             && !self.holds_up_drain()
-            && session.passage().held_up_by.is_none_or(|number| number == self.number)
+            && (session.passage().held_up_by.is_none_or(|number| number == self.number)
+                || (session.passage().bars_transactions && self.is_transactional()))
     }
 
     /// It has an open transaction, or deliveries that it cannot settle once it has moved.

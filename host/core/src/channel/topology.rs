@@ -45,6 +45,7 @@ pub fn record(request: Method, answer: Method, env: &mut Env) {
     }
     let Some((entry, status)) = status_after(request, answer) else { return };
     env.session.note_declare(env.cx.now);
+    env.cx.watches.iter_mut().for_each(|watch| watch.note_change(env.session.info(), request, env.cx.now));
     let (shared, place) = (&env.cx.shared, (&*env.pool.login().group, env.session.info().broker_vhost()));
     shared.topology.learn(place, &entry, status);
     let mut transient = TransientEnds::default();

@@ -7,6 +7,7 @@ use super::{Client, handshake, restore};
 use crate::channel::Channel;
 use crate::channel::handlers::moves;
 use crate::close_reason::CloseReason;
+use crate::cutover::Passage;
 use crate::frame::code;
 use crate::id::{LinkId, Task};
 use crate::journal::Journal;
@@ -18,6 +19,8 @@ use crate::session::{Session, Wait};
 /// Nothing wakes a client when the last of its channels has fallen quiet. One that takes long is looked at less often.
 const SHORTEST_POLL: Duration = Duration::from_millis(10);
 const LONGEST_POLL: Duration = Duration::from_millis(100);
+/// For how long new transactions wait for an open one, and then for how long they do not.
+const BARRED_SECONDS: u64 = 2;
 
 /// Takes the steps that can be taken now. Returns its private link, if that is to be drained first.
 pub fn advance(client: &mut Client, env: &mut Env) -> Option<LinkId> {
@@ -27,7 +30,7 @@ pub fn advance(client: &mut Client, env: &mut Env) -> Option<LinkId> {
     }
     let (age, is_hurried) = client.session.cutover().map(|rule| (rule.age(env.cx.now), rule.is_hurried()))?;
     client.session.review_at(env.cx.after((age / 20).clamp(SHORTEST_POLL, LONGEST_POLL)), env.cx);
-    if is_held_up(client, is_hurried, env) {
+    if is_held_up(client, age, is_hurried, env) {
         return None;
     }
     if !changes_reply_address(&client.session, env.channels) {
@@ -54,18 +57,20 @@ pub fn changes_reply_address(session: &Session, channels: &Channels) -> bool {
 }
 
 /// A drain would give such a channel a few seconds, and then close the client.
-fn is_held_up(client: &mut Client, is_hurried: bool, env: &mut Env) -> bool {
+fn is_held_up(client: &mut Client, age: Duration, is_hurried: bool, env: &mut Env) -> bool {
     let session = &mut client.session;
     let is_draining = session.membership().private_link().is_some_and(|link| env.pools.links()[link].is_draining());
     let may_stay = session.is_open() && !is_hurried && !is_draining;
     let held_up_by = env.channels.of(session).find(|it| may_stay && it.holds_up_drain()).map(Channel::number);
-    if std::mem::replace(&mut session.passage_mut().held_up_by, held_up_by) != held_up_by {
+    let bars_transactions = held_up_by.is_some() && (age.as_secs() / BARRED_SECONDS).is_multiple_of(2);
+    let passage = Passage { held_up_by, bars_transactions, ..session.passage() };
+    if std::mem::replace(session.passage_mut(), passage) != passage {
         session.wake(env.cx);
     }
     held_up_by.is_some()
 }
 
-/// Asks the broker how many messages would be lost with the queues that the client owns and does not consume.
+/// Asks the broker how many messages would be lost with the client's link.
 pub fn count_unread(client: &mut Client, env: &mut Env) {
     if client.is_replaying() {
         return;
@@ -74,9 +79,9 @@ pub fn count_unread(client: &mut Client, env: &mut Env) {
     session.passage_mut().unread = 0;
     let has_link = session.membership().private_link().is_some_and(|link| env.pools.links()[link].is_open());
     if let Some(journal) = session.journal().filter(|_| has_link && session.is_open() && !session.is_held())
-        && journal.unread_queues(true).next().is_some()
+        && journal.perishable_queues().next().is_some()
     {
-        client.replay = Some(Box::new(Replay::for_counting(journal.unread_queues(true).cloned())));
+        client.replay = Some(Box::new(Replay::for_counting(journal.perishable_queues().cloned())));
         env.cx.schedule(Task::Client(session.id()));
     }
 }

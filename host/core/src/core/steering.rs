@@ -1,12 +1,11 @@
 //! The calls by which the host moves clients on purpose: the steps of a cutover, and a rebalance.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Core, Policy};
 use crate::client::{handover, transfer};
-use crate::cutover::{Account, Query, Rule, Steering, Survey, Use, Watch};
+use crate::cutover::{Account, Notes, Query, Rule, Steering, Survey, Watch};
 use crate::link::{Link, Role};
 use crate::policy::{Call, CallRequest, CallResult, ClientInfo, Login};
 use crate::pool::lifecycle;
@@ -47,9 +46,9 @@ impl<P: Policy> Core<P> {
     }
 
     /// Starts or stops noting what a vhost's clients use. Returns what was noted so far.
-    pub fn watch(&mut self, vhost: &str, goes_on: bool) -> BTreeMap<Use, Account> {
-        let before = self.cx.watches.extract_if(.., |watch| watch.vhost() == vhost).next();
-        self.cx.watches.extend(goes_on.then(|| Watch::new(vhost.into())));
+    pub fn watch(&mut self, vhost: &str, from: &str, goes_on: bool) -> Notes {
+        let before = self.cx.watches.extract_if(.., |watch| watch.is_for(vhost, from)).next();
+        self.cx.watches.extend(goes_on.then(|| Watch::new(vhost, from)));
         before.map(Watch::finish).unwrap_or_default()
     }
 

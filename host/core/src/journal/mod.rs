@@ -66,6 +66,10 @@ struct Queue {
 }
 
 impl Queue {
+    fn can_be_carried(&self) -> bool {
+        !self.server_named && self.flags & flag::QUEUE_EXCLUSIVE == 0 && self.consumers == 0
+    }
+
     fn is_temporary(&self) -> bool {
         self.server_named || self.flags & (flag::QUEUE_EXCLUSIVE | flag::QUEUE_AUTO_DELETE) != 0
     }
@@ -391,13 +395,14 @@ impl Journal {
         self.queues.values().any(|queue| queue.server_named)
     }
 
-    /// Temporary ones that it does not consume. Those that are `own` can be reached by no other client, or change their name.
-    pub fn unread_queues(&self, own: bool) -> impl Iterator<Item = &Name> {
-        let is_meant = move |queue: &Queue| {
-            let is_own = queue.server_named || queue.flags & flag::QUEUE_EXCLUSIVE != 0;
-            queue.is_temporary() && queue.consumers == 0 && !queue.lost && is_own == own
-        };
-        self.queues.iter().filter(move |(_, queue)| is_meant(queue)).map(|(name, _)| name)
+    /// Those whose messages a move to another cluster would lose.
+    pub fn perishable_queues(&self) -> impl Iterator<Item = &Name> {
+        self.queues.iter().filter(|(_, it)| it.is_temporary() && !it.lost && !it.can_be_carried()).map(|(name, _)| name)
+    }
+
+    /// Temporary ones whose messages another connection can take to a queue of the same name.
+    pub fn unread_queues(&self) -> impl Iterator<Item = &Name> {
+        self.queues.iter().filter(|(_, it)| it.is_temporary() && it.can_be_carried()).map(|(name, _)| name)
     }
 
     /// What can be declared ahead of its client, which leaves out temporary queues and their bindings.

@@ -12,7 +12,8 @@ impl World {
     /// Every client that is still there has all that it was promised, and the broker has no more.
     pub fn audit_service(&self) -> Result<(), String> {
         self.apps.iter().try_for_each(|app| app.audit(&self.broker, &self.oracle))?;
-        if self.oracle.steering.is_some() && self.survey().moving > 0 {
+        let Counts { moving, held_up, .. } = self.survey();
+        if self.oracle.steering.as_ref().is_some_and(|steering| moving > if steering.hurry { 0 } else { held_up }) {
             return Err("a client has not reached the group that a cutover wants it in".into());
         }
         match self.broker.consumer_tags().find(|tag| !self.apps.iter().any(|app| app.consumes(tag))) {

@@ -1,7 +1,6 @@
 //! What must hold of the new group before a client is moved there, and the declares that make it so.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use amqplug_core::frame::{Method, TableBuilder, Value, flag};
 use amqplug_core::policy::CallResult;
@@ -11,8 +10,6 @@ use super::inventory::{Clients, Inventory, text};
 
 /// In milliseconds, for the queue that shows whether two groups are one cluster.
 const PROBE_EXPIRES: i64 = 10_000;
-/// A removal is noted as it is sent, and the old group needs a moment to carry it out.
-const REMOVAL_TIME: Duration = Duration::from_millis(100);
 
 /// Each login must work on the new group.
 pub async fn logins(calls: &mut Calls) -> Vec<String> {
@@ -38,7 +35,7 @@ pub async fn answers(calls: &mut Calls, side: Side) -> bool {
 pub async fn undeclared(inventory: &Inventory, calls: &mut Calls) -> Vec<String> {
     let (mut queues, mut exchanges) = (inventory.queues(), inventory.exchanges().clone());
     let (mut own_queues, mut own_exchanges) = (BTreeSet::new(), BTreeSet::new());
-    for request in inventory.declared() {
+    for request in inventory.topology.declared() {
         let mut needs = |name: &[u8]| _ = exchanges.entry(name.into()).or_default();
         match request {
             Method::QueueDeclare { queue, arguments, .. } => {
@@ -54,7 +51,7 @@ pub async fn undeclared(inventory: &Inventory, calls: &mut Calls) -> Vec<String>
             _ => {}
         }
     }
-    queues.retain(|(name, _)| !own_queues.contains(&name[..]) && !inventory.was_seen_declared(name));
+    queues.retain(|(name, _)| !own_queues.contains(&name[..]) && !inventory.is_temporary(name));
     exchanges.retain(|name, _| !own_exchanges.contains(&name[..]));
     let queues = queues.iter().map(|(queue, login)| ("queue", queue, look_for_queue(queue), *login));
     let exchanges = exchanges.iter().map(|(name, login)| ("exchange", name, look_for_exchange(name), *login));
@@ -111,41 +108,40 @@ pub async fn are_one_cluster(calls: &mut Calls) -> bool {
 
 /// Repeats on the new group what clients have unbound or deleted on the old one.
 pub async fn remove(inventory: &mut Inventory, calls: &mut Calls) {
-    let removals = inventory.take_removals();
-    if !removals.is_empty() {
-        tokio::time::sleep(REMOVAL_TIME).await;
-    }
-    for (request, login) in removals {
-        let Ok(mut method) = Method::parse(&request) else { continue };
-        method.take_no_wait();
-        let look = match method {
-            Method::QueueDelete { queue, .. } => Some(look_for_queue(queue)),
-            Method::ExchangeDelete { exchange, .. } => Some(look_for_exchange(exchange)),
-            _ => None,
-        };
-        // The old group may have refused the delete, or have the same name again.
-        if let Some(look) = look
-            && !matches!(calls.ask(login, Side::Old, look).await, Err(Failure::Missing(_)))
-        {
-            continue;
+    for (request, login) in inventory.topology.take_removals() {
+        if let Ok(method) = Method::parse(&request) {
+            remove_one(method, login, calls).await;
         }
-        // What is not there need not go.
-        let _ = calls.ask(login, Side::New, method).await;
     }
+}
+
+/// A queue stays if it has messages or consumers. The broker's own if-empty would close the link over a quorum queue.
+async fn remove_one(removal: Method<'_>, login: LoginId, calls: &mut Calls) -> bool {
+    if let Method::QueueDelete { queue, .. } = removal
+        && calls.count(login, Side::New, queue).await != Ok((0, 0))
+    {
+        return false;
+    }
+    calls.ask(login, Side::New, removal).await.is_ok()
 }
 
 /// Sends the new group what is pending. Returns its refusals, which stay pending.
 pub async fn declare(inventory: &mut Inventory, calls: &mut Calls) -> Vec<String> {
     let (mut problems, mut refused) = (Vec::new(), Vec::new());
-    let mut pending = inventory.take_pending().into_iter();
+    let mut pending = inventory.topology.take_pending().into_iter();
     for (request, login) in pending.by_ref() {
         let Ok(method) = Method::parse(&request) else { continue };
         if method.queue().is_some_and(|queue| inventory.is_temporary(queue)) {
             continue;
         }
-        let Err(failure) = calls.ask(login, Side::New, method).await else {
-            continue;
-        };
+        let mut outcome = calls.ask(login, Side::New, method).await;
+        if let (Err(Failure::Refused(_)), Method::QueueDeclare { queue, .. }) = (&outcome, method)
+            && inventory.topology.take_remade(method)
+            && remove_one(Method::QueueDelete { ticket: 0, queue, flags: 0 }, login, calls).await
+        {
+            outcome = calls.ask(login, Side::New, method).await;
+        }
+        let Err(failure) = outcome else { continue };
         if let (Failure::Missing(_), Some(queue)) = (&failure, method.queue())
             && matches!(calls.count(login, Side::Old, queue).await, Err(Failure::Missing(_)))
         {
@@ -158,6 +154,6 @@ pub async fn declare(inventory: &mut Inventory, calls: &mut Calls) -> Vec<String
             break;
         }
     }
-    inventory.put_back(refused.into_iter().chain(pending));
+    inventory.topology.put_back(refused.into_iter().chain(pending));
     problems
 }

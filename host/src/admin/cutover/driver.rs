@@ -35,6 +35,9 @@ const PAUSE_GAP: Duration = Duration::from_secs(10);
 /// A queue that is being fed may never be seen empty, and this many can go within a pause.
 const NEARLY_EMPTY: u64 = 100;
 
+/// Requests in a row that get no answer, for the old group to count as down.
+const SILENCES_WHEN_GONE: u32 = 2;
+
 const HELD_UP: &str = "open transactions, and the jobs of exclusive and single active consumers";
 const UNANSWERED: &str = "replies to requests that clients have sent";
 
@@ -43,6 +46,8 @@ pub struct Progress {
     pub report: RefCell<Report>,
     pub now: Cell<bool>,
     pub force: Cell<bool>,
+    /// Those that an operator has named, until the driver takes them.
+    queues: RefCell<BTreeSet<String>>,
     /// Held while messages are on their way over, when the driver must not be stopped.
     pub carrying: Mutex<()>,
 }
@@ -50,7 +55,20 @@ pub struct Progress {
 impl Progress {
     pub fn new(report: Report) -> Self {
         let (now, force) = (Cell::new(report.now), Cell::new(report.force));
-        Self { report: RefCell::new(report), now, force, carrying: Mutex::new(()) }
+        Self { report: RefCell::new(report), now, force, queues: RefCell::default(), carrying: Mutex::new(()) }
+    }
+
+    pub fn add_queues(&self, names: Vec<String>) {
+        self.queues.borrow_mut().extend(names);
+        let report = self.report.borrow().clone();
+        self.show(report);
+    }
+
+    fn show(&self, mut report: Report) {
+        if report.stage == Stage::Done && !self.queues.borrow().is_empty() {
+            report.stage = Stage::Finishing;
+        }
+        self.report.replace(report);
     }
 }
 
@@ -118,7 +136,7 @@ impl Driver {
     }
 
     /// Looks at the clients and at both groups, and changes nothing.
-    pub async fn plan(&mut self) {
+    pub async fn plan(&mut self, order: &Order) {
         self.inventory.watch(&self.proxy, &mut self.calls, true).await;
         sleep(WATCH_FOR).await;
         self.inventory.watch(&self.proxy, &mut self.calls, false).await;
@@ -134,9 +152,10 @@ impl Driver {
         if let Err(why) = self.count_queues(|_, _| true).await {
             self.report.warnings.push(format!("the old queues cannot be counted, so only --now can finish: {why}"));
         }
+        problems.extend(self.report.missing_queues(&order.queues));
         self.report.users = self.calls.logins(LoginId::default()).map(|login| self.calls.user(login)).collect();
         self.report.warnings.extend(self.warnings(&clients));
-        (self.report.problems, self.report.declared) = (problems, self.inventory.declared().count() as u64);
+        (self.report.problems, self.report.declared) = (problems, self.inventory.topology.declared().count() as u64);
     }
 
     fn warnings(&self, clients: &Clients) -> Vec<String> {
@@ -175,7 +194,7 @@ impl Driver {
         checks::remove(&mut self.inventory, &mut self.calls).await;
         self.survey().await;
         let problems = checks::declare(&mut self.inventory, &mut self.calls).await;
-        self.report.declared = self.inventory.declared().count().saturating_sub(problems.len()) as u64;
+        self.report.declared = self.inventory.topology.declared().count().saturating_sub(problems.len()) as u64;
         problems
     }
 
@@ -184,18 +203,24 @@ impl Driver {
             self.announce("began");
             self.empty(&progress).await;
             self.inventory.watch(&self.proxy, &mut self.calls, false).await;
+            checks::remove(&mut self.inventory, &mut self.calls).await;
             self.report.stage = Stage::Finishing;
             self.announce("has moved the clients");
         }
+        let mut silences = 0;
         while !self.proxy.stopping.get() {
             self.take_flags(&progress).await;
             let (was_done, carried) = (self.report.stage == Stage::Done, self.report.carried);
-            self.report.waiting_for = match self.finish(&progress).await {
-                Err(Failure::NoAnswer) if was_done => {
+            let outcome = self.finish(&progress).await;
+            silences = if outcome == Err(Failure::NoAnswer) { silences + 1 } else { 0 };
+            self.report.waiting_for = match outcome {
+                _ if was_done && silences >= 2 * SILENCES_WHEN_GONE => {
                     return self.announce("no longer looks for late messages, since the old group has gone");
                 }
-                Err(Failure::NoAnswer)
-                    if self.report.now && self.report.publishers.old + self.report.consumers.old == 0 =>
+                _ if !was_done
+                    && silences >= SILENCES_WHEN_GONE
+                    && self.report.now
+                    && self.report.publishers.old + self.report.consumers.old == 0 =>
                 {
                     self.report.failures.push("the old group does not answer, so its messages stay there".into());
                     None
@@ -206,7 +231,7 @@ impl Driver {
                 self.report.stage = Stage::Done;
                 self.announce("is done");
             }
-            progress.report.replace(self.report.clone());
+            progress.show(self.report.clone());
             if self.report.carried == carried {
                 sleep(if was_done { POLL_WHEN_DONE } else { POLL }).await;
             }
@@ -216,6 +241,12 @@ impl Driver {
     /// An operator can add them by repeating the command.
     async fn take_flags(&mut self, progress: &Progress) {
         (self.report.now, self.report.force) = (progress.now.get(), progress.force.get());
+        for name in progress.queues.take() {
+            self.inventory.add_queue(name.into(), LoginId::default());
+            if self.report.stage == Stage::Done {
+                self.report.stage = Stage::Finishing;
+            }
+        }
         self.steer(Steering { hurry: self.report.now, ..self.report.steering.clone() }).await;
     }
 
@@ -254,7 +285,7 @@ impl Driver {
                 (_, Ok(0)) => obstacle.clone(),
                 (_, Ok(_)) => Some(format!("consumers to empty the old queues, above all {:?}", self.fullest_queue())),
             };
-            progress.report.replace(self.report.clone());
+            progress.show(self.report.clone());
             sleep(POLL).await;
         }
     }
@@ -275,7 +306,7 @@ impl Driver {
     /// Uses the queues whose consumers have yet to come, and declares again if one has gone all the same.
     async fn renew_queues(&mut self) {
         for (name, login) in self.inventory.queues() {
-            if self.inventory.was_read_lately(&name) {
+            if self.inventory.was_read_lately(&name) || self.inventory.is_polled(&name) {
                 match self.calls.count(login, Side::New, &name).await {
                     Err(Failure::Missing(_)) => return self.inventory.declare_again(),
                     Err(Failure::NoAnswer) => return,
@@ -334,8 +365,8 @@ impl Driver {
             Counts { held_up: 1.., .. } => HELD_UP.into(),
             Counts { awaiting_replies: 1.., .. } => UNANSWERED.into(),
             Counts { unacked_temporary: 1.., .. } => "acks of messages from exclusive or auto-delete queues".into(),
-            Counts { unread: 1.., .. } => {
-                format!("clients to read {} messages in their exclusive queues", counts.unread)
+            Counts { unread: 1.., .. } | Counts { counting: 1.., .. } => {
+                "clients to read the messages in their exclusive or auto-delete queues".into()
             }
             _ => "a moment at which the old queues are empty and their publishes confirmed".into(),
         })
@@ -354,11 +385,15 @@ impl Driver {
                 self.proxy.on_each_worker(move |core| core.count_unread(&vhost)).await;
                 // This also finds a message that was delivered while the queues were counted.
                 clients = self.survey().await;
-                while clients.counts.counting > 0 && Instant::now() < pause_ends {
+                let counted_by = deadline.max(Instant::now() + PAUSE_STEP / 2);
+                while clients.counts.counting > 0 && Instant::now() < counted_by {
                     sleep(POLL_IN_PAUSE).await;
                     clients = self.survey().await;
                 }
-                if holds(&clients.counts) && clients.counts.unread == 0 && Instant::now() < pause_ends {
+                if holds(&clients.counts)
+                    && clients.counts.unread + clients.counts.counting == 0
+                    && Instant::now() < pause_ends
+                {
                     return Ok(());
                 }
             }

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use amqplug_core::Time;
-use amqplug_core::cutover::{Account, Counts, Query, Survey, Use};
-use amqplug_core::frame::Method;
+use amqplug_core::cutover::{Account, Change, Counts, Query, Survey, Use, is_removal};
+use amqplug_core::frame::{Method, flag};
 
 use super::calls::{Calls, LoginId};
+use super::topology::Topology;
 use crate::admin::proxy::Proxy;
 
 /// Clients looked at in one visit to a worker, which serves no traffic meanwhile.
@@ -25,20 +26,17 @@ pub struct Inventory {
     query: Query,
     /// By worker.
     surveyed_at: Vec<Time>,
-    declared: BTreeSet<Vec<u8>>,
-    /// Declares and binds that the new group has yet to be sent.
-    pending: Vec<(Vec<u8>, LoginId)>,
+    pub topology: Topology,
     queues: BTreeMap<Name, LoginId>,
     exchanges: BTreeMap<Name, LoginId>,
     polled: BTreeSet<Name>,
     streams: BTreeSet<Name>,
     temporary: BTreeSet<Name>,
-    /// Some client declares them, and any client can reach them.
-    seen_declared: BTreeSet<Name>,
+    /// Temporary ones that any client can reach.
+    shared: BTreeSet<Name>,
     has_expiring: bool,
     /// When each last had a consumer of this proxy on the old group.
     read_at: BTreeMap<Name, Instant>,
-    removals: Vec<(Vec<u8>, LoginId)>,
 }
 
 /// How things stand at one moment.
@@ -53,21 +51,19 @@ pub struct Clients {
 impl Inventory {
     pub fn new(vhost: &str, from: &str, to: &str, workers: usize) -> Self {
         let (vhost, from, to) = (vhost.into(), from.into(), to.into());
-        let (declared, pending, queues, exchanges, polled, streams, temporary) = Default::default();
+        let (topology, queues, exchanges, polled, streams, temporary) = Default::default();
         Self {
             query: Query { vhost, from, to, declared_since: Time::ZERO, after: 0, limit: PAGE },
             surveyed_at: vec![Time::ZERO; workers],
-            declared,
-            pending,
+            topology,
             queues,
             exchanges,
             polled,
             streams,
             temporary,
-            seen_declared: BTreeSet::new(),
+            shared: BTreeSet::new(),
             has_expiring: false,
             read_at: BTreeMap::new(),
-            removals: Vec::new(),
         }
     }
 
@@ -91,49 +87,84 @@ impl Inventory {
     fn add(&mut self, page: Survey, clients: &mut Clients, mut login: impl FnMut(Account) -> LoginId) {
         clients.counts.add(page.counts);
         page.accounts.into_iter().for_each(|account| _ = login(account));
-        for (request, account) in page.topology {
-            if self.declared.len() < MOST && self.declared.insert(request.clone()) {
-                let login = login(account);
-                if let Ok(Method::QueueDeclare { queue, arguments, .. }) = Method::parse(&request) {
-                    self.add_queue(queue.into(), login);
-                    self.has_expiring |= arguments.get("x-expires").is_some();
-                    self.streams.extend((arguments.text("x-queue-type") == Some(b"stream")).then(|| queue.into()));
-                }
-                self.pending.push((request, login));
-            }
-        }
+        page.topology.into_iter().for_each(|(request, account)| self.add_request(&request, login(account)));
         for (queue, (count, account)) in page.consumed {
             *clients.consumers.entry(queue.clone()).or_default() += count;
             self.note_read(queue.clone());
             self.queues.insert(queue, login(account));
         }
-        page.unread.into_iter().for_each(|(queue, account)| self.add_declared_queue(queue, login(account)));
+        page.unread.into_iter().for_each(|(queue, account)| self.add_shared_queue(queue, login(account)));
         self.streams.extend(page.streams.iter().cloned());
         clients.stream_readers.extend(page.streams);
         page.temporary.into_iter().for_each(|queue| self.add_temporary(queue));
     }
 
+    fn add_request(&mut self, request: &[u8], login: LoginId) {
+        if self.topology.add(request, login)
+            && let Ok(Method::QueueDeclare { queue, arguments, .. }) = Method::parse(request)
+        {
+            self.add_queue(queue.into(), login);
+            self.has_expiring |= arguments.get("x-expires").is_some();
+            self.streams.extend((arguments.text("x-queue-type") == Some(b"stream")).then(|| queue.into()));
+        }
+    }
+
     /// Takes what the workers have noted, and has them go on or stop.
     pub async fn watch(&mut self, proxy: &Proxy, calls: &mut Calls, goes_on: bool) {
-        for (index, worker) in proxy.workers.iter().enumerate() {
-            let vhost = self.query.vhost.clone();
-            for (what, account) in worker.run(move |core| core.watch(&vhost, goes_on)).await.unwrap_or_default() {
-                let is_old = account.group() == self.query.from;
-                let login = calls.add(index, account);
-                match what {
-                    Use::Exchange(name) if self.exchanges.len() < MOST => drop(self.exchanges.insert(name, login)),
-                    Use::Removal(request) if is_old => self.removals.push((request, login)),
-                    Use::Exchange(_) | Use::Removal(_) => {}
-                    Use::DeclaredQueue(name) => self.add_declared_queue(name, login),
-                    Use::Queue(name) => self.add_queue(name, login),
-                    Use::PolledQueue(name) => {
-                        self.add_queue(name.clone(), login);
-                        self.polled.extend(self.queues.contains_key(&name).then_some(name));
+        let Query { vhost, from, .. } = self.query.clone();
+        let all = proxy.on_each_worker(move |core| core.watch(&vhost, &from, goes_on)).await;
+        let mut changes = Vec::new();
+        for (worker, notes) in all.into_iter().enumerate() {
+            for (what, account) in notes.uses {
+                self.add_use(what, calls.add(worker, account));
+            }
+            for (subject, change) in notes.changes {
+                changes.push((subject, calls.add(worker, change.account.clone()), change));
+            }
+        }
+        changes.sort_by_key(|(.., change)| change.at);
+        self.add_changes(changes);
+    }
+
+    fn add_use(&mut self, what: Use, login: LoginId) {
+        match what {
+            Use::Exchange(name) if self.exchanges.len() < MOST => drop(self.exchanges.insert(name, login)),
+            Use::Exchange(_) => {}
+            Use::Queue(name) => self.add_queue(name, login),
+            Use::PolledQueue(name) => {
+                self.add_queue(name.clone(), login);
+                self.polled.extend(self.queues.contains_key(&name).then_some(name));
+            }
+            Use::TemporaryQueue(name) => self.add_temporary(name),
+        }
+    }
+
+    /// In the order in which they were made. Only those on the old group are repeated, but any addition undoes a removal.
+    fn add_changes(&mut self, changes: Vec<(Vec<u8>, LoginId, Change)>) {
+        let mut removals = BTreeMap::new();
+        for (subject, login, Change { request, account, was_removed, .. }) in changes {
+            let Ok(mut method) = Method::parse(&request) else { continue };
+            method.take_no_wait();
+            let was_removed = removals.remove(&subject).is_some() || was_removed;
+            let is_temporary = |queue: &[u8]| self.is_temporary(queue) || queue.starts_with(b"amq.gen-");
+            match method {
+                _ if account.group() != self.query.from => {}
+                Method::QueueDeclare { queue, flags, .. } if is_temporary(queue) => {
+                    if !queue.is_empty() && flags & flag::QUEUE_EXCLUSIVE == 0 {
+                        self.add_shared_queue(queue.into(), login);
                     }
-                    Use::TemporaryQueue(name) => self.add_temporary(name),
+                }
+                _ if method.queue().is_some_and(is_temporary) => {}
+                _ if is_removal(method) => _ = removals.insert(subject, login),
+                _ => {
+                    self.add_request(&method.to_vec(), login);
+                    if was_removed {
+                        self.topology.note_remade(subject);
+                    }
                 }
             }
         }
+        self.topology.remove(removals.into_iter().collect());
     }
 
     pub fn add_queue(&mut self, name: Name, login: LoginId) {
@@ -142,15 +173,15 @@ impl Inventory {
         }
     }
 
-    fn add_declared_queue(&mut self, name: Name, login: LoginId) {
+    fn add_shared_queue(&mut self, name: Name, login: LoginId) {
         self.add_queue(name.clone(), login);
-        self.seen_declared.extend(self.queues.contains_key(&name).then_some(name));
+        self.shared.extend(self.queues.contains_key(&name).then_some(name));
     }
 
     /// The old group does not have it. It is added again if a client uses it.
     pub fn forget_queue(&mut self, name: &[u8]) {
         self.queues.remove(name);
-        self.seen_declared.remove(name);
+        self.shared.remove(name);
         self.polled.remove(name);
         self.read_at.remove(name);
     }
@@ -163,20 +194,8 @@ impl Inventory {
 
     /// The next survey finds all that the clients have declared, as if for the first time.
     pub fn declare_again(&mut self) {
-        self.declared.clear();
-        self.pending.clear();
+        self.topology.clear();
         self.surveyed_at.fill(Time::ZERO);
-    }
-
-    /// What was removed may have been made again since, so everything is then declared once more.
-    pub fn take_removals(&mut self) -> Vec<(Vec<u8>, LoginId)> {
-        let mut removals = std::mem::take(&mut self.removals);
-        let is_own = |queue: &[u8]| self.temporary.contains(queue) || queue.starts_with(b"amq.gen-");
-        removals.retain(|(request, _)| Method::parse(request).is_ok_and(|it| !it.queue().is_some_and(is_own)));
-        if !removals.is_empty() {
-            self.declare_again();
-        }
-        removals
     }
 
     fn add_temporary(&mut self, name: Name) {
@@ -185,26 +204,9 @@ impl Inventory {
         }
     }
 
-    /// In an order in which they can be made: exchanges, queues, and then bindings.
-    pub fn take_pending(&mut self) -> Vec<(Vec<u8>, LoginId)> {
-        let is_bind = |request: &[u8]| {
-            !matches!(Method::parse(request), Ok(Method::QueueDeclare { .. } | Method::ExchangeDeclare { .. }))
-        };
-        self.pending.sort_by_key(|(request, _)| is_bind(request));
-        std::mem::take(&mut self.pending)
-    }
-
-    pub fn put_back(&mut self, requests: impl Iterator<Item = (Vec<u8>, LoginId)>) {
-        self.pending.extend(requests);
-    }
-
-    pub fn declared(&self) -> impl Iterator<Item = Method<'_>> {
-        self.declared.iter().filter_map(|request| Method::parse(request).ok())
-    }
-
     /// Those that the proxy can count and empty.
     pub fn queues(&self) -> Vec<(Name, LoginId)> {
-        let is_open = |name: &Name| !self.temporary.contains(name) || self.seen_declared.contains(name);
+        let is_open = |name: &Name| !self.temporary.contains(name) || self.shared.contains(name);
         let reachable = self.queues.iter().filter(|(name, _)| is_open(name) && !self.streams.contains(*name));
         reachable.map(|(name, login)| (name.clone(), *login)).collect()
     }
@@ -227,10 +229,6 @@ impl Inventory {
 
     pub fn was_read_lately(&self, queue: &[u8]) -> bool {
         self.read_at.get(queue).is_some_and(|at| at.elapsed() < CONSUMER_GRACE)
-    }
-
-    pub fn was_seen_declared(&self, queue: &[u8]) -> bool {
-        self.seen_declared.contains(queue)
     }
 
     /// Some queue cannot collect messages on the new group while its consumers are on the old one.

@@ -7,6 +7,7 @@ mod driver;
 mod inventory;
 mod old_queues;
 mod report;
+mod topology;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -70,7 +71,11 @@ impl Cutovers {
         let earlier = self.progress(&order.vhost);
         let is_repeated = |report: &Report| order.to.as_ref().map_or(report.undo, |to| *to == report.to);
         if let Some(same) = earlier.as_ref().filter(|it| is_repeated(&it.report.borrow())) {
-            ensure!(order.queues.is_empty(), "--queue cannot be added to a cutover that has begun");
+            if !order.queues.is_empty() && !order.dry_run {
+                let is_running = self.by_vhost.borrow().get(&order.vhost).is_some_and(|it| !it.task.is_finished());
+                ensure!(is_running, "the old group had stopped answering, so nothing more is carried over");
+                same.add_queues(order.queues);
+            }
             same.force.set(same.force.get() || (order.force && !order.dry_run));
             same.now.set(same.now.get() || (order.now && !order.dry_run));
             return Ok(with_route(same.report.borrow().clone(), proxy));
@@ -83,7 +88,7 @@ impl Cutovers {
         let steering = Steering { vhost, groups, publishers, consumers, pause: Pause::Nothing, hurry: order.now };
         let mut driver = Driver::new(proxy, &order, &from, &to, steering);
         before.iter().for_each(|report| driver.add_queues_of(report));
-        driver.plan().await;
+        driver.plan(&order).await;
         ensure!(!is_given_up(), "the command was stopped during the checks");
         let may_go_on = |driver: &Driver| !order.dry_run && (order.force || driver.report().problems.is_empty());
         if may_go_on(&driver) {
@@ -94,16 +99,18 @@ impl Cutovers {
         }
         ensure!(!proxy.stopping.get(), "the proxy is shutting down");
         check_groups(&from, &to, &proxy.brokers().settings)?;
-        self.end(&order.vhost).await;
+        self.end(proxy, &order.vhost).await;
         earlier.iter().for_each(|it| driver.start_from(&it.report.borrow().steering));
         Ok(with_route(self.start(driver).await, proxy))
     }
 
     /// Lets the messages arrive that it is carrying.
-    async fn end(&self, vhost: &str) {
+    async fn end(&self, proxy: &Proxy, vhost: &str) {
         if let Some(progress) = self.progress(vhost) {
             let _idle = progress.carrying.lock().await;
             self.by_vhost.borrow_mut().remove(vhost);
+            let Report { vhost, from, .. } = progress.report.borrow().clone();
+            proxy.on_each_worker(move |core| drop(core.watch(&vhost, &from, false))).await;
         }
     }
 
@@ -138,14 +145,9 @@ impl Cutovers {
             let route = new.group_name_for(&report.vhost);
             let is_rerouted = route != old.group_name_for(&report.vhost) && route != report.to;
             if is_rerouted || check_groups(&report.from, &report.to, &new).is_err() {
-                self.end(&report.vhost).await;
+                self.end(proxy, &report.vhost).await;
                 announce_end(&report);
-                proxy
-                    .on_each_worker(move |core| {
-                        core.watch(&report.vhost, false);
-                        core.steer(&report.vhost, None);
-                    })
-                    .await;
+                proxy.on_each_worker(move |core| core.steer(&report.vhost, None)).await;
             }
         }
     }

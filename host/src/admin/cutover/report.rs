@@ -80,6 +80,12 @@ impl Report {
         self.queues.iter().map(|queue| queue.messages).sum()
     }
 
+    /// A complaint for each of these names that it does not have.
+    pub fn missing_queues(&self, names: &[String]) -> Vec<String> {
+        let missing = names.iter().filter(|name| self.queues.iter().all(|queue| queue.name != **name));
+        missing.map(|name| format!("{} has no queue {name:?} that the proxy can read", self.from)).collect()
+    }
+
     /// One line.
     pub fn progress(&self) -> String {
         let stage = match self.stage {

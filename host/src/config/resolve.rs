@@ -156,6 +156,7 @@ fn console(table: file::Console, folder: &Path, by_flag: bool) -> Result<Option<
         return Ok(None);
     }
     let read = |path: PathBuf| {
+        ensure!(!path.as_os_str().is_empty(), "console.token_file is empty; name a file, or remove the key");
         let about = || format!("console.token_file {}", path.display());
         let token = text::read(&folder.join(&path)).with_context(about)?.trim().to_owned();
         let is_usable = token.len() >= SHORTEST_TOKEN && token.bytes().all(|byte| byte.is_ascii_graphic());

@@ -1,13 +1,11 @@
 //! One cutover, from its plan to the last message on the old group.
 
-use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use amqplug_core::cutover::{Counts, LONGEST_PAUSE, Pause, Sides, Steering};
 use amqplug_core::history::{Event, Kind};
-use tokio::sync::Mutex;
 use tokio::time::sleep;
 use tracing::info;
 
@@ -15,6 +13,7 @@ use super::calls::{Calls, Failure, LoginId, Side};
 use super::checks;
 use super::inventory::{Clients, Inventory, Name, text};
 use super::old_queues::OldQueues;
+use super::progress::Progress;
 use super::report::{Order, Queue, Report, Stage};
 use crate::admin::proxy::Proxy;
 use crate::logging::history;
@@ -40,37 +39,6 @@ const SILENCES_WHEN_GONE: u32 = 2;
 
 const HELD_UP: &str = "open transactions, and the jobs of exclusive and single active consumers";
 const UNANSWERED: &str = "replies to requests that clients have sent";
-
-/// What the driver shares with those who ask about it.
-pub struct Progress {
-    pub report: RefCell<Report>,
-    pub now: Cell<bool>,
-    pub force: Cell<bool>,
-    /// Those that an operator has named, until the driver takes them.
-    queues: RefCell<BTreeSet<String>>,
-    /// Held while messages are on their way over, when the driver must not be stopped.
-    pub carrying: Mutex<()>,
-}
-
-impl Progress {
-    pub fn new(report: Report) -> Self {
-        let (now, force) = (Cell::new(report.now), Cell::new(report.force));
-        Self { report: RefCell::new(report), now, force, queues: RefCell::default(), carrying: Mutex::new(()) }
-    }
-
-    pub fn add_queues(&self, names: Vec<String>) {
-        self.queues.borrow_mut().extend(names);
-        let report = self.report.borrow().clone();
-        self.show(report);
-    }
-
-    fn show(&self, mut report: Report) {
-        if report.stage == Stage::Done && !self.queues.borrow().is_empty() {
-            report.stage = Stage::Finishing;
-        }
-        self.report.replace(report);
-    }
-}
 
 pub struct Driver {
     proxy: Rc<Proxy>,
@@ -241,7 +209,7 @@ impl Driver {
     /// An operator can add them by repeating the command.
     async fn take_flags(&mut self, progress: &Progress) {
         (self.report.now, self.report.force) = (progress.now.get(), progress.force.get());
-        for name in progress.queues.take() {
+        for name in progress.take_queues() {
             self.inventory.add_queue(name.into(), LoginId::default());
             if self.report.stage == Stage::Done {
                 self.report.stage = Stage::Finishing;

@@ -6,6 +6,7 @@ mod checks;
 mod driver;
 mod inventory;
 mod old_queues;
+mod progress;
 mod report;
 mod topology;
 
@@ -26,7 +27,8 @@ use tracing::warn;
 use super::control::{Connection, Request};
 use super::proxy::Proxy;
 use crate::logging::history;
-use driver::{Driver, Progress};
+use driver::Driver;
+use progress::Progress;
 pub use report::{Order, Report, Stage};
 
 const MOST: usize = 1024;

@@ -183,7 +183,7 @@ impl Default for History {
 }
 
 impl History {
-    pub const DEFAULT_SIZE: usize = 5000;
+    pub const DEFAULT_SIZE: usize = 1000;
 
     fn lock(&self) -> MutexGuard<'_, Rings> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)

@@ -1,16 +1,16 @@
 //! What a worker knows of a vhost's move from one group to another. The host decides when each step is taken.
 
+mod account;
 mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::id::Time;
-use crate::policy::{ClientInfo, Login};
 pub use crate::rabbitmq::replies::is_queue_away;
+pub use account::Account;
 pub use watch::{Change, Notes, Use, is_removal, subject};
 pub(crate) use watch::{Watch, declares_temporary_queue};
 
@@ -87,32 +87,6 @@ impl Rule {
         };
         let until = self.since + LONGEST_PAUSE;
         (is_paused && now < until && self.group_for(is_consumer) == self.steering.consumers).then_some(until)
-    }
-}
-
-/// A login that the proxy can make calls under. It shows no password.
-#[derive(Clone)]
-pub struct Account {
-    /// A client that has it, whose token may be newer. 0 if there is none now.
-    pub(crate) client: u64,
-    pub(crate) login: Arc<Login>,
-}
-
-impl Account {
-    pub(crate) fn of(client: &ClientInfo) -> Option<Self> {
-        Some(Self { client: client.id, login: client.login.clone()? })
-    }
-
-    pub fn user(&self) -> String {
-        String::from_utf8_lossy(&self.login.user).into_owned()
-    }
-
-    pub fn group(&self) -> &str {
-        &self.login.group
-    }
-
-    pub fn is_same(&self, other: &Self) -> bool {
-        (&self.login.user, &self.login.password) == (&other.login.user, &other.login.password)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Account;
+use super::account::Account;
 use crate::frame::{Method, Publish, flag};
 use crate::id::Time;
 use crate::policy::ClientInfo;

@@ -188,7 +188,8 @@ class Relay:
         self.amendments: dict[str, dict[str, Any]] = {}
         self.silent = False
         self.held: set[str] = set()
-        self.triggered: Link | None = None
+        self._triggered: Link | None = None
+        self._firing = threading.RLock()
         self._trigger: tuple[str, str, Callable[[Link], None]] | None = None
         self._listener: socket.socket | None = None
         self._server: threading.Thread
@@ -221,8 +222,14 @@ class Relay:
 
     def before(self, way: str, name: str, action: Callable[[Link], None]) -> None:
         """Calls `action` once, just before the next such method would pass: `Link.cut` or `Link.hold`, say."""
-        self.triggered = None
+        self._triggered = None
         self._trigger = way, name, action
+
+    @property
+    def triggered(self) -> Link | None:
+        """The link of the last action. A test that has seen the action's effect waits here for its end."""
+        with self._firing:
+            return self._triggered
 
     def amended(self, parsed: tuple[int, int, bytes]) -> tuple[int, int, bytes]:
         kind, channel, payload = parsed
@@ -241,8 +248,9 @@ class Relay:
     def fire(self, link: Link) -> None:
         trigger, self._trigger = self._trigger, None
         if trigger:
-            trigger[2](link)
-            self.triggered = link
+            with self._firing:
+                trigger[2](link)
+                self._triggered = link
 
     def cut(self) -> None:
         """All links die at once, though the proxy may find their resets in any order."""

@@ -9,11 +9,12 @@ import subprocess
 import threading
 import time
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 LOOPBACK = "127.0.0.1"
 PATIENCE = 180.0
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class TourError(Exception):
@@ -34,6 +35,20 @@ def wait_for(what: str, done: Callable[[], object], pause: Callable[[float], obj
         pause(0.05)
 
 
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Puts Ctrl-C off. Inside Popen it would leave a process whose id nobody has."""
+    caught: list[int] = []
+    handlers = {number: signal.signal(number, lambda which, _: caught.append(which)) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if caught:
+            signal.raise_signal(caught[0])
+
+
 class Service:
     """A process that listens on a port. It has a session of its own, so Ctrl-C reaches only the tour."""
 
@@ -43,7 +58,7 @@ class Service:
         self.process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
-        with self.log.open("ab") as log:
+        with self.log.open("ab") as log, uninterrupted():
             self.process = subprocess.Popen(
                 self.command, env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
             )

@@ -13,9 +13,7 @@ from pathlib import Path
 
 import pika
 from scenes import Scenes
-from services import LOOPBACK, Proxy, Relay, TourError, start_broker
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+from services import LOOPBACK, STOP_SIGNALS, Proxy, Relay, TourError, start_broker
 
 
 def ignore_signals() -> None:

@@ -98,8 +98,6 @@ def start_broker(server: str, folder: Path, cleanup: contextlib.ExitStack) -> Se
         "HOME": str(folder),
         "ERL_EPMD_ADDRESS": LOOPBACK,
         "ERL_EPMD_PORT": str(epmd_port),
-        # Each Erlang would try to start another, which survives if ours is killed at that moment.
-        "ERL_FLAGS": "-start_epmd false",
         "RABBITMQ_NODENAME": "quickstart@localhost",
         "RABBITMQ_DIST_PORT": str(distribution_port),
         "RABBITMQ_CONF_ENV_FILE": os.devnull,

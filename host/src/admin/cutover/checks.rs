@@ -26,8 +26,8 @@ pub async fn logins(calls: &mut Calls) -> Vec<String> {
     problems.into_iter().chain(calls.overflow()).collect()
 }
 
-pub async fn answers(calls: &mut Calls, side: Side) -> bool {
-    calls.ask_as_anyone(LoginId::default(), side, look_for_exchange(b"amq.direct")).await.err()
+pub async fn new_group_answers(calls: &mut Calls) -> bool {
+    calls.ask_as_anyone(LoginId::default(), Side::New, look_for_exchange(b"amq.direct")).await.err()
         != Some(Failure::NoAnswer)
 }
 

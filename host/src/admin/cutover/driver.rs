@@ -50,11 +50,12 @@ pub struct Driver {
 
 impl Driver {
     /// `steering` is how things stand before it.
-    pub fn new(proxy: &Rc<Proxy>, order: &Order, from: &str, to: &str, steering: Steering) -> Self {
+    pub fn new(proxy: &Rc<Proxy>, order: &Order, steering: Steering) -> Self {
+        let [from, to] = steering.groups.clone();
         let report = Report {
             vhost: steering.vhost.clone(),
-            from: from.into(),
-            to: to.into(),
+            from,
+            to,
             stage: Stage::Planned,
             together: false,
             publishers: Sides::default(),
@@ -75,13 +76,13 @@ impl Driver {
             steering,
         };
         let mut driver = Self::resume(proxy, report);
-        order.queues.iter().for_each(|name| driver.inventory.add_queue(name.clone().into(), LoginId::default()));
+        order.queues.iter().for_each(|name| driver.inventory.add_named_queue(name));
         driver
     }
 
     pub fn resume(proxy: &Rc<Proxy>, report: Report) -> Self {
         let mut inventory = Inventory::new(&report.vhost, &report.from, &report.to, proxy.workers.len());
-        report.queues.iter().for_each(|queue| inventory.add_queue(queue.name.clone().into(), LoginId::default()));
+        report.queues.iter().for_each(|queue| inventory.add_named_queue(&queue.name));
         report.queues.iter().filter(|it| it.consumers > 0).for_each(|it| inventory.note_read(it.name.clone().into()));
         let old_queues = OldQueues::new(&report.queues);
         let calls = Calls::new(proxy.workers.clone(), &report.from, &report.to);
@@ -94,7 +95,7 @@ impl Driver {
 
     /// For a cutover that undoes another, whose clients may have gone since.
     pub fn add_queues_of(&mut self, earlier: &Report) {
-        earlier.queues.iter().for_each(|it| self.inventory.add_queue(it.name.clone().into(), LoginId::default()));
+        earlier.queues.iter().for_each(|it| self.inventory.add_named_queue(&it.name));
     }
 
     /// Consumers that the earlier cutover has not moved yet stay where they are.
@@ -210,7 +211,7 @@ impl Driver {
     async fn take_flags(&mut self, progress: &Progress) {
         (self.report.now, self.report.force) = (progress.now.get(), progress.force.get());
         for name in progress.take_queues() {
-            self.inventory.add_queue(name.into(), LoginId::default());
+            self.inventory.add_named_queue(&name);
             if self.report.stage == Stage::Done {
                 self.report.stage = Stage::Finishing;
             }
@@ -286,7 +287,7 @@ impl Driver {
 
     /// Pauses publishes so that nothing is left behind, and moves everyone. Fails with what kept it from that.
     async fn move_consumers(&mut self) -> Result<(), String> {
-        if !checks::answers(&mut self.calls, Side::New).await {
+        if !checks::new_group_answers(&mut self.calls).await {
             return Err("a broker of the new group to answer".into());
         }
         if let Err(obstacle) = self.come_to_rest().await

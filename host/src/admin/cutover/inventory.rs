@@ -167,7 +167,12 @@ impl Inventory {
         self.topology.remove(removals.into_iter().collect());
     }
 
-    pub fn add_queue(&mut self, name: Name, login: LoginId) {
+    /// One that an operator or an earlier report names, so that no login goes with it.
+    pub fn add_named_queue(&mut self, name: &str) {
+        self.add_queue(name.into(), LoginId::default());
+    }
+
+    fn add_queue(&mut self, name: Name, login: LoginId) {
         if self.queues.len() < MOST {
             self.queues.entry(name).or_insert(login);
         }

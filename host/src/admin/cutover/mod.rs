@@ -88,7 +88,7 @@ impl Cutovers {
         let (vhost, groups) = (order.vhost.clone(), [from.clone(), to.clone()]);
         let (publishers, consumers) = (from.clone(), from.clone());
         let steering = Steering { vhost, groups, publishers, consumers, pause: Pause::Nothing, hurry: order.now };
-        let mut driver = Driver::new(proxy, &order, &from, &to, steering);
+        let mut driver = Driver::new(proxy, &order, steering);
         before.iter().for_each(|report| driver.add_queues_of(report));
         driver.plan(&order).await;
         ensure!(!is_given_up(), "the command was stopped during the checks");

@@ -12,7 +12,6 @@ use crate::frame::code;
 use crate::id::{LinkId, Task};
 use crate::journal::Journal;
 use crate::pool::Login;
-use crate::rabbitmq::hazards::REPLY_TO;
 use crate::recovery::Replay;
 use crate::session::{Session, Wait};
 
@@ -53,7 +52,7 @@ pub fn advance(client: &mut Client, env: &mut Env) -> Option<LinkId> {
 /// A reply to a queue that the client has named finds it on either group.
 pub fn changes_reply_address(session: &Session, channels: &Channels) -> bool {
     session.journal().is_some_and(Journal::has_server_named_queue)
-        || channels.consumers_of(session).any(|(_, _, consumer)| consumer.queue() == REPLY_TO)
+        || channels.consumers_of(session).any(|(_, _, consumer)| consumer.is_for_direct_reply_to())
 }
 
 /// A drain would give such a channel a few seconds, and then close the client.

@@ -15,8 +15,8 @@ start_job() {
   set -m
   (
     started=$SECONDS
-    # sed outlives an interrupt, so that the job can still report and clean up.
-    "$@" 2>&1 | (trap '' INT && exec sed -u "s|^|[$name] |")
+    # sed and tee outlive an interrupt, so that the job can still report and clean up.
+    "$@" 2>&1 | (trap '' INT && sed -u "s|^|[$name] |" | tee "$scratch/$name.log")
     echo "[$name] done in $((SECONDS - started)) s"
   ) </dev/null &
   set +m
@@ -25,12 +25,14 @@ start_job() {
 
 # Waits for every job, and exits if any failed.
 finish_jobs() {
-  local job failed=()
+  local job name failed=()
   for job in "${!job_names[@]}"; do
     wait "$job" || failed+=("${job_names[$job]}")
     unset "job_names[$job]"
   done
   if ((${#failed[@]})); then
+    # Their last lines again, which the other jobs' output has pushed out of sight.
+    for name in "${failed[@]}"; do tail -n 8 "$scratch/$name.log" >&2; done
     printf 'FAILED: %s\n' "${failed[@]}" >&2
     exit 1
   fi

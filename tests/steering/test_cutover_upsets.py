@@ -220,6 +220,22 @@ def test_what_a_brief_client_declares_and_binds_again_during_the_checks_is_on_th
     assert work(worker, 1) == [7]
 
 
+def test_a_bind_that_the_old_group_grants_after_the_move_is_on_the_new_group(pair, relay):
+    worker, publisher = backlog(pair, 0)
+    script = pair.connect().channel()
+    script.get("work")
+    link = relay.link_of("basic.get")
+    link.hold(TO_BROKER)
+    script.send("queue.bind", queue="work", exchange="amq.fanout")
+    script.client.send("connection.close", reply_code=200)
+    command = pair.begin()
+    pair.wait_for(stage="finishing")
+    link.resume()
+    assert command.wait(PATIENCE) == 0
+    publisher.publish_confirmed("", b"7", exchange="amq.fanout")
+    assert work(worker, 1) == [7]
+
+
 def test_a_delete_is_not_repeated_on_a_queue_that_has_messages_on_the_new_group(pair):
     worker, publisher = begin_emptying(pair)
     worker.declare("batch", durable=True)

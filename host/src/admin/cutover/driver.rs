@@ -171,15 +171,14 @@ impl Driver {
         if self.report.stage == Stage::Emptying {
             self.announce("began");
             self.empty(&progress).await;
-            self.inventory.watch(&self.proxy, &mut self.calls, false).await;
-            checks::remove(&mut self.inventory, &mut self.calls).await;
             self.report.stage = Stage::Finishing;
             self.announce("has moved the clients");
         }
-        let mut silences = 0;
+        let (mut silences, mut is_following) = (0, self.report.stage != Stage::Done);
         while !self.proxy.stopping.get() {
             self.take_flags(&progress).await;
             let (was_done, carried) = (self.report.stage == Stage::Done, self.report.carried);
+            is_following = is_following && self.follow_changes().await;
             let outcome = self.finish(&progress).await;
             silences = if outcome == Err(Failure::NoAnswer) { silences + 1 } else { 0 };
             self.report.waiting_for = match outcome {
@@ -196,6 +195,9 @@ impl Driver {
                 }
                 outcome => outcome.unwrap_or_else(|why| Some(format!("the old group: {why}"))),
             };
+            if is_following {
+                self.report.waiting_for.get_or_insert_with(|| "the last declares and binds on the old group".into());
+            }
             if self.report.waiting_for.is_none() && !was_done {
                 self.report.stage = Stage::Done;
                 self.announce("is done");
@@ -205,6 +207,20 @@ impl Driver {
                 sleep(if was_done { POLL_WHEN_DONE } else { POLL }).await;
             }
         }
+    }
+
+    /// Repeats on the new group what clients change as they leave the old one. False once there can be no more.
+    async fn follow_changes(&mut self) -> bool {
+        // In this order, a change is either noted or its client is counted.
+        let Counts { publishers, consumers, .. } = self.survey().await.counts;
+        self.inventory.watch(&self.proxy, &mut self.calls, true).await;
+        let refusals = self.declare().await;
+        let goes_on = publishers.old + consumers.old > 0 || self.inventory.has_just_removed();
+        if !goes_on {
+            self.inventory.watch(&self.proxy, &mut self.calls, false).await;
+            self.report.failures.extend(refusals.into_iter().filter(|_| !self.report.force));
+        }
+        goes_on
     }
 
     /// An operator can add them by repeating the command.

@@ -35,6 +35,8 @@ pub struct Inventory {
     /// Temporary ones that any client can reach.
     shared: BTreeSet<Name>,
     has_expiring: bool,
+    /// The subjects of the last watch's removals. Repeating one may have undone what a client had just made again.
+    just_removed: BTreeSet<Vec<u8>>,
     /// When each last had a consumer of this proxy on the old group.
     read_at: BTreeMap<Name, Instant>,
 }
@@ -63,6 +65,7 @@ impl Inventory {
             temporary,
             shared: BTreeSet::new(),
             has_expiring: false,
+            just_removed: BTreeSet::new(),
             read_at: BTreeMap::new(),
         }
     }
@@ -147,8 +150,9 @@ impl Inventory {
             method.take_no_wait();
             let was_removed = removals.remove(&subject).is_some() || was_removed;
             let is_temporary = |queue: &[u8]| self.is_temporary(queue) || queue.starts_with(b"amq.gen-");
+            let may_be_undone = !is_removal(method) && self.just_removed.contains(&subject);
             match method {
-                _ if account.group() != self.query.from => {}
+                _ if account.group() != self.query.from && !may_be_undone => {}
                 Method::QueueDeclare { queue, flags, .. } if is_temporary(queue) => {
                     if !queue.is_empty() && flags & flag::QUEUE_EXCLUSIVE == 0 {
                         self.add_shared_queue(queue.into(), login);
@@ -164,7 +168,12 @@ impl Inventory {
                 }
             }
         }
+        self.just_removed = removals.keys().cloned().collect();
         self.topology.remove(removals.into_iter().collect());
+    }
+
+    pub fn has_just_removed(&self) -> bool {
+        !self.just_removed.is_empty()
     }
 
     /// One that an operator or an earlier report names, so that no login goes with it.

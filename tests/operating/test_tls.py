@@ -1,11 +1,12 @@
 """TLS toward a real broker, and toward clients."""
 
 import shutil
+import socket
 import ssl
 
 import pytest
 
-from harness import Client, ConnectionClosed, Disconnected, free_port
+from harness import PATIENCE, Client, ConnectionClosed, Disconnected, free_port
 from harness.certificates import Authority
 
 REFUSED = (ssl.SSLError, Disconnected, ConnectionError)
@@ -45,6 +46,7 @@ def trusting(authority, more=""):
     return f'upstream_tls = {{ ca = "{authority.cert}"{more and ", "}{more} }}\n'
 
 
+@pytest.mark.both_brokers
 def test_encrypted_on_both_sides(start_proxy, tls_broker, authority, queue):
     config = trusting(authority) + f"[listen]\ntls = {{ {authority.issue().toml} }}"
     proxy = start_proxy(config, tls_broker(authority.issue()))
@@ -110,6 +112,28 @@ def test_a_broker_that_demands_a_certificate(start_proxy, tls_broker, authority,
     with pytest.raises(ConnectionClosed, match="320"):
         start_proxy(trusting(authority), url).connect()
     passes(start_proxy(trusting(authority, authority.issue().toml), url).connect())
+
+
+def test_both_sides_prefer_a_post_quantum_key_exchange(start_proxy, authority):
+    """Python's TLS may not know it, so one proxy's greeting to a broker is played to another's listener."""
+
+    def record(peer):
+        peer.settimeout(PATIENCE)
+        head = peer.recv(5, socket.MSG_WAITALL)
+        return head + peer.makefile("rb").read(int.from_bytes(head[3:]))
+
+    with socket.create_server(("127.0.0.1", 0)) as broker:
+        broker.settimeout(PATIENCE)
+        dialler = start_proxy(trusting(authority), f"amqps://127.0.0.1:{broker.getsockname()[1]}")
+        with socket.create_connection(("127.0.0.1", dialler.port)) as client:
+            client.sendall(b"AMQP\0\0\x09\x01")
+            with broker.accept()[0] as link:
+                client_hello = record(link)
+    listener = start_proxy(f"[listen]\ntls = {{ {authority.issue().toml} }}")
+    with socket.create_connection(("127.0.0.1", listener.port)) as client:
+        client.sendall(client_hello)
+        # The extension key_share, its length, and the group X25519MLKEM768.
+        assert bytes.fromhex("0033 0464 11ec") in record(client)
 
 
 def test_a_listener_that_demands_a_certificate(start_proxy, authority, stranger, passes):

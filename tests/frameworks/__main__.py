@@ -34,7 +34,7 @@ def parse() -> argparse.Namespace:
     )
     options = parser.parse_args()
     if not BINARY.exists():
-        parser.error(f"{BINARY} is missing: cargo build --release, or set AMQPLUG_BINARY")
+        parser.error(f"{BINARY} is missing: cargo build --profile quick, or set AMQPLUG_BINARY")
     if options.prefetch is not None and options.prefetch < 1:
         parser.error("--prefetch must be at least 1")
     if options.write and not (options.write.is_file() and table.MARKED.search(options.write.read_text())):

@@ -59,7 +59,7 @@ class Proxy:
         wait: bool = True,
     ) -> None:
         """With `default_flags` off, the test itself must tell the binary to use `port` and `http_port`."""
-        assert BINARY.exists(), f"{BINARY} is missing: cargo build --release, or set AMQPLUG_BINARY"
+        assert BINARY.exists(), f"{BINARY} is missing: cargo build --profile quick, or set AMQPLUG_BINARY"
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
         self.port = port or free_port()

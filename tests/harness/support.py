@@ -13,7 +13,7 @@ from typing import TypeVar
 
 ROOT = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "amqplug-tests"
-BINARY = Path(os.environ.get("AMQPLUG_BINARY") or ROOT / "target/release/amqplug").resolve()
+BINARY = Path(os.environ.get("AMQPLUG_BINARY") or ROOT / "target/quick/amqplug").resolve()
 
 # Seconds to wait for something that must happen. Only a failing test waits this long.
 PATIENCE = float(os.environ.get("AMQPLUG_TEST_PATIENCE", "30"))

@@ -137,3 +137,52 @@ def test_a_plugin_that_calls_out_and_takes_no_results_is_refused(shell):
     edits = {"wit/worlds.wit": ("export messages;", "export messages; import http;")}
     done = run_amqplug("plugin", "load", variant(shell, "deaf", "js", edits), "--http-host", "localhost", env=shell.env)
     assert "it imports http but does not export results" in done.stderr
+
+
+COUNTING = {
+    "python": (
+        "plugin.py",
+        "        if message.size >",
+        """\
+        self.seen = getattr(self, "seen", 0) + 1
+        if message.routing_key == "plain":
+            return messages.MessageVerdict_Forward()
+        if not hasattr(self, "change"):
+            self.change = messages.Change(None, None, None, [types.Field("n", types.Value_Text(""))], [], None)
+        self.change.set_headers[0].value.value = f"{self.seen // 10} {message.size} {message.exchange}"
+        self.change.routing_key = "moved" if message.routing_key == "move" else None
+        return messages.MessageVerdict_Change(self.change)
+        if message.size >""",
+    ),
+    "js": (
+        "plugin.js",
+        "    if (message.size >",
+        """\
+    this.seen = (this.seen ?? 0n) + 1n;
+    if (message.routingKey === "plain") return { tag: "forward" };
+    this.change ??= { setHeaders: [{ name: "n", value: { tag: "text" } }], removeHeaders: [] };
+    this.change.setHeaders[0].value.val = `${this.seen / 10n} ${message.size + 0n} ${message.exchange}`;
+    this.change.routingKey = message.routingKey === "move" ? "moved" : null;
+    return { tag: "change", val: this.change };
+    if (message.size >""",
+    ),
+}
+
+
+@pytest.mark.parametrize("language", COUNTING)
+def test_a_script_with_state_that_reuses_its_verdict_is_the_same_in_batches(shell, queue, language):
+    file, old, new = COUNTING[language]
+    plugin, keys = variant(shell, f"counts-{language}", language, {file: (old, new)}), ["é", "plain", "move", "moved"]
+    run(shell, f"amqplug plugin load {plugin}", [])
+    channel = Client(shell.port).channel(confirm=True)
+    for key in keys:
+        channel.call("queue.bind", queue=queue, exchange="amq.direct", routing_key=key)
+    sent = (["é"] * 25 + ["plain", "plain", "é", "move"]) * 10
+    channel.client.write(b"".join(channel.message(key, b"x" * len(key), exchange="amq.direct") for key in sent))
+    assert all(channel.confirms().values())
+    run(shell, f"amqplug plugin unload counts-{language}", [])
+    channel.consume(queue, no_ack=True)
+    assert [(it.routing_key, it.properties.get("headers")) for it in channel.deliveries(len(sent))] == [
+        (key.replace("move", "moved"), None if key == "plain" else {"n": f"{seen // 10} {len(key)} amq.direct"})
+        for seen, key in enumerate(sent, 1)
+    ]

@@ -78,7 +78,9 @@ pub fn trim() {
 /// Bytes waiting for a socket. It holds no buffer while it is empty.
 #[derive(Default)]
 pub struct Outbox {
-    chunks: VecDeque<BytesMut>,
+    earlier: VecDeque<BytesMut>,
+    /// The chunk that is written to, and usually the only one.
+    last: BytesMut,
     /// How much of the first chunk has been sent.
     offset: usize,
     len: usize,
@@ -104,16 +106,14 @@ impl Outbox {
     /// Lets `fill` append to a buffer that has room for `need` bytes.
     #[inline(always)]
     pub fn write(&mut self, need: usize, fill: impl FnOnce(&mut BytesMut)) {
-        if self.chunks.back().is_none_or(|last| last.capacity() - last.len() < need) {
+        if self.last.capacity() - self.last.len() < need {
             self.adopt(take(need.max(LARGE.min(2 * self.len))));
         }
-        if let Some(last) = self.chunks.back_mut() {
-            let (len, capacity) = (last.len(), last.capacity());
-            fill(last);
-            self.len += last.len() - len;
-            if last.capacity() != capacity {
-                self.charge.add(last.capacity() - capacity);
-            }
+        let (len, capacity) = (self.last.len(), self.last.capacity());
+        fill(&mut self.last);
+        self.len += self.last.len() - len;
+        if self.last.capacity() != capacity {
+            self.charge.add(self.last.capacity() - capacity);
         }
     }
 
@@ -121,27 +121,42 @@ impl Outbox {
     pub fn adopt(&mut self, chunk: BytesMut) {
         self.len += chunk.len();
         self.charge.add(chunk.capacity());
-        self.chunks.push_back(chunk);
+        let before = std::mem::replace(&mut self.last, chunk);
+        if before.capacity() > 0 {
+            self.earlier.push_back(before);
+        }
+    }
+
+    fn chunks(&self) -> impl Iterator<Item = &BytesMut> {
+        self.earlier.iter().chain(Some(&self.last).filter(|last| last.capacity() > 0))
     }
 
     pub fn slices<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
         let mut skip = self.offset;
-        for (slice, chunk) in slices.iter_mut().zip(&self.chunks) {
+        let fill = |(slice, chunk): (&mut IoSlice<'a>, &'a BytesMut)| {
             *slice = IoSlice::new(&chunk[std::mem::take(&mut skip)..]);
-        }
-        slices.len().min(self.chunks.len())
+        };
+        slices.iter_mut().zip(self.chunks()).map(fill).count()
     }
 
     pub fn consume(&mut self, count: usize) {
         let count = count.min(self.len);
         self.len -= count;
         self.offset += count;
-        while let Some(sent) = self.chunks.pop_front_if(|first| first.len() <= self.offset) {
-            self.offset -= sent.len();
-            self.charge.remove(sent.capacity());
-            recycle(sent);
+        while let Some(sent) = self.earlier.pop_front_if(|first| first.len() <= self.offset) {
+            self.release(sent);
         }
-        charge::shrink(&mut self.chunks);
+        charge::shrink(&mut self.earlier);
+        if self.len == 0 {
+            let sent = std::mem::take(&mut self.last);
+            self.release(sent);
+        }
+    }
+
+    fn release(&mut self, sent: BytesMut) {
+        self.offset -= sent.len();
+        self.charge.remove(sent.capacity());
+        recycle(sent);
     }
 
     pub fn clear(&mut self) {
@@ -150,7 +165,7 @@ impl Outbox {
 
     #[cfg(test)]
     pub fn recount(&self) -> usize {
-        self.chunks.iter().map(BytesMut::capacity).sum()
+        self.chunks().map(BytesMut::capacity).sum()
     }
 }
 

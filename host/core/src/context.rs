@@ -42,7 +42,7 @@ pub struct Context<P: ?Sized = dyn Hooks> {
     pub fingerprint_key: [u64; 4],
     /// The time since 1970 at which `now` was zero.
     pub epoch: Duration,
-    /// For rewriting a method without allocating.
+    /// For rewriting a method or a batch without allocating.
     pub scratch: Vec<u8>,
     ready: VecDeque<Task>,
     /// The rest of long work.

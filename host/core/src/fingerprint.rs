@@ -15,12 +15,18 @@ impl Fingerprint {
     #[inline]
     pub fn of(key: [u64; 4], queue: &[u8], mut method: Method, content: &Content) -> Option<Self> {
         let (exchange, routing_key) = method.route_mut()?;
+        Some(Self::of_parts(key, queue, (exchange, routing_key), content))
+    }
+
+    #[inline]
+    pub fn of_parts(key: [u64; 4], queue: &[u8], (exchange, routing_key): (&[u8], &[u8]), content: &Content) -> Self {
         let steady = steady_properties(content.properties);
         let parts = [queue, exchange, routing_key, steady.as_deref().unwrap_or(content.properties)];
         let mut hasher = HighwayHasher::new(Key(key));
         hasher.append(parts.map(|part| (part.len() as u32).to_le_bytes()).as_flattened());
-        parts.into_iter().chain(content.body().pieces()).for_each(|part| hasher.append(part));
-        Some(Self(hasher.finalize128()))
+        parts.iter().for_each(|part| hasher.append(part));
+        content.body().pieces().for_each(|piece| hasher.append(piece));
+        Self(hasher.finalize128())
     }
 
     #[cfg(test)]

@@ -4,6 +4,7 @@
 //!
 //! `docs/architecture.md` in the repository shows how the modules fit together.
 
+pub mod batch;
 mod buffer;
 mod caller;
 mod channel;
@@ -16,10 +17,12 @@ mod core;
 pub mod cutover;
 mod fingerprint;
 pub mod frame;
+mod header_edit;
 pub mod history;
 mod id;
 mod inspect;
 mod journal;
+mod lazy;
 mod ledger;
 mod link;
 mod loss_log;
@@ -51,6 +54,7 @@ mod upstream;
 
 pub use charge::{Charge, StateCharge};
 pub use clients::Clients;
+pub use header_edit::HeaderEdit;
 pub use id::{ClientId, Endpoint, LinkId, Time};
 pub use metrics::Metrics;
 pub use policy::{Hooks, Peer};

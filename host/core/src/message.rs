@@ -1,6 +1,6 @@
 //! Whole messages. Only whole ones are forwarded, so a peer that dies half-way harms nobody.
 
-use bytes::BytesMut;
+use bytes::{BufMut, BytesMut};
 
 use crate::buffer::{self, Outbox};
 use crate::charge::{self, Charge};
@@ -76,6 +76,44 @@ impl<'a> Content<'a> {
         }
         let storage = Storage::Received(&received[..received.len() - rest.len()]);
         Some((Self { method: method.payload, properties, size, storage }, rest))
+    }
+
+    /// `frames` are its checked header and body frames.
+    #[inline(always)]
+    pub fn received(method: &'a [u8], header: ContentHeader<'a>, frames: &'a [u8]) -> Self {
+        Self { method, properties: header.properties, size: header.body_size, storage: Storage::Received(frames) }
+    }
+
+    /// The messages that `frames` starts with, which have been checked.
+    pub fn all_in(mut frames: &'a [u8]) -> impl Iterator<Item = Self> {
+        std::iter::from_fn(move || {
+            let Ok(Parsed::Frame(method, rest)) = Frame::parse(frames, u32::MAX) else { return None };
+            let content;
+            (content, frames) = Self::following(method, rest, u32::MAX)?;
+            Some(content)
+        })
+    }
+
+    /// On channel 0, for `all_in` to read.
+    pub fn to_frames(&self) -> Vec<u8> {
+        let mut out = Vec::with_capacity(self.framed_len());
+        self.encode_head(0, &mut out);
+        self.body().pieces().for_each(|payload| Frame { kind: Kind::Body, channel: 0, payload }.encode(&mut out));
+        out
+    }
+
+    /// The length of `to_frames`.
+    pub fn framed_len(&self) -> usize {
+        self.method.len() + self.header_len() + self.size as usize + (2 + self.body().pieces().count()) * OVERHEAD
+    }
+
+    /// The method and header frames.
+    #[inline]
+    fn encode_head(&self, channel: u16, out: &mut impl BufMut) {
+        Frame { kind: Kind::Method, channel, payload: self.method }.encode(out);
+        out.put_slice(&frame::prefix(Kind::Header, channel, self.header_len()));
+        ContentHeader { body_size: self.size, properties: self.properties }.encode(out);
+        out.put_u8(FRAME_END);
     }
 
     #[inline]
@@ -162,13 +200,7 @@ impl<'a> Content<'a> {
 
     /// Bodies are cut to `frame_max`. A header cannot be cut, so like the broker we send it whole.
     fn reframe(self, outbox: &mut Outbox, channel: u16, frame_max: u32) {
-        let header_len = self.header_len();
-        outbox.write(self.method.len() + header_len + 2 * OVERHEAD, |out| {
-            Frame { kind: Kind::Method, channel, payload: self.method }.encode(out);
-            out.extend_from_slice(&frame::prefix(Kind::Header, channel, header_len));
-            ContentHeader { body_size: self.size, properties: self.properties }.encode(out);
-            out.extend_from_slice(&[FRAME_END]);
-        });
+        outbox.write(self.method.len() + self.header_len() + 2 * OVERHEAD, |out| self.encode_head(channel, out));
         let most = frame_max as usize - OVERHEAD;
         let write_body = |piece: &[u8], outbox: &mut Outbox| {
             for payload in piece.chunks(most) {

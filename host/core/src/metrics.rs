@@ -43,8 +43,8 @@ pub struct MessageCounts {
 
 impl MessageCounts {
     #[inline]
-    pub fn count(&mut self, direction: Direction, bytes: u64) {
-        self.messages[direction as usize] += 1;
+    pub fn count(&mut self, direction: Direction, messages: u64, bytes: u64) {
+        self.messages[direction as usize] += messages;
         self.bytes[direction as usize] += bytes;
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 
+use crate::batch::Batch;
 use crate::buffer::Outbox;
 use crate::charge::{Charge, ToBrokerCount};
 use crate::frame::{self, FRAME_END, Frame, Kind, Method, OVERHEAD, PREFIX_LEN};
@@ -128,6 +129,14 @@ impl Socket {
     pub fn send_content(&mut self, actions: &mut Actions, channel: u16, content: Content) {
         if self.start_write(actions) {
             content.write_to(&mut self.outbox, channel, self.frame_max);
+            self.note_weight();
+        }
+    }
+
+    /// Its frames are within `frame_max`.
+    pub fn send_batch(&mut self, actions: &mut Actions, channel: u16, batch: &Batch, amend: impl FnMut(&mut [u8])) {
+        if self.start_write(actions) {
+            batch.write_to(&mut self.outbox, channel, amend);
             self.note_weight();
         }
     }

@@ -9,6 +9,7 @@ mod generated {
                 export amqplug:plugin/outcomes@0.1.0;
                 export amqplug:plugin/results@0.1.0;
                 import amqplug:plugin/verdicts@0.1.0;
+                import amqplug:plugin/batch-verdicts@0.1.0;
                 import amqplug:plugin/broker@0.1.0;
                 import amqplug:plugin/http@0.1.0;
                 import amqplug:plugin/hashes@0.1.0;
@@ -31,7 +32,8 @@ mod generated {
 
 pub use generated::All as World;
 pub use generated::amqplug::plugin::{
-    actions, broker, calls, clock, hashes, http, log, metrics, names, passwords, random, store, types, verdicts, views,
+    actions, batch_verdicts, broker, calls, clock, hashes, http, log, metrics, names, passwords, random, store, types,
+    verdicts, views,
 };
 pub use generated::exports::amqplug::plugin::{
     channels, clients, frames, lifecycle, links, messages, outages, outcomes,

@@ -72,6 +72,11 @@ impl CallTimer {
         now.saturating_sub(since) < self.limit
     }
 
+    #[inline]
+    pub fn has_checked_in(&self) -> bool {
+        self.since.is_some()
+    }
+
     /// Ends the call. Returns the CPU time at its first check-in, if it had one.
     #[inline]
     pub fn stop(&mut self) -> Option<Duration> {

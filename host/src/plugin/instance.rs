@@ -12,6 +12,7 @@ use super::bindings::{
     Delivery, Message, PackedRoute, VERSION, calls, channels, clients, frames, lifecycle, links, messages, outages,
     outcomes, types,
 };
+use super::convert::Routes;
 use super::fault::Fault;
 use super::host::{Host, wasi};
 use super::load::full_name;
@@ -21,7 +22,11 @@ use super::version::Version;
 /// How much a guest may hand to the host at a time, unless it works on bodies.
 const MAX_TRANSFER: u64 = 16 << 20;
 
+type BatchParams = (u64, u16, &'static str, &'static [u8], &'static [u32]);
 type Export<Params, Answer> = Option<TypedFunc<Params, Answer>>;
+
+/// None is the verdict `forward`.
+pub type MessageAnswer = wasmtime::Result<Option<Box<messages::MessageVerdict>>>;
 
 /// Each is None if its interface is not exported.
 pub struct Exports {
@@ -32,6 +37,7 @@ pub struct Exports {
     pub on_method: Export<(&'static frames::MethodEvent,), (frames::MethodVerdict,)>,
     on_publish: Export<(Message<'static>,), (messages::MessageVerdict,)>,
     screen_publish: Export<(u64, u16, PackedRoute, u64), (bool,)>,
+    on_publishes: Export<BatchParams, (messages::MessageVerdict,)>,
     on_delivery: Export<(Message<'static>, Delivery<'static>), (messages::MessageVerdict,)>,
     pub on_close: Export<(&'static channels::CloseEvent,), (channels::CloseVerdict,)>,
     pub on_cancel: Export<(&'static channels::CancelEvent,), (channels::CancelVerdict,)>,
@@ -126,9 +132,8 @@ impl Instance {
         answer
     }
 
-    /// None is the verdict `forward`.
     #[inline]
-    pub fn on_publish(&mut self, message: Message) -> wasmtime::Result<Option<Box<messages::MessageVerdict>>> {
+    pub fn on_publish(&mut self, message: Message) -> MessageAnswer {
         if self.exports.screen_publish.is_some()
             && message.metadata.is_none()
             && message.body.is_none()
@@ -140,11 +145,13 @@ impl Instance {
         self.call(self.exports.on_publish, (message,)).map(unless_forward)
     }
 
-    pub fn on_delivery(
-        &mut self,
-        message: Message,
-        delivery: Delivery,
-    ) -> wasmtime::Result<Option<Box<messages::MessageVerdict>>> {
+    /// The answer is for the publish after those in the host's `batch`.
+    pub fn on_publishes(&mut self, client: u64, channel: u16, routes: &Routes) -> MessageAnswer {
+        let Routes { names, counts, sizes } = routes;
+        self.call(self.exports.on_publishes, (client, channel, names, counts, sizes)).map(unless_forward)
+    }
+
+    pub fn on_delivery(&mut self, message: Message, delivery: Delivery) -> MessageAnswer {
         self.call(self.exports.on_delivery, (message, delivery)).map(unless_forward)
     }
 
@@ -182,6 +189,7 @@ impl Exports {
             on_method: export(store, guest, "frames", "on-method")?,
             on_publish: export(store, guest, "messages", "on-publish")?,
             screen_publish: export(store, guest, "screening", "screen-publish")?,
+            on_publishes: export(store, guest, "batches", "on-publishes")?,
             on_delivery: export(store, guest, "messages", "on-delivery")?,
             on_close: export(store, guest, "channels", "on-close")?,
             on_cancel: export(store, guest, "channels", "on-cancel")?,

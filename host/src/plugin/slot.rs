@@ -5,18 +5,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use amqplug_core::Time;
+use amqplug_core::batch::{BatchEvent, LONGEST_BATCH, Passed};
 use amqplug_core::policy::{ActionKind, PluginAction, Reply};
 use anyhow::{Result, anyhow};
 
 use super::breaker::Breaker;
 use super::context::CallContext;
-use super::convert::GuestVerdict;
+use super::convert::{GuestVerdict, Routes};
 use super::deadline::cpu_time;
 use super::effects::{Author, Effects, Progress, Quotas, Requests, State, Ticket, Wish};
 use super::fault::Fault;
-
+use super::host::batch::Taken;
 use super::host::views::ViewSource;
-use super::instance::Instance;
+use super::instance::{Instance, MessageAnswer};
 use super::scope::Audience;
 use super::shared::lock;
 use super::spec::{Mode, OnError};
@@ -70,8 +71,10 @@ pub struct Slot {
     /// The next timed call stands for this many.
     sample_weight: u32,
     until_sample: u32,
-    /// Spent in calls since a client was last made to give way.
-    turn_used: Duration,
+    /// Spent in calls in this turn of the worker, since a client was last made to give way.
+    pub(super) turn_used: Duration,
+    /// 0 if it takes no batches.
+    longest_batch: usize,
 }
 
 impl Slot {
@@ -81,9 +84,11 @@ impl Slot {
         let started = Instance::start(version, version.spec.deadline.max(LOAD_DEADLINE), true);
         let (instance, wanted) =
             started.map_err(|fault| anyhow!(Fault { text: version.log.clean(&fault.text), ..fault }.in_full()))?;
+        let subscribed = Subscribed::check(wanted, &version.code)?;
         let mut slot = Self {
             version: version.clone(),
-            subscribed: Subscribed::check(wanted, &version.code)?,
+            longest_batch: if subscribed.takes_batches { LONGEST_BATCH } else { 0 },
+            subscribed,
             stats: version.shared.stats[worker].clone(),
             instance: None,
             quotas: Quotas::default(),
@@ -155,6 +160,40 @@ impl Slot {
         self.instance = Some(instance);
     }
 
+    #[inline]
+    fn is_healthy(&self) -> bool {
+        self.breaker.is_full() && self.instance.is_some()
+    }
+
+    pub(super) fn longest_batch(&self) -> usize {
+        if self.is_healthy() { self.longest_batch } else { 0 }
+    }
+
+    /// A plugin that ends its batches early gets short ones, since what it leaves is prepared again.
+    pub(super) fn note_batch_end(&mut self, judged: usize) {
+        self.longest_batch = (2 * judged).max(self.longest_batch / 2).min(LONGEST_BATCH);
+    }
+
+    /// Begins a call that `ask` ends, with this answer and for the publish after those that passed.
+    pub(super) fn ask_batch(&mut self, event: &BatchEvent, routes: &Routes) -> (Vec<Passed>, Option<MessageAnswer>) {
+        let (Some(instance), spec) = (&mut self.instance, &self.version.spec) else { return (Vec::new(), None) };
+        instance.host().start_call(spec.deadline, Some(event.client), event.mode, None);
+        // In shadow mode a change is logged, which `ask` does.
+        instance.host().batch = Taken::new(routes.sizes.len(), spec.mode == Mode::Enforce);
+        let started = Instant::now();
+        let answer = instance.on_publishes(event.client.id, event.channel, routes);
+        let (took, passed) = (started.elapsed(), std::mem::take(&mut instance.host().batch).into_passed());
+        self.turn_used += took;
+        self.stats.nanos.add(took.as_nanos() as u64);
+        for Passed { count, edit } in &passed {
+            let verdict = if edit.is_some() { Verdict::Change } else { Verdict::Forward };
+            self.stats.calls[Event::Publish as usize].add(*count as u64);
+            self.stats.verdicts[spec.mode as usize][verdict as usize].add(*count as u64);
+            self.breaker.record_success(event.client.id);
+        }
+        (passed, Some(answer))
+    }
+
     /// Makes one call. `check` turns the guest's answer into a verdict that the core can trust.
     #[inline]
     pub(super) fn ask<W: GuestVerdict, V>(
@@ -169,20 +208,13 @@ impl Slot {
             Some(Ok(note)) => note,
             None => None,
         };
-        let is_healthy = self.breaker.is_full() && self.instance.is_some();
-        if !is_healthy && !self.try_recover(context) {
+        if !self.is_healthy() && !self.try_recover(context) {
             self.stats.skipped.add(1);
             return self.failure();
         }
         let limit = self.version.spec.deadline + self.extra_time(context);
         let Some(instance) = &mut self.instance else { return self.failure() };
-        let host = instance.host();
-        host.timer.limit = limit;
-        host.resumed = resumed;
-        host.mode = context.channel_mode();
-        if host.client.as_ref().map(Arc::as_ptr) != context.client.map(Arc::as_ptr) {
-            host.client = context.client.cloned();
-        }
+        instance.host().start_call(limit, context.client, context.channel_mode(), resumed);
         self.stats.calls[context.event as usize].add(1);
         let started = (self.until_sample == 0).then(Instant::now);
         let mut answer = call(instance);
@@ -197,7 +229,7 @@ impl Slot {
             }
         }
         if self.turn_used >= TURN {
-            self.end_turn(effects, context);
+            self.give_way(effects, context);
         }
         let returned = match answer {
             Ok(ref mut returned) => returned,
@@ -284,7 +316,7 @@ impl Slot {
     }
 
     #[cold]
-    fn end_turn(&mut self, effects: &mut Effects, context: &CallContext) {
+    fn give_way(&mut self, effects: &mut Effects, context: &CallContext) {
         self.turn_used = Duration::ZERO;
         if let Some(client) = context.traffic_client() {
             effects.actions.push_back(PluginAction { client, kind: ActionKind::Slow(UNTIL_NEXT_TURN) });

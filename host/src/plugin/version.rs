@@ -85,6 +85,7 @@ pub struct Subscribed {
     pub(super) clients: bool,
     pub(super) frames: Interests,
     pub(super) publishes: Option<MessageParts>,
+    pub(super) takes_batches: bool,
     pub(super) deliveries: Option<MessageParts>,
     pub(super) closes: bool,
     pub(super) cancels: bool,
@@ -126,7 +127,9 @@ impl Subscribed {
             methods: methods.collect(),
         };
         let outages = links && code.exports.contains(&"outages");
-        Ok(Self { clients, frames, publishes, deliveries, closes, cancels, links, outages, tick })
+        let takes_batches =
+            code.exports.contains(&"batches") && publishes.is_some_and(|parts| !parts.properties && !parts.body);
+        Ok(Self { clients, frames, publishes, takes_batches, deliveries, closes, cancels, links, outages, tick })
     }
 
     pub(super) fn wants_bodies(&self) -> bool {

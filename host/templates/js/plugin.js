@@ -1,4 +1,5 @@
 import "./runtime.js";
+import { inBatches } from "./batches.js";
 
 const settings = { max_size: 1 << 20 };
 
@@ -38,3 +39,5 @@ export const messages = {
     return { tag: "forward" };
   },
 };
+
+export const batches = inBatches(messages);

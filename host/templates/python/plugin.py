@@ -1,8 +1,10 @@
 # mypy: disable-error-code="import-not-found"
 """Import everything here at the top: once the plugin is built, there are no files to import from."""
 
+import functools
 import json
 
+import batching
 from componentize_py_types import Err
 from wit_world.exports import lifecycle, messages
 from wit_world.imports import types
@@ -33,7 +35,8 @@ class Lifecycle:
         pass
 
 
-class Messages:
+@functools.cache  # So that one instance serves both `Messages` and `Batches`.
+class Messages(batching.Batches):
     def on_publish(self, message: messages.Message) -> messages.MessageVerdict:
         if message.size > settings["max_size"]:
             print(f"rejected {message.size} bytes for {message.routing_key}")
@@ -47,3 +50,6 @@ class Messages:
 
     def on_delivery(self, message: messages.Message, delivery: messages.Delivery) -> messages.MessageVerdict:
         return messages.MessageVerdict_Forward()
+
+
+Batches = Messages

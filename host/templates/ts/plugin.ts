@@ -1,4 +1,5 @@
 import "./runtime.js";
+import { inBatches } from "./batches.js";
 import type { Functions as Lifecycle } from "amqplug:plugin/lifecycle@0.1.0";
 import type { Functions as Messages } from "amqplug:plugin/messages@0.1.0";
 import type { Field } from "amqplug:plugin/types@0.1.0";
@@ -39,3 +40,5 @@ export const messages: Messages = {
     return { tag: "forward" };
   },
 };
+
+export const batches = inBatches(messages);

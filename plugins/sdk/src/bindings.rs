@@ -7,6 +7,7 @@ pub mod base {
         inline: "package sdk:base; world base {
             include amqplug:plugin/base@0.1.0;
             import amqplug:plugin/verdicts@0.1.0;
+            import amqplug:plugin/batch-verdicts@0.1.0;
             import amqplug:plugin/broker@0.1.0;
             import amqplug:plugin/http@0.1.0;
             import amqplug:plugin/hashes@0.1.0;
@@ -50,7 +51,7 @@ optional_interface!(
 optional_interface!(
     messages,
     "export_messages",
-    "package sdk:messages; world messages { export amqplug:plugin/messages@0.1.0; export amqplug:plugin/screening@0.1.0; }"
+    "package sdk:messages; world messages { export amqplug:plugin/messages@0.1.0; export amqplug:plugin/screening@0.1.0; export amqplug:plugin/batches@0.1.0; }"
 );
 optional_interface!(
     channels,

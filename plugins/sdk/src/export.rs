@@ -9,7 +9,7 @@ use crate::bindings::channels::exports::amqplug::plugin::channels;
 use crate::bindings::clients::exports::amqplug::plugin::clients;
 use crate::bindings::frames::exports::amqplug::plugin::frames;
 use crate::bindings::links::exports::amqplug::plugin::links;
-use crate::bindings::messages::exports::amqplug::plugin::{messages, screening};
+use crate::bindings::messages::exports::amqplug::plugin::{batches, messages, screening};
 use crate::bindings::outages::exports::amqplug::plugin::outages;
 use crate::bindings::outcomes::exports::amqplug::plugin::outcomes;
 use crate::bindings::results::exports::amqplug::plugin::results;
@@ -164,6 +164,18 @@ impl<S: Slot<Plugin: Messages>> screening::Guest for Guest<S> {
                 false
             }
         })
+    }
+}
+
+impl<S: Slot<Plugin: Messages>> batches::Guest for Guest<S> {
+    fn on_publishes(
+        client: ClientId,
+        channel: u16,
+        routes: String,
+        counts: Vec<u8>,
+        sizes: Vec<u32>,
+    ) -> MessageVerdict {
+        S::with(|plugin| batch::judge(plugin, client, channel, &routes, &counts, &sizes))
     }
 }
 

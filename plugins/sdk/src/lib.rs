@@ -54,6 +54,7 @@ pub mod testing;
 pub mod verdicts;
 pub mod views;
 
+mod batch;
 #[doc(hidden)]
 pub mod bindings;
 #[doc(hidden)]

@@ -203,11 +203,22 @@ impl Consumer {
 
     #[inline]
     pub fn note_delivery(&mut self, properties: &[u8], now: Time) {
+        self.count_deliveries(1, now);
+        self.note_offset(properties);
+    }
+
+    #[inline]
+    pub fn count_deliveries(&mut self, count: u64, now: Time) {
         if self.unacked == 0 {
             self.progress_at = now;
         }
-        self.unacked += u64::from(!self.no_ack());
-        self.note_offset(properties);
+        self.unacked += if self.no_ack() { 0 } else { count };
+    }
+
+    /// Its first delivery has shown that there are no offsets to note.
+    #[inline]
+    pub fn is_known_to_read_queue(&self) -> bool {
+        self.has_delivered && self.stream == Stream::No
     }
 
     /// A consumer need not say that its queue is a stream, but the first delivery does.

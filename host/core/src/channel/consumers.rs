@@ -61,6 +61,8 @@ fn due_change(id: ConsumerId, consumer: &Consumer) -> Option<(u8, Change)> {
     }
 }
 
+crate::lazy::impl_empty!(Consumers);
+
 impl Consumers {
     pub fn len(&self) -> usize {
         self.by_id.len()

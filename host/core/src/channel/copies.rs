@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::batch::{Batch, LONGEST_BATCH};
 use crate::charge::{self, Charge};
 use crate::context::Context;
 use crate::message::{BOOKKEEPING, Content, Message};
@@ -9,40 +10,43 @@ use crate::message::{BOOKKEEPING, Content, Message};
 /// Publishes that are in flight at this many losses in a row are taken to be their cause.
 const MOST_LOSSES: u8 = 5;
 
-/// A message in one allocation, since nearly every copy is dropped unused.
+/// Publishes with consecutive numbers in one allocation, since nearly every copy is dropped unused.
 struct Packed {
-    bytes: Box<[u8]>,
-    method_len: usize,
-    properties_len: usize,
+    frames: Box<[u8]>,
+    first: u64,
+    count: usize,
+    /// A bit for each that has not been released, from `first` up.
+    open: u64,
 }
 
 impl Packed {
-    fn of(content: &Content) -> Self {
-        let mut bytes = Vec::with_capacity(packed_len(content));
-        bytes.extend_from_slice(content.method);
-        bytes.extend_from_slice(content.properties);
-        content.body().pieces().for_each(|piece| bytes.extend_from_slice(piece));
-        Self { bytes: bytes.into(), method_len: content.method.len(), properties_len: content.properties.len() }
+    fn new(first: u64, count: usize, frames: Box<[u8]>) -> Self {
+        Self { frames, first, count, open: u64::MAX >> (LONGEST_BATCH - count) }
     }
 
+    /// With what its messages would take once they are unpacked.
     fn weight(&self) -> usize {
-        BOOKKEEPING + charge::allocation(self.bytes.len())
+        self.count * BOOKKEEPING + charge::allocation(self.frames.len())
     }
 
-    fn unpack(self) -> Box<Message> {
-        let (method, rest) = self.bytes.split_at(self.method_len);
-        let (properties, body) = rest.split_at(self.properties_len);
-        Content::new(method, properties, body).into_owned()
+    fn last(&self) -> u64 {
+        self.first + self.count as u64 - 1
     }
-}
 
-fn packed_len(content: &Content) -> usize {
-    content.method.len() + content.properties.len() + content.size as usize
+    /// The bits of the numbers up to this one.
+    fn bits_up_to(&self, number: u64) -> u64 {
+        number.min(self.last()).checked_sub(self.first).map_or(0, |place| u64::MAX >> (63 - place))
+    }
+
+    fn unpack(self) -> Vec<(u64, Box<Message>)> {
+        let open = (0..).zip(Content::all_in(&self.frames)).filter(|(place, _)| self.open >> place & 1 == 1);
+        open.map(|(place, content)| (self.first + place, content.into_owned())).collect()
+    }
 }
 
 #[derive(Default)]
 pub struct Copies {
-    by_number: BTreeMap<u64, Packed>,
+    by_last_number: BTreeMap<u64, Packed>,
     charge: Charge,
     /// Since the broker last took any.
     losses: u8,
@@ -51,41 +55,60 @@ pub struct Copies {
 impl Copies {
     /// Those that `take_all` would give.
     pub fn len(&self) -> u64 {
-        if self.losses < MOST_LOSSES { self.by_number.len() as u64 } else { 0 }
+        self.count_after(0)
     }
 
     /// Keeps little while memory is short. No client is made to wait for copies.
     #[inline]
     pub fn keep(&mut self, number: u64, content: &Content, cx: &Context) {
-        if cx.budget.has_room_for_copy(BOOKKEEPING + packed_len(content), self.charge.bytes()) {
-            let copy = Packed::of(content);
-            self.charge.add(copy.weight());
-            self.by_number.insert(number, copy);
+        if cx.budget.has_room_for_copy(BOOKKEEPING + content.framed_len(), self.charge.bytes()) {
+            self.insert(Packed::new(number, 1, content.to_frames().into()));
         }
+    }
+
+    /// They are numbered from `first`.
+    pub fn keep_batch(&mut self, first: u64, batch: &Batch, cx: &Context) {
+        if cx.budget.has_room_for_copy(batch.len() * BOOKKEEPING + batch.frames().len(), self.charge.bytes()) {
+            self.insert(Packed::new(first, batch.len(), batch.frames().into()));
+        } else {
+            (first..).zip(batch.contents()).for_each(|(number, it)| self.keep(number, &it, cx));
+        }
+    }
+
+    fn insert(&mut self, copy: Packed) {
+        self.charge.add(copy.weight());
+        self.by_last_number.insert(copy.last(), copy);
     }
 
     /// The broker has dealt with `number`, and with `multiple` all before it.
     #[inline]
     pub fn release(&mut self, number: u64, multiple: bool) {
-        let first = if multiple { 0 } else { number };
-        for (_, copy) in self.by_number.extract_if(first..=number, |_, _| true) {
-            self.charge.remove(copy.weight());
-            self.losses = 0;
-        }
+        let last = self.by_last_number.range(number..).next().map_or(number, |(&last, _)| last);
+        let numbers = if multiple { 0 } else { number }..=last;
+        let spent = self.by_last_number.extract_if(numbers, |_, copy| {
+            let earlier = if multiple { 0 } else { copy.bits_up_to(number.saturating_sub(1)) };
+            let released = copy.open & copy.bits_up_to(number) & !earlier;
+            if released != 0 {
+                (copy.open, self.losses) = (copy.open & !released, 0);
+            }
+            copy.open == 0
+        });
+        self.charge.remove(spent.map(|(_, copy)| copy.weight()).sum());
         // An emptied map keeps a node, which every idle client would pay for.
-        if self.by_number.is_empty() {
-            self.by_number = BTreeMap::new();
+        if self.by_last_number.is_empty() {
+            self.by_last_number = BTreeMap::new();
         }
     }
 
     /// Those that `take_all` would give and that follow `number`.
     pub fn count_after(&self, number: u64) -> u64 {
-        self.len().min(self.by_number.range(number + 1..).count() as u64)
+        let later = self.by_last_number.range(number + 1..).filter(|_| self.losses < MOST_LOSSES);
+        later.map(|(_, copy)| u64::from((copy.open & !copy.bits_up_to(number)).count_ones())).sum()
     }
 
     #[cfg(test)]
     pub fn recount(&self) -> usize {
-        self.by_number.values().map(Packed::weight).sum()
+        self.by_last_number.values().map(Packed::weight).sum()
     }
 
     pub fn clear(&mut self) {
@@ -95,9 +118,9 @@ impl Copies {
     /// After a loss, in order.
     pub fn take_all(&mut self) -> Vec<(u64, Box<Message>)> {
         let (usable, losses) = (self.len() as usize, self.losses);
-        let all = std::mem::take(self).by_number;
+        let all = std::mem::take(self).by_last_number;
         self.losses = if usable > 0 { losses + 1 } else { 0 };
-        all.into_iter().take(usable).map(|(number, copy)| (number, copy.unpack())).collect()
+        all.into_values().flat_map(Packed::unpack).take(usable).collect()
     }
 }
 
@@ -123,6 +146,24 @@ mod tests {
         copies.release(2, true);
         assert_eq!(bodies(&mut copies), [(3, vec![3; 3]), (5, vec![5; 3])]);
         assert_eq!(crate::charge::held().buffers, 0);
+    }
+
+    #[test]
+    fn the_publishes_of_a_batch_are_released_one_by_one_and_its_memory_with_the_last() {
+        let (fixture, mut copies) = (Fixture::connected(settings()), Copies::default());
+        let frames = |number| Content::new(&PUBLISH.to_vec(), &[0, 0], &[number]).to_frames();
+        let frames: Vec<_> = (2..=65).flat_map(frames).collect();
+        let batch = Batch::scan(&frames, (0, PUBLISH.id()), (LONGEST_BATCH, 4096), |_| true);
+        keep(&mut copies, 1, &[1], &fixture);
+        copies.keep_batch(2, &batch, &fixture.cx);
+        keep(&mut copies, 66, &[66], &fixture);
+        [(64, false), (61, true), (3, false)].into_iter().for_each(|(number, all)| copies.release(number, all));
+        assert_eq!([0, 62, 64, 66].map(|number| copies.count_after(number)), [4, 3, 2, 0]);
+        assert_eq!(bodies(&mut copies), [62, 63, 65, 66].map(|number| (number, vec![number as u8])));
+
+        copies.keep_batch(2, &batch, &fixture.cx);
+        (2..=65).rev().for_each(|number| copies.release(number, false));
+        assert_eq!((copies.len(), crate::charge::held().buffers), (0, 0));
     }
 
     #[test]

@@ -143,6 +143,8 @@ pub struct Deliveries {
     uncommitted: Vec<Run>,
 }
 
+crate::lazy::impl_empty!(Deliveries);
+
 impl Deliveries {
     pub fn weight(&self) -> usize {
         let own = self.fingerprints.len() * FINGERPRINT_BYTES + self.uncommitted.len() * UNCOMMITTED_BYTES;
@@ -414,12 +416,16 @@ impl Deliveries {
 /// Writes a basic.deliver or basic.get-ok with another delivery tag.
 pub fn retag(payload: &[u8], tag: u64, out: &mut Vec<u8>) {
     out.clear();
-    if let Ok(mut method) = Method::parse(payload) {
-        if let Method::BasicDeliver { delivery_tag, .. } | Method::BasicGetOk { delivery_tag, .. } = &mut method {
-            *delivery_tag = tag;
-        }
-        method.encode(out);
-    }
+    out.extend_from_slice(payload);
+    set_tag(out, tag);
+}
+
+/// The same in place. `payload` has been parsed.
+#[inline]
+pub fn set_tag(payload: &mut [u8], tag: u64) {
+    const IDS: usize = 4;
+    let consumer_tag = if MethodId::of(payload) == MethodId::BASIC_DELIVER { 1 + usize::from(payload[IDS]) } else { 0 };
+    payload[IDS + consumer_tag..][..size_of::<u64>()].copy_from_slice(&tag.to_be_bytes());
 }
 
 #[cfg(test)]

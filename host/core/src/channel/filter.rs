@@ -108,22 +108,7 @@ impl<'a> Subject<'a> {
         let (client, channel, properties, size) = (self.session.info(), self.channel, content.properties, content.size);
         let (mode, body) = (self.mode, content.body());
         let event = MessageEvent { client, channel, mode, exchange, routing_key, properties, size, body, delivery };
-        let (rewrite, hold, filtering) = match cx.policy.message(&event, resumed) {
-            MessageVerdict::Absorb => return Verdict::Absorb,
-            MessageVerdict::Defer(rewrite, ticket) => (rewrite, Duration::ZERO, Filtering::Due(Some(cx.defer(ticket)))),
-            MessageVerdict::Forward => return Verdict::PASS,
-            MessageVerdict::Reject { reply, requeue } => return Verdict::Reject { reply, requeue },
-            MessageVerdict::Amend { rewrite, hold, mark } => {
-                (rewrite, hold.min(cx.limits().max_hold), Filtering::Done(mark))
-            }
-        };
-        match rewrite.map(|rewrite| check_rewrite(content.method, *rewrite, cx.limits())).transpose() {
-            Ok(edit) => Verdict::Pass(edit, hold, filtering),
-            Err(why) => {
-                let detail = format_args!("a plugin's change to the message is not valid: {why}");
-                Verdict::Reject { reply: CloseReason::general(code::PRECONDITION_FAILED, detail).reply, requeue: true }
-            }
-        }
+        check_verdict(content.method, cx.policy.message(&event, resumed), cx)
     }
 
     pub fn show_close(self, origin: CloseOrigin, state: ChannelState, reply: &Reply, cx: &mut Context) {
@@ -135,6 +120,27 @@ impl<'a> Subject<'a> {
     pub fn filter_stray_close(self, state: ChannelState, reply: &Reply, cx: &mut Context) -> CloseVerdict {
         let (client, channel) = (self.session.info(), self.channel);
         cx.policy.stray_close(&CloseEvent { client, channel, origin: CloseOrigin::Client, state, reply })
+    }
+}
+
+/// `method` is that of the message.
+#[inline(always)]
+pub fn check_verdict(method: &[u8], verdict: MessageVerdict, cx: &Context) -> Verdict {
+    let (rewrite, hold, filtering) = match verdict {
+        MessageVerdict::Absorb => return Verdict::Absorb,
+        MessageVerdict::Defer(rewrite, ticket) => (rewrite, Duration::ZERO, Filtering::Due(Some(cx.defer(ticket)))),
+        MessageVerdict::Forward => return Verdict::PASS,
+        MessageVerdict::Reject { reply, requeue } => return Verdict::Reject { reply, requeue },
+        MessageVerdict::Amend { rewrite, hold, mark } => {
+            (rewrite, hold.min(cx.limits().max_hold), Filtering::Done(mark))
+        }
+    };
+    match rewrite.map(|rewrite| check_rewrite(method, *rewrite, cx.limits())).transpose() {
+        Ok(edit) => Verdict::Pass(edit, hold, filtering),
+        Err(why) => {
+            let detail = format_args!("a plugin's change to the message is not valid: {why}");
+            Verdict::Reject { reply: CloseReason::general(code::PRECONDITION_FAILED, detail).reply, requeue: true }
+        }
     }
 }
 

@@ -30,7 +30,7 @@ pub use consumer::{Consumer, ConsumerState, Stream};
 pub use consumers::Consumers;
 pub use deliveries::Deliveries;
 pub use env::{ConsumerIndex, Env, Escalation};
-pub use filter::Subject;
+pub use filter::{Subject, check_verdict};
 use marks::Marks;
 pub use pin::Pin;
 pub use placement::Placement;
@@ -45,6 +45,7 @@ use crate::close_reason::CloseReason;
 use crate::frame::{Method, MethodId, code};
 use crate::history::{Event, Kind};
 use crate::id::{ClientId, LaneId, Name, PoolId, Time};
+use crate::lazy::Lazy;
 use crate::link::{Lane, Links};
 use crate::names::Way;
 use crate::policy::{ChannelMode, ChannelState, CloseOrigin, Direction, Reply, local_answer};
@@ -68,10 +69,10 @@ pub struct Channel {
     closing: Closing,
     backlog: Backlog,
     placement: Placement,
-    publishes: Publishes,
-    deliveries: Deliveries,
-    surplus: Surplus,
-    consumers: Consumers,
+    publishes: Lazy<Publishes>,
+    deliveries: Lazy<Deliveries>,
+    surplus: Lazy<Surplus>,
+    consumers: Lazy<Consumers>,
     marks: Option<Box<Marks>>,
     publish_timings: Option<Box<Timings>>,
     delivery_timings: Option<Box<Timings>>,
@@ -82,8 +83,8 @@ pub struct Channel {
 }
 
 impl Channel {
-    /// With its lane, its last queue's name, its timer, the first places of its queues, and its places in tables.
-    const WEIGHT: usize = size_of::<Self>() + Lane::WEIGHT + 768;
+    /// With all of its parts, its lane, its last queue's name, its timer, the first places of its queues, and its places in tables.
+    const WEIGHT: usize = size_of::<(Self, Publishes, Deliveries, Surplus, Consumers)>() + Lane::WEIGHT + 768;
     pub fn new(client: ClientId, pool: PoolId, number: u16) -> Self {
         Self {
             client,
@@ -92,10 +93,10 @@ impl Channel {
             closing: Closing::default(),
             backlog: Backlog::default(),
             placement: Placement::default(),
-            publishes: Publishes::default(),
-            deliveries: Deliveries::default(),
-            surplus: Surplus::default(),
-            consumers: Consumers::default(),
+            publishes: Lazy::default(),
+            deliveries: Lazy::default(),
+            surplus: Lazy::default(),
+            consumers: Lazy::default(),
             marks: None,
             publish_timings: None,
             delivery_timings: None,
@@ -509,7 +510,7 @@ impl Channel {
             let requeues = leaves_consumers || self.deliveries.holds_any(lane) || !self.surplus.is_empty();
             env.links.close_consuming_lane(lane, tags, requeues, env.cx);
         }
-        self.surplus = Surplus::default();
+        self.surplus = Lazy::default();
         self.publishes.drop_copies();
         self.placement.close_all_parked(|lane| self.deliveries.has_carried_on(lane), env);
         self.placement.lane().into_iter().for_each(|lane| env.links.close_lane(lane, env.cx));

@@ -4,6 +4,7 @@ use super::backlog::Command;
 use std::collections::VecDeque;
 
 use super::copies::Copies;
+use crate::batch::Batch;
 use crate::close_reason::{Checked, CloseReason};
 use crate::context::Context;
 use crate::frame::{Frame, Kind, Method, MethodId, Properties, code, flag};
@@ -26,6 +27,8 @@ pub struct Publishes {
     has_uncommitted: bool,
     arriving: Option<Box<Assembly>>,
 }
+
+crate::lazy::impl_empty!(Publishes);
 
 impl Publishes {
     #[inline]
@@ -81,6 +84,23 @@ impl Publishes {
                 if terms.resend_confirmed {
                     self.copies.keep(number, content, cx);
                 }
+            }
+            ChannelMode::Transaction => self.has_uncommitted = true,
+        }
+    }
+
+    /// As `note_sent` for each, none of which has been sent before.
+    pub fn note_batch(&mut self, batch: &Batch, lane: &mut Lane, terms: Terms, cx: &Context) {
+        match self.mode {
+            ChannelMode::Plain if terms.resend_unconfirmed => {
+                self.copies.keep_batch(lane.pending().published() + 1, batch, cx)
+            }
+            ChannelMode::Plain => {}
+            ChannelMode::Confirm => {
+                if terms.resend_confirmed {
+                    self.copies.keep_batch(self.unconfirmed.next(), batch, cx);
+                }
+                (0..batch.len()).for_each(|_| _ = self.unconfirmed.issue(lane.take_publish_number(), None));
             }
             ChannelMode::Transaction => self.has_uncommitted = true,
         }
@@ -228,7 +248,7 @@ mod tests {
 
     fn send(publishes: &mut Publishes, lane: &mut Lane, terms: Terms) {
         with_publish(|content| publishes.note_sent(&content, lane, terms, &Fixture::connected(settings()).cx));
-        lane.pending_mut().note_publish(0, false, Default::default());
+        lane.pending_mut().note_publishes(1, 0, false, Default::default());
     }
 
     fn new_lane() -> Lane {

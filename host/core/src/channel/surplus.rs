@@ -27,6 +27,8 @@ pub struct Surplus {
     was_used: bool,
 }
 
+crate::lazy::impl_empty!(Surplus);
+
 impl Surplus {
     #[inline]
     pub fn is_empty(&self) -> bool {

@@ -21,15 +21,15 @@ impl<P: Policy> Core<P> {
             *bytes = &[];
             return true;
         };
+        let is_dialling = link.is_dialling();
         let handled = match Frame::parse(bytes, LARGEST_PAYLOAD.max(link.socket().frame_max())) {
             Ok(Parsed::Missing(_)) => return false,
+            Ok(Parsed::Frame(frame, _)) if self.deliver_batch(id, frame, bytes).is_some() => Ok(()),
             Ok(Parsed::Frame(frame, rest)) => {
                 *bytes = rest;
                 self.link_frame(id, frame, bytes)
             }
-            Err(_) if link.is_dialling() => {
-                Err("it does not speak AMQP 0-9-1; check the port and amqp or amqps".into())
-            }
+            Err(_) if is_dialling => Err("it does not speak AMQP 0-9-1; check the port and amqp or amqps".into()),
             Err(why) => Err(why.to_string()),
         };
         if let Err(why) = handled {

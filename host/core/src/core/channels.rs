@@ -23,7 +23,11 @@ impl<P: Policy> Core<P> {
         match self.with_client(client, |client, env| input::receive(client, bytes, env)) {
             None => return false,
             Some(Input::Nothing) => {}
-            Some(Input::Publish(id, content)) => self.offer_publish(client, id, content),
+            Some(Input::Publish(id, content)) => {
+                self.offer_publish(client, id, content);
+                self.apply_plugin_actions();
+                while !bytes.is_empty() && self.publish_batch(client, id, bytes).is_some() {}
+            }
             Some(Input::Assembled(id, mut assembly)) => self.offer_publish(client, id, assembly.content()),
             Some(Input::Command(id, command)) => self.offer(client, id, command),
         }
@@ -62,13 +66,13 @@ impl<P: Policy> Core<P> {
 
     /// Not reading bounds what one client has waiting, but in an alarm or an outage ever more clients
     /// bring a first publish. Those are closed while there is still room for consumers to work.
-    fn queue_publish(&mut self, client: ClientId, id: ChannelId, publish: Command, has_run: bool) {
+    pub(super) fn queue_publish(&mut self, client: ClientId, id: ChannelId, publish: Command, has_run: bool) {
         let session = self.clients[client].session();
         if (session.flow().is_blocked() || session.is_held())
             && session.usage().backlog() == 0
             && self.cx.budget.levels().is_full_of_publishes()
-// One that has had a turn was counted before it came.
-&& !Need(Unfinished { held: publish.weight() / 2, missing: 0 }).is_under_way(self.cx.budget.even_share())
+            // One that has had a turn was counted before it came.
+            && !Need(Unfinished { held: publish.weight() / 2, missing: 0 }).is_under_way(self.cx.budget.even_share())
         {
             let detail = "the publishes that wait for the broker fill limits.buffer_total";
             return self.close(client, &CloseReason::general(code::RESOURCE_ERROR, detail));

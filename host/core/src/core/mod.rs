@@ -5,6 +5,7 @@
 //! Things are removed only by their own task or frame, so a handler may hold ids throughout. An id that
 //! has waited, in the task queue, a timer or the caller's hands, is checked once, in `exists`.
 
+mod batches;
 mod broker_input;
 mod callers;
 mod calls;
@@ -24,6 +25,7 @@ mod tests;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::batch::{BatchEvent, BatchVerdict};
 use crate::channel::handlers::{consume, run};
 use crate::channel::{self, Channel};
 use crate::client::{self, Client, restore, transfer};
@@ -32,7 +34,7 @@ use crate::close_reason::CloseReason;
 use crate::context::Context;
 use crate::id::{ChannelId, ClientId, Endpoint, Task, Time};
 use crate::memory::{Lines, REVIEW_EVERY, Stalls};
-use crate::policy::{ActionKind, Hooks, PluginAction};
+use crate::policy::{ActionKind, ClientInfo, Hooks, MessageVerdict, PluginAction};
 use crate::pool::{Pools, dial, lifecycle};
 use crate::settings::Settings;
 use crate::shared::Shared;
@@ -40,8 +42,21 @@ use callers::Callers;
 
 const HOUSEKEEPING_EVERY: Duration = Duration::from_secs(1);
 
-/// The whole chain of plugins: its hooks, and its ticks, in which it may look at the clients.
+/// The whole chain of plugins: its hooks, its batches, and its ticks, in which it may look at the clients.
 pub trait Policy: Hooks + 'static {
+    /// How many of this client's publishes `batch` takes now. With 0, each goes to `message`.
+    fn longest_batch(&self, _client: &ClientInfo) -> usize {
+        0
+    }
+
+    fn batch(&mut self, event: &BatchEvent) -> BatchVerdict {
+        let next = event.with_publish(0, |first| self.message(first, None));
+        BatchVerdict { passed: Vec::new(), next: next.unwrap_or(MessageVerdict::Forward) }
+    }
+
+    /// Every socket that was ready has had its read.
+    fn end_turn(&mut self) {}
+
     fn next_tick(&self) -> Option<Time> {
         None
     }
@@ -115,6 +130,7 @@ impl<P: Policy> Core<P> {
     pub fn end_turn(&mut self) {
         let cx = &mut self.cx;
         cx.shared.metrics.absorb(std::mem::take(&mut cx.counts));
+        cx.policy.end_turn();
         cx.budget.refresh();
         // Another worker that needs one of its links cannot wake it.
         let is_needed = cx.budget.needs_housekeeping() || !cx.losses.is_empty() || !self.pools.links().is_empty();

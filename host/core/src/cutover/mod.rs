@@ -42,6 +42,8 @@ pub(crate) struct Passage {
     pub unread: u64,
 }
 
+crate::lazy::impl_empty!(Passage);
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Pause {
     #[default]

@@ -7,6 +7,7 @@ use super::table::Table;
 use super::wire::{Malformed, Reader, put_long, put_short};
 
 const BASIC_CLASS_AND_NO_WEIGHT: [u8; 4] = [0, 60, 0, 0];
+const USUAL_PROPERTIES: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ContentHeader<'a> {
@@ -57,7 +58,7 @@ macro_rules! properties {
             }
 
             pub fn to_vec(self) -> Vec<u8> {
-                let mut out = Vec::new();
+                let mut out = Vec::with_capacity(USUAL_PROPERTIES);
                 out.put_u16(0 $(| u16::from(self.$name.is_some()) << $bit)*);
                 $(if let Some(value) = self.$name {
                     $write(&mut out, value);
@@ -95,6 +96,22 @@ fn put_table(out: &mut Vec<u8>, table: Table) {
 }
 
 impl<'a> Properties<'a> {
+    pub(crate) const HEADERS_FLAG: u16 = 1 << 13;
+
+    /// The bytes before the place of the headers, the headers, and the bytes after.
+    #[inline]
+    pub(crate) fn around_headers(bytes: &'a [u8]) -> Option<(&'a [u8], Option<Table<'a>>, &'a [u8])> {
+        let mut reader = Reader(bytes);
+        let flags = reader.u16().ok()?;
+        // The content type and encoding.
+        for _ in 0..(flags >> 14).count_ones() {
+            reader.short().ok()?;
+        }
+        let before = &bytes[..bytes.len() - reader.0.len()];
+        let headers = if flags & Self::HEADERS_FLAG == 0 { None } else { Some(read_table(&mut reader).ok()?) };
+        Some((before, headers, reader.0))
+    }
+
     /// None, without parsing, for a message that has no `reply_to`.
     #[inline(always)]
     pub fn of_request(bytes: &'a [u8]) -> Option<Self> {

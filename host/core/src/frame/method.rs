@@ -334,3 +334,24 @@ impl<'a> Publish<'a> {
         reader.finish().map(|()| publish)
     }
 }
+
+/// basic.deliver alone, for the same reason.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Deliver<'a> {
+    pub tag: &'a [u8],
+    pub delivery_tag: u64,
+    pub flags: u8,
+    pub exchange: &'a [u8],
+    pub routing_key: &'a [u8],
+}
+
+impl<'a> Deliver<'a> {
+    #[inline(always)]
+    pub fn parse(payload: &'a [u8]) -> Result<Self, Malformed> {
+        let mut reader = Reader(payload);
+        reader.take(4)?;
+        let (tag, delivery_tag, flags) = (reader.short()?, reader.u64()?, reader.u8()?);
+        let deliver = Self { tag, delivery_tag, flags, exchange: reader.short()?, routing_key: reader.short()? };
+        reader.finish().map(|()| deliver)
+    }
+}

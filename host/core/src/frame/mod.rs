@@ -15,7 +15,7 @@ pub use describe::describe;
 pub use framing::*;
 pub use method::*;
 pub use secrets::Masked;
-pub use table::{Table, TableBuilder, Value};
+pub use table::{Entry, Table, TableBuilder, Value};
 pub use wire::Malformed;
 
 pub const PROTOCOL_HEADER: &[u8; 8] = b"AMQP\0\0\x09\x01";

@@ -162,6 +162,10 @@ impl<'a> Table<'a> {
 pub struct TableBuilder(Vec<u8>);
 
 impl TableBuilder {
+    pub fn with_capacity(bytes: usize) -> Self {
+        Self(Vec::with_capacity(bytes))
+    }
+
     /// Starts with the entries of `table` whose names pass `keep`, byte for byte.
     pub fn filtered(table: Table, keep: impl Fn(&[u8]) -> bool) -> Self {
         let mut builder = Self::default();

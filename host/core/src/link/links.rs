@@ -9,6 +9,7 @@ use slotmap::SlotMap;
 use super::connection::{Link, Role};
 use super::lane::{CloseFacts, CloseStep, Lane, Owner};
 use super::pending::Requester;
+use crate::batch::Batch;
 use crate::context::Context;
 use crate::frame::Frame;
 use crate::frame::{Method, code, flag};
@@ -319,22 +320,40 @@ impl Links {
     #[inline(always)]
     pub fn send_publish(&mut self, id: LaneId, content: Content, is_hazard: bool, cx: &mut Context) -> bool {
         let (lane, link) = self.with_link(id);
-        let was_far_behind = lane.pending().is_far_behind();
-        lane.pending_mut().note_publish(content.size, is_hazard, cx.now);
+        let size = content.size;
         if link.is_open() {
             link.socket_mut().send_content(&mut cx.actions, lane.number(), content);
         }
+        self.note_publishes(id, 1, size, is_hazard, cx)
+    }
+
+    /// Says whether the link is full now.
+    pub fn send_batch(&mut self, id: LaneId, batch: &Batch, cx: &mut Context) -> bool {
+        let (lane, link) = self.with_link(id);
+        if link.is_open() {
+            link.socket_mut().send_batch(&mut cx.actions, lane.number(), batch, |_| ());
+        }
+        self.note_publishes(id, batch.len() as u64, batch.size(), false, cx)
+    }
+
+    #[inline(always)]
+    fn note_publishes(&mut self, id: LaneId, count: u64, size: u64, is_hazard: bool, cx: &mut Context) -> bool {
+        let (lane, link) = self.with_link(id);
+        let was_far_behind = lane.pending().is_far_behind();
+        lane.pending_mut().note_publishes(count, size, is_hazard, cx.now);
         if lane.mode() == ChannelMode::Plain
             && let Some(due) = lane.pending_mut().start_fence_timer(cx.now)
         {
             cx.timers.arm(Task::Lane(id), due);
         }
         let (is_congested, is_full) = (link.is_congested(), link.is_full(cx));
-        if lane.pending().needs_fence_by_volume() && matches!(link.role(), Role::Shared(_)) {
+        if lane.pending_mut().take_volume_check() && matches!(link.role(), Role::Shared(_)) {
             if was_far_behind || is_congested {
                 link.note_saturation(id, cx.now);
             }
-            self.fence(id, cx);
+            if lane.pending().needs_fence_by_volume() {
+                self.fence(id, cx);
+            }
         }
         is_full
     }

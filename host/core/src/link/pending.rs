@@ -13,6 +13,7 @@ const FENCE_AFTER: Duration = Duration::from_millis(500);
 const FENCE_EVERY: u64 = 512 * 1024;
 /// With this much unfenced, a neighbour's request would wait for some thousands of messages.
 const FAR_BEHIND: u64 = 3 * FENCE_EVERY;
+const FENCES_IN_FLIGHT: u64 = 4;
 
 /// Whose request an answer belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +51,7 @@ pub struct Pending {
     asked: Totals,
     /// Those that the broker is known to have handled.
     fenced: Totals,
+    checked_load: u64,
     sent_at: Time,
     fenced_at: Time,
     next_fence: Time,
@@ -65,6 +67,7 @@ impl Default for Pending {
             sent: Totals::default(),
             asked: Totals::default(),
             fenced: Totals::default(),
+            checked_load: 0,
             sent_at: Time::ZERO,
             fenced_at: Time::ZERO,
             next_fence: Time::MAX,
@@ -121,9 +124,9 @@ impl Pending {
     }
 
     #[inline]
-    pub fn note_publish(&mut self, size: u64, is_hazard: bool, now: Time) {
-        self.sent.count += 1;
-        self.sent.load += size + MESSAGE_COST;
+    pub fn note_publishes(&mut self, count: u64, size: u64, is_hazard: bool, now: Time) {
+        self.sent.count += count;
+        self.sent.load += size + count * MESSAGE_COST;
         self.sent_at = now;
         self.has_hazard |= is_hazard;
     }
@@ -158,9 +161,19 @@ impl Pending {
         self.sent.count > self.asked.count
     }
 
+    /// True once for each `FENCE_EVERY` that no request has followed.
     #[inline]
+    pub fn take_volume_check(&mut self) -> bool {
+        let is_due = self.sent.load - self.asked.load.max(self.checked_load) >= FENCE_EVERY;
+        if is_due {
+            self.checked_load = self.sent.load;
+        }
+        is_due
+    }
+
+    /// Each answer wakes the worker, so the further behind the broker is, the fewer fences it is sent.
     pub fn needs_fence_by_volume(&self) -> bool {
-        self.sent.load - self.asked.load >= FENCE_EVERY
+        self.sent.load - self.asked.load >= (self.asked.load - self.fenced.load) / FENCES_IN_FLIGHT
     }
 
     #[inline]
@@ -206,10 +219,10 @@ mod tests {
     #[test]
     fn an_answer_fences_only_what_was_sent_before_its_request() {
         let mut pending = Pending::default();
-        pending.note_publish(0, true, ms(0));
+        pending.note_publishes(1, 0, true, ms(0));
         pending.expect(MethodId::CHANNEL_FLOW_OK, Requester::Lane);
         assert!(!pending.needs_fence());
-        pending.note_publish(0, false, ms(0));
+        pending.note_publishes(1, 0, false, ms(0));
         pending.expect(MethodId::BASIC_GET_OK, Requester::Replay);
         pending.take_answer(MethodId::CHANNEL_FLOW_OK, ms(1));
         assert!(pending.unfenced() == 1 && pending.may_have_provoked_error());
@@ -221,7 +234,7 @@ mod tests {
     fn an_answer_that_was_overtaken_takes_no_fence_back() {
         let mut pending = Pending::default();
         pending.expect(MethodId::BASIC_CONSUME_OK, Requester::Client);
-        pending.note_publish(0, false, ms(0));
+        pending.note_publishes(1, 0, false, ms(0));
         pending.expect(MethodId::CHANNEL_FLOW_OK, Requester::Lane);
         let answers = [MethodId::CHANNEL_FLOW_OK, MethodId::BASIC_CONSUME_OK, MethodId::BASIC_CONSUME_OK];
         let requesters = answers.map(|answer| pending.take_answer(answer, ms(1)));
@@ -231,11 +244,30 @@ mod tests {
     #[test]
     fn a_burst_that_the_broker_handled_late_is_still_recent() {
         let mut pending = Pending::default();
-        pending.note_publish(0, false, ms(0));
+        pending.note_publishes(1, 0, false, ms(0));
         assert!(!pending.has_recent_burst(ms(0)));
-        pending.note_publish(0, false, ms(0));
+        pending.note_publishes(1, 0, false, ms(0));
         pending.expect(MethodId::CHANNEL_FLOW_OK, Requester::Lane);
         pending.take_answer(MethodId::CHANNEL_FLOW_OK, ms(9000));
         assert_eq!([9249, 9250].map(|now| pending.has_recent_burst(ms(now))), [true, false]);
+    }
+
+    #[test]
+    fn a_flood_is_checked_at_a_steady_pace_and_fenced_ever_more_rarely_until_the_broker_answers() {
+        let mut pending = Pending::default();
+        let flood = |pending: &mut Pending, steps| {
+            let step = |_: &_| {
+                pending.note_publishes(1, FENCE_EVERY, false, ms(0));
+                assert!(pending.take_volume_check() && !pending.take_volume_check());
+                pending
+                    .needs_fence_by_volume()
+                    .then(|| pending.expect(MethodId::CHANNEL_FLOW_OK, Requester::Lane))
+                    .is_some()
+            };
+            (0..steps).filter(step).count()
+        };
+        assert_eq!([flood(&mut pending, 5), flood(&mut pending, 95)], [5, 11]);
+        while pending.take_answer(MethodId::CHANNEL_FLOW_OK, ms(0)).is_some() {}
+        assert_eq!(flood(&mut pending, 1), 1);
     }
 }

@@ -44,10 +44,12 @@ pub struct ClientInfo {
 }
 
 impl ClientInfo {
+    #[inline]
     pub fn broker_user(&self) -> &str {
         self.names.as_ref().and_then(|names| names.login.as_ref()).map_or(&self.user, |(user, _)| user)
     }
 
+    #[inline]
     pub fn broker_vhost(&self) -> &str {
         self.names.as_ref().and_then(|names| names.vhost.as_deref()).unwrap_or(&self.vhost)
     }

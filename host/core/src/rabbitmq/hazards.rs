@@ -2,7 +2,7 @@
 
 use memchr::memmem;
 
-use crate::frame::{Method, MethodId, Properties, Publish, Value, flag};
+use crate::frame::{Entry, Method, MethodId, Properties, Publish, Value, flag};
 use crate::policy::ClientInfo;
 
 /// The pseudo-queue of direct reply-to, and the start of its addresses.
@@ -50,13 +50,24 @@ fn of_properties(client: &ClientInfo, exchange: &[u8], properties: &[u8], to_que
                 return Some(Hazard::ReplyTo);
             }
             b"CC" | b"BCC" if is_unquotable(client, [exchange, entry.encoded]) => true,
-            b"x-stream-filter-value" => {
-                !matches!(entry.value, Value::Text(text) if text.len() <= LONGEST_FILTER_VALUE && is_text(text))
-            }
-            name => name.starts_with(b"x-amqp-1.0-") || entry.value.holds_decimal(),
+            _ => is_inconvertible(entry),
         };
     }
     unusual.then_some(Hazard::Unusual)
+}
+
+fn is_inconvertible(header: Entry) -> bool {
+    match header.name {
+        b"x-stream-filter-value" => {
+            !matches!(header.value, Value::Text(text) if text.len() <= LONGEST_FILTER_VALUE && is_text(text))
+        }
+        name => name.starts_with(b"x-amqp-1.0-") || header.value.holds_decimal(),
+    }
+}
+
+/// It makes no publish a hazard, whatever that one's route and client.
+pub fn is_harmless_header(header: Entry) -> bool {
+    !matches!(header.name, b"CC" | b"BCC") && !is_inconvertible(header)
 }
 
 /// RabbitMQ 4.2 fails on some texts that follow this prefix and are no UUID.
@@ -107,8 +118,9 @@ pub fn names_unquotable(client: &ClientInfo, method: Method) -> bool {
 /// may quote these parts, the vhost and the user.
 #[inline(always)]
 pub fn is_unquotable<const N: usize>(client: &ClientInfo, parts: [&[u8]; N]) -> bool {
-    let quoted = || parts.into_iter().chain([client.broker_vhost().as_bytes(), client.broker_user().as_bytes()]);
-    quoted().map(<[u8]>::len).sum::<usize>() > SAFE_TO_QUOTE && !quoted().all(<[u8]>::is_ascii)
+    let (vhost, user) = (client.broker_vhost(), client.broker_user());
+    vhost.len() + user.len() + parts.iter().map(|part| part.len()).sum::<usize>() > SAFE_TO_QUOTE
+        && !(vhost.is_ascii() && user.is_ascii() && parts.iter().all(|part| part.is_ascii()))
 }
 
 #[inline(always)]

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::charge::StateCharge;
 use crate::id::ChannelId;
+use crate::lazy::Lazy;
 
 #[derive(Default)]
 pub struct ChannelTable {
@@ -13,9 +14,9 @@ pub struct ChannelTable {
     /// The number at which `find` last stopped.
     found_at: Cell<u16>,
     /// Closed for the client, with work left for a broker.
-    kept: BTreeSet<ChannelId>,
+    kept: Lazy<BTreeSet<ChannelId>>,
     /// A bit for each number that has been open.
-    ever_opened: Vec<u64>,
+    ever_opened: Box<[u64]>,
     lasting_pins: u32,
     charge: StateCharge,
 }
@@ -35,7 +36,7 @@ impl ChannelTable {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = ChannelId> {
-        self.open.values().chain(&self.kept).copied()
+        self.open.values().chain(&*self.kept).copied()
     }
 
     /// Goes round from where it last found one.
@@ -70,7 +71,9 @@ impl ChannelTable {
     pub fn insert(&mut self, number: u16, id: ChannelId) {
         self.open.insert(number, id);
         let word = usize::from(number / 64);
-        self.ever_opened.resize(self.ever_opened.len().max(word + 1), 0);
+        if word >= self.ever_opened.len() {
+            self.ever_opened = [&self.ever_opened[..], &vec![0; word + 1 - self.ever_opened.len()]].concat().into();
+        }
         self.ever_opened[word] |= 1 << (number % 64);
         self.charge.set(self.weight());
     }
@@ -87,7 +90,7 @@ impl ChannelTable {
     }
 
     pub fn remove(&mut self, number: u16, id: ChannelId, had_lasting_pin: bool) {
-        if self.kept.remove(&id) || self.open.remove(&number).is_some() {
+        if (self.has_kept() && self.kept.remove(&id)) || self.open.remove(&number).is_some() {
             self.lasting_pins -= u32::from(had_lasting_pin);
         }
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use crate::id::{ChannelId, LinkId, Time};
+use crate::lazy::Lazy;
 
 #[derive(Debug)]
 pub struct Flow {
@@ -14,7 +15,7 @@ pub struct Flow {
     /// The congested link that keeps us from reading.
     stalled_on: Option<LinkId>,
     /// Those whose next message waits for a full link.
-    stalled_channels: BTreeSet<ChannelId>,
+    stalled_channels: Lazy<BTreeSet<ChannelId>>,
     /// By a plugin's fault or slowness.
     throttled_until: Time,
     /// When the proxy last stopped making it wait.
@@ -27,7 +28,7 @@ impl Flow {
             blocked: false,
             awaits_alarm_end: false,
             stalled_on: None,
-            stalled_channels: BTreeSet::new(),
+            stalled_channels: Lazy::default(),
             throttled_until: Time::ZERO,
             resumed_at: now,
         }
@@ -76,7 +77,7 @@ impl Flow {
     /// Returns the channels that are to try again.
     pub fn end_stall(&mut self) -> BTreeSet<ChannelId> {
         self.stalled_on = None;
-        std::mem::take(&mut self.stalled_channels)
+        self.stalled_channels.take()
     }
 
     /// Zero if it is not throttled.

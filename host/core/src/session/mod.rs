@@ -19,6 +19,7 @@ pub use replies::AwaitedReplies;
 pub use secret::Secret;
 pub use usage::Usage;
 
+use crate::batch::Batch;
 use crate::charge::{StateCharge, allocation};
 use crate::context::Context;
 use crate::cutover::{Passage, Rule};
@@ -26,6 +27,7 @@ use crate::frame::{Method, Properties, Table};
 use crate::history::Event;
 use crate::id::{ClientId, Name, Task, Time};
 use crate::journal::Journal;
+use crate::lazy::Lazy;
 use crate::memory::Growth;
 use crate::message::{Content, Edit};
 use crate::names::{Names, Way};
@@ -62,15 +64,15 @@ pub struct Session {
     journal: Option<Box<Journal>>,
     secret: Option<Box<Secret>>,
     recovery: Option<Box<Recovery>>,
-    awaited_replies: AwaitedReplies,
+    awaited_replies: Lazy<AwaitedReplies>,
     /// Since when it may hold deliveries that the broker has taken back, and when the policy is next asked about them.
-    delivery_review: Option<(Time, Time)>,
+    delivery_review: Option<Box<(Time, Time)>>,
     /// With the `Context::policy_version` that gave them.
     terms: (Terms, u32),
     cutover: Option<Arc<Rule>>,
     /// It has consumed, polled or declared a temporary queue.
     is_consumer: bool,
-    passage: Passage,
+    passage: Lazy<Passage>,
     declared_at: Time,
     has_skipped_durable: bool,
     understands_cancel: bool,
@@ -97,12 +99,12 @@ impl Session {
             journal: None,
             secret: None,
             recovery: None,
-            awaited_replies: AwaitedReplies::default(),
+            awaited_replies: Lazy::default(),
             delivery_review: None,
             terms: (Terms::default(), 0),
             cutover: None,
             is_consumer: false,
-            passage: Passage::default(),
+            passage: Lazy::default(),
             declared_at: now,
             has_skipped_durable: false,
             understands_cancel: false,
@@ -113,7 +115,7 @@ impl Session {
     }
 
     fn own_weight(info: &ClientInfo) -> usize {
-        size_of::<Self>()
+        size_of::<(Self, AwaitedReplies, Passage)>()
             + BYTES_ELSEWHERE
             + allocation(info.user.len())
             + allocation(info.vhost.len())
@@ -343,8 +345,13 @@ impl Session {
     }
 
     #[inline]
+    pub fn awaits_replies_from(&self, queue: &[u8]) -> bool {
+        !self.awaited_replies.is_empty() && self.is_fleeting(queue)
+    }
+
+    #[inline]
     pub fn note_delivery_from(&mut self, queue: &[u8], properties: &[u8]) {
-        if !self.awaited_replies.is_empty() && self.is_fleeting(queue) {
+        if self.awaits_replies_from(queue) {
             let id = Properties::parse(properties).ok().and_then(|it| it.correlation_id);
             self.awaited_replies.note_reply(queue, id.unwrap_or_default());
         }
@@ -357,7 +364,7 @@ impl Session {
 
     /// Its reply addresses are gone.
     pub fn take_unanswered_request(&mut self) -> Option<Time> {
-        self.unanswered_request().inspect(|_| self.awaited_replies = AwaitedReplies::default())
+        self.unanswered_request().inspect(|_| self.awaited_replies = Lazy::default())
     }
 
     /// A declare, a get, or a change in the number of its consumers, all of which put off `x-expires`.
@@ -391,16 +398,16 @@ impl Session {
     }
 
     pub fn delivery_review(&self) -> Option<(Time, Time)> {
-        self.delivery_review
+        self.delivery_review.as_deref().copied()
     }
 
     pub fn set_delivery_review(&mut self, review: Option<(Time, Time)>) {
-        self.delivery_review = review;
+        self.delivery_review = review.map(Box::new);
     }
 
     /// From now on, what the broker took back from it can come again.
     pub fn start_delivery_review(&mut self, cx: &mut Context) {
-        self.delivery_review = Some((cx.now, cx.now));
+        self.set_delivery_review(Some((cx.now, cx.now)));
         cx.schedule(Task::Client(self.id));
     }
 
@@ -458,7 +465,7 @@ impl Session {
     }
 
     pub(crate) fn passage(&self) -> Passage {
-        self.passage
+        *self.passage
     }
 
     pub(crate) fn passage_mut(&mut self) -> &mut Passage {
@@ -568,6 +575,12 @@ impl Session {
         self.socket.send_content(&mut cx.actions, channel, content);
     }
 
+    /// For a client that gets each message as the broker sent it, with no tap on.
+    pub fn send_batch(&mut self, channel: u16, batch: &Batch, amend: impl FnMut(&mut [u8]), cx: &mut Context) {
+        self.start_write(cx.now);
+        self.socket.send_batch(&mut cx.actions, channel, batch, amend);
+    }
+
     /// Returns the length of the output so far.
     #[inline]
     fn start_write(&mut self, now: Time) -> usize {
@@ -606,9 +619,9 @@ impl Session {
     }
 
     #[inline]
-    pub fn count_message(&mut self, direction: Direction, size: u64, cx: &mut Context) {
-        self.messages[direction as usize] += 1;
-        cx.counts.count(direction, size);
+    pub fn count_messages(&mut self, direction: Direction, count: u64, size: u64, cx: &mut Context) {
+        self.messages[direction as usize] += count;
+        cx.counts.count(direction, count, size);
     }
 
     pub fn message_count(&self, direction: Direction) -> u64 {

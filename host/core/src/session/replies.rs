@@ -21,6 +21,8 @@ fn weight(address: &[u8], id: &[u8]) -> usize {
     tree_entry::<((Name, Name, u64), Time)>() + allocation(address.len()) + allocation(id.len())
 }
 
+crate::lazy::impl_empty!(AwaitedReplies);
+
 impl AwaitedReplies {
     #[inline]
     pub fn is_empty(&self) -> bool {

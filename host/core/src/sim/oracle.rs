@@ -75,6 +75,7 @@ pub const MUST_BE_SEEN: &[&str] = &[
     "delivery resumed",
     "settlement resumed",
     "publish absorbed",
+    "publish passed in a batch",
     "delivery absorbed",
     "settlement replaced",
     "marked message lost",

@@ -13,10 +13,11 @@ use super::deferring::{About, Deferring, Probe};
 use super::incidents::{Cause, Incidents, Scope};
 use super::oracle::{serial_of, user_of};
 use super::scenario::{Holding, SMALL_MESSAGE_LIMIT, Scenario, Telling, millis, one_in, pick};
-use crate::frame::{Method, MethodId, Properties, Table, Value, code};
+use crate::batch::{BatchEvent, BatchVerdict, Passed};
+use crate::frame::{Method, MethodId, Properties, Table, TableBuilder, Value, code};
 use crate::policy::{self, *};
 use crate::testing::NoPlugins;
-use crate::{Clients, Policy, Time};
+use crate::{Clients, HeaderEdit, Policy, Time};
 
 const TICK: Duration = Duration::from_millis(400);
 const RETRIED_FOR: Duration = Duration::from_secs(3);
@@ -466,6 +467,23 @@ impl Hooks for TestPolicy {
 }
 
 impl Policy for TestPolicy {
+    fn longest_batch(&self, client: &ClientInfo) -> usize {
+        [0, 2, 64][client.id as usize % 3]
+    }
+
+    fn batch(&mut self, event: &BatchEvent) -> BatchVerdict {
+        let mut passed = Vec::new();
+        while let Some(next) = event.with_publish(passed.len(), |publish| self.message(publish, None)) {
+            if !matches!(next, MessageVerdict::Forward) || !self.actions.is_empty() {
+                return BatchVerdict { passed, next };
+            }
+            let edit = HeaderEdit::new(TableBuilder::default().with("seen", Value::Void), Vec::new());
+            self.seen.get_mut().push("publish passed in a batch");
+            passed.push(Passed { count: 1, edit: edit.filter(|_| self.rng.bool()) });
+        }
+        BatchVerdict { passed, next: MessageVerdict::Forward }
+    }
+
     fn next_tick(&self) -> Option<Time> {
         self.next_tick.filter(|_| !self.present.is_empty()).into_iter().chain(self.deferring.next_due()).min()
     }

@@ -110,3 +110,13 @@ fn commands_that_wait_in_an_outage() {
     is_counted(prepare, |rig, client, _| rig.send(client, 1, declare("q", 0)));
     is_counted(prepare, |rig, client, _| rig.send(client, 1, Method::BasicAck { delivery_tag: 0, flags: 1 }));
 }
+
+/// The allocator's rounding and the real socket come on top, and all of it is to be well below a TCP relay's.
+#[test]
+fn an_idle_client_with_a_channel_takes_little() {
+    let mut rig = Rig::new(|_| ());
+    buffer::limit_spares(0);
+    rig.log_in("u", 1);
+    let taken = allocation_counter::measure(|| (0..COUNT).for_each(|_| _ = rig.log_in("u", 1))).bytes_current;
+    assert!(taken / i64::from(COUNT) <= 1500, "{} bytes each", taken / i64::from(COUNT));
+}

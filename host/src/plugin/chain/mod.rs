@@ -1,11 +1,13 @@
 //! A worker's plugins, asked in order.
 
+mod batches;
 mod notices;
 mod traffic;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use amqplug_core::batch::{BatchEvent, BatchVerdict};
 use amqplug_core::frame::MethodId;
 use amqplug_core::policy::*;
 use amqplug_core::{Clients, Policy, Time};
@@ -196,7 +198,7 @@ impl Hooks for Chain {
         if let (Some(recorder), None) = (&self.recorder, &resumed) {
             recorder.note_message(event);
         }
-        traffic::message(&mut self.slots, &mut self.effects, event, resumed)
+        traffic::message(&mut self.slots, &mut self.effects, event, resumed, None)
     }
 
     fn settlement(&mut self, event: &SettlementEvent, mark: &mut dyn Watcher, resumed: Resumed) -> SettlementVerdict {
@@ -319,6 +321,19 @@ impl Hooks for Chain {
 }
 
 impl Policy for Chain {
+    fn longest_batch(&self, client: &ClientInfo) -> usize {
+        if self.recorder.is_some() { 0 } else { batches::longest(&self.slots, client) }
+    }
+
+    fn batch(&mut self, event: &BatchEvent) -> BatchVerdict {
+        batches::judge(&mut self.slots, &mut self.effects, event)
+    }
+
+    #[inline]
+    fn end_turn(&mut self) {
+        self.slots.iter_mut().for_each(|slot| slot.turn_used = Duration::ZERO);
+    }
+
     #[inline]
     fn next_tick(&self) -> Option<Time> {
         self.next_tick.into_iter().chain(self.effects.next_due()).min()

@@ -14,7 +14,7 @@ use crate::plugin::bindings::{Delivery, clients, messages};
 use crate::plugin::context::{CallContext, Subject};
 use crate::plugin::convert::{self, PendingMessage, Settled, refusal, span, text};
 use crate::plugin::effects::{self, Effects, Marks, Progress, Verdicts};
-use crate::plugin::instance::Instance;
+use crate::plugin::instance::{Instance, MessageAnswer};
 use crate::plugin::slot::{Answer, Slot};
 use crate::plugin::spec::Mode;
 use crate::plugin::stats::Event;
@@ -135,8 +135,15 @@ pub fn method(slots: &mut [Slot], effects: &mut Effects, event: &MethodEvent, re
     replaced.map_or(MethodVerdict::Forward, MethodVerdict::Replace)
 }
 
+/// `answered` is what the first plugin that wants it has said already, at the end of a batch.
 #[inline]
-pub fn message(slots: &mut [Slot], effects: &mut Effects, event: &MessageEvent, resumed: Resumed) -> MessageVerdict {
+pub fn message(
+    slots: &mut [Slot],
+    effects: &mut Effects,
+    event: &MessageEvent,
+    resumed: Resumed,
+    mut answered: Option<MessageAnswer>,
+) -> MessageVerdict {
     let about = || format!("to {:?} with key {:?}", text(event.exchange), text(event.routing_key));
     let kind = if event.delivery.is_some() { Event::Delivery } else { Event::Publish };
     let (progress, mut verdicts) = Progress::resume(resumed);
@@ -155,6 +162,9 @@ pub fn message(slots: &mut [Slot], effects: &mut Effects, event: &MessageEvent, 
         let Some(parts) = wanted else { continue };
         pending.prepare(parts);
         let call = |guest: &mut Instance| {
+            if let Some(answer) = answered.take() {
+                return answer;
+            }
             pending.show(parts, |message| match event.delivery {
                 None => guest.on_publish(message),
                 Some(policy::Delivery { queue, consumer_tag, delivery_tag, redelivered, no_ack }) => {

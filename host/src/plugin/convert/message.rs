@@ -164,6 +164,23 @@ pub fn changed_properties(original: &[u8], change: &messages::Change) -> Result<
     if change.properties.is_none() && !edits_headers {
         return Ok(original.into());
     }
+    let simple =
+        change.properties.is_none().then(|| table::header_edit(&change.set_headers, change.remove_headers.clone()));
+    let changed = match simple.flatten() {
+        Some(edit) => {
+            let mut spliced = Vec::with_capacity(original.len() + table::USUAL_EDIT);
+            edit.apply(original, &mut spliced);
+            spliced
+        }
+        None => rebuilt_properties(original, change, edits_headers)?,
+    };
+    if changed.len() > original.len().max(MAX_FRAME - OVERHEAD - ContentHeader::FIXED_LEN) {
+        return Err(Fault::invalid("the properties are too large for one frame"));
+    }
+    Ok(changed)
+}
+
+fn rebuilt_properties(original: &[u8], change: &messages::Change, edits_headers: bool) -> Result<Vec<u8>, Fault> {
     let mut wire = Properties::parse(original).map_err(Fault::invalid)?;
     if let Some(new) = &change.properties {
         macro_rules! strings {
@@ -190,9 +207,5 @@ pub fn changed_properties(original: &[u8], change: &messages::Change) -> Result<
         headers = table::edit(wire.headers.unwrap_or_default(), &change.set_headers, &change.remove_headers)?;
         wire.headers = Some(headers.table());
     }
-    let changed = wire.to_vec();
-    if changed.len() > original.len().max(MAX_FRAME - OVERHEAD - ContentHeader::FIXED_LEN) {
-        return Err(Fault::invalid("the properties are too large for one frame"));
-    }
-    Ok(changed)
+    Ok(wire.to_vec())
 }

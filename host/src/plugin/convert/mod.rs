@@ -5,6 +5,7 @@ mod events;
 mod message;
 mod method;
 mod outages;
+mod routes;
 mod table;
 mod verdict;
 
@@ -19,7 +20,8 @@ pub use events::*;
 pub use message::PendingMessage;
 pub use method::{method_event, method_verdict};
 pub use outages::{setback, setback_verdict, terms};
-pub use table::new_table;
+pub use routes::Routes;
+pub use table::{header_edit, new_table};
 pub use verdict::{GuestVerdict, Settled};
 
 use super::bindings::types;

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet, VecDeque};
 
+use amqplug_core::HeaderEdit;
 use amqplug_core::frame::{Table, TableBuilder, Value};
 
 use super::{owned, short, text};
@@ -13,6 +14,7 @@ use crate::plugin::fault::Fault;
 const MAX_DEPTH: u32 = 64;
 /// A table must fit in one frame, and this is RabbitMQ's frame_max.
 pub const MAX_FRAME: usize = 128 << 10;
+pub const USUAL_EDIT: usize = 128;
 
 pub fn fields(table: Table) -> Vec<Field> {
     table.entries().map(|entry| Field { name: owned(entry.name), value: show(entry.value, entry.encoded) }).collect()
@@ -47,13 +49,12 @@ fn write(table: &mut TableBuilder, field: &Field) -> Result<(), Fault> {
         types::Value::Timestamp(seconds) => Value::Timestamp(*seconds),
         types::Value::Raw(encoded) => Value::parse(encoded).map_err(invalid)?,
     };
-    let entry = TableBuilder::default().with(name, value);
-    entry.table().check(MAX_DEPTH).map_err(invalid)?;
+    let start = table.table().0.len();
     match &field.value {
         types::Value::Raw(encoded) => table.push_encoded(name.as_bytes(), encoded),
-        _ => table.push_encoded(name.as_bytes(), &entry.table().0[1 + name.len()..]),
+        _ => *table = std::mem::take(table).with(name, value),
     }
-    Ok(())
+    Table(&table.table().0[start..]).check(MAX_DEPTH).map_err(invalid)
 }
 
 /// Adds `fields` to `table`, copying those that are in `original` with the same value.
@@ -95,8 +96,27 @@ pub fn edit(original: Table, set: &[Field], remove: &[String]) -> Result<TableBu
     extend(&mut table, original, last_of_each.into_iter().rev()).map(|()| table)
 }
 
+/// None unless it is a small change that gives the same bytes as `edit`.
+pub fn header_edit(set: &[Field], remove: Vec<String>) -> Option<HeaderEdit> {
+    // These can stand for bytes that are not UTF-8, and a raw value can be one of the others.
+    let is_exact = |name: &String| !name.contains('\u{fffd}');
+    let is_plain = |(at, field): (usize, &Field)| {
+        is_exact(&field.name)
+            && !matches!(field.value, types::Value::Bytes(_) | types::Value::Raw(_))
+            && set[..at].iter().all(|earlier| earlier.name != field.name)
+    };
+    if set.len() > HeaderEdit::MOST_NAMES || !set.iter().enumerate().all(is_plain) || !remove.iter().all(is_exact) {
+        return None;
+    }
+    let mut table = TableBuilder::with_capacity(USUAL_EDIT);
+    set.iter().try_for_each(|field| write(&mut table, field)).ok()?;
+    HeaderEdit::new(table, remove)
+}
+
 #[cfg(test)]
 mod tests {
+    use amqplug_core::frame::Properties;
+
     use super::*;
 
     /// A 16-bit integer, a name that is not UTF-8, a long string that is not, and a repeated name.
@@ -115,6 +135,28 @@ mod tests {
     fn an_edit_replaces_every_entry_of_a_name() {
         let set = [field("n", types::Value::Boolean(true)), field("n", types::Value::Void)];
         assert_eq!(edit(ODD, &set, &["s".into()]).unwrap().table(), Table(b"\x01\xfft\x01\x01nV"));
+    }
+
+    #[test]
+    fn a_simple_edit_gives_the_same_bytes() {
+        use types::Value::{Bytes, Integer, Raw, Text};
+        let values = [Integer(7), Integer(2), Text("\u{fffd}".into()), Bytes(vec![0xff]), Raw(b"b\x07".into())];
+        let names = ["n", "s", "new", "\u{fffd}"];
+        let fields = names.iter().flat_map(|name| values.iter().map(|value| field(name, value.clone())));
+        let (fields, mut simple) = (Vec::from_iter(fields), 0);
+        let with = |table| Properties { headers: Some(table), priority: Some(1), ..Properties::default() }.to_vec();
+        for set in fields.iter().flat_map(|first| fields.iter().map(|second| [first.clone(), second.clone()])) {
+            for remove in names.map(|name| vec![name.to_owned()]) {
+                let (Some(quick), mut spliced) = (header_edit(&set, remove.clone()), Vec::new()) else { continue };
+                quick.apply(&with(ODD), &mut spliced);
+                assert_eq!(
+                    Properties::parse(&spliced).unwrap().headers,
+                    Some(edit(ODD, &set, &remove).unwrap().table())
+                );
+                simple += 1;
+            }
+        }
+        assert_eq!(simple, 162);
     }
 
     #[test]

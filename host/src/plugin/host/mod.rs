@@ -1,6 +1,7 @@
 //! What a guest can reach: one module for each import.
 
 mod actions;
+pub mod batch;
 mod calls;
 pub mod clock;
 pub mod log;
@@ -13,6 +14,7 @@ pub mod views;
 pub mod wasi;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use amqplug_core::policy::{ChannelMode, ClientInfo, PluginAction};
 
@@ -45,6 +47,7 @@ pub struct Host {
     /// What the running call has asked for.
     pub actions: Vec<PluginAction>,
     pub requests: Option<Box<Requests>>,
+    pub batch: batch::Taken,
     /// The note with which the running call's event was resumed.
     pub resumed: Option<Vec<u8>>,
     /// During a login, if the plugin may read it.
@@ -67,6 +70,7 @@ impl Host {
             is_on_trial: false,
             actions: Vec::new(),
             requests: None,
+            batch: batch::Taken::default(),
             resumed: None,
             password: None,
             wasi: wasi::Sandbox::new(version.clone()),
@@ -78,6 +82,20 @@ impl Host {
                 fastrand::Rng::with_seed(0)
             },
             version,
+        }
+    }
+
+    #[inline]
+    pub fn start_call(
+        &mut self,
+        limit: Duration,
+        client: Option<&Arc<ClientInfo>>,
+        mode: ChannelMode,
+        resumed: Option<Vec<u8>>,
+    ) {
+        (self.timer.limit, self.mode, self.resumed) = (limit, mode, resumed);
+        if self.client.as_ref().map(Arc::as_ptr) != client.map(Arc::as_ptr) {
+            self.client = client.cloned();
         }
     }
 

@@ -27,8 +27,19 @@ use super::spec::PluginSpec;
 pub use compile::compile_for_parent;
 
 const MAX_FILE_SIZE: u64 = 256 << 20;
-const INTERFACES: [&str; 10] =
-    ["lifecycle", "clients", "frames", "messages", "screening", "channels", "links", "outages", "outcomes", "results"];
+const INTERFACES: [&str; 11] = [
+    "lifecycle",
+    "clients",
+    "frames",
+    "messages",
+    "screening",
+    "batches",
+    "channels",
+    "links",
+    "outages",
+    "outcomes",
+    "results",
+];
 
 /// A compiled plugin whose imports are all linked.
 pub struct Code {

@@ -92,6 +92,20 @@ declare module "amqplug:plugin/types@0.1.0" {
   export default host;
 }
 
+declare module "amqplug:plugin/batch-verdicts@0.1.0" {
+  export type Field = import("amqplug:plugin/types@0.1.0").Field;
+  export interface Functions {
+    /** The verdict `forward`. */
+    forward(): boolean;
+    /** The verdict `change`, with only these two fields set. */
+    editHeaders(setHeaders: Array<Field>, removeHeaders: Array<string>): boolean;
+    /** The same verdict as on the publish before, in this call. */
+    repeat(): boolean;
+  }
+  const host: Functions;
+  export default host;
+}
+
 declare module "amqplug:plugin/calls@0.1.0" {
   export type ClientId = import("amqplug:plugin/types@0.1.0").ClientId;
   export type Field = import("amqplug:plugin/types@0.1.0").Field;
@@ -260,6 +274,17 @@ declare module "amqplug:plugin/messages@0.1.0" {
   export interface Functions {
     onPublish(message: Message): MessageVerdict;
     onDelivery(message: Message, delivery: Delivery): MessageVerdict;
+  }
+  const host: Functions;
+  export default host;
+}
+
+declare module "amqplug:plugin/batches@0.1.0" {
+  export type ClientId = import("amqplug:plugin/types@0.1.0").ClientId;
+  export type MessageVerdict = import("amqplug:plugin/messages@0.1.0").MessageVerdict;
+  export interface Functions {
+    /** Called in place of `on-publish` for publishes that follow one another on a channel, if the plugin subscribed to neither properties nor body. `routes` is a row of names that each end with U+0000: an exchange, a routing key, the next exchange, and so on. `counts` says for each route how many publishes in a row have it. `sizes` has the length of each publish's body.  Judge the publishes in order. After each, offer its verdict to `batch-verdicts`, and go on if that returns true. Otherwise return the verdict from here. The publishes after that one come again in a later call. */
+    onPublishes(client: ClientId, channel: number, routes: string, counts: Uint8Array, sizes: Array<number>): MessageVerdict;
   }
   const host: Functions;
   export default host;

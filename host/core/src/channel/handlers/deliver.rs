@@ -244,7 +244,7 @@ pub fn forward(
         Some(mark) => channel.marks.get_or_insert_default().add_delivery(tag, mark),
         None => {}
     }
-    env.session.count_message(Direction::ToClient, content.size, env.cx);
+    env.session.count_messages(Direction::ToClient, 1, content.size, env.cx);
     limit_unread(env.session.unread_bytes(), lane, env);
     if tag == arrival.broker_tag {
         env.session.send_content(channel.number, content, env.cx);
@@ -298,7 +298,7 @@ pub fn take_delayed(id: LaneId, env: &mut Env) -> Option<DelayedFrame> {
 
 /// A link that consumers share cannot be paused for one of them, so a client that falls behind is closed.
 #[inline]
-fn limit_unread(bytes: usize, lane: LaneId, env: &mut Env) {
+pub(super) fn limit_unread(bytes: usize, lane: LaneId, env: &mut Env) {
     if bytes > env.cx.limits().buffer_per_client && env.links.link_of(lane).role() == Role::Shared(LinkClass::Consumers)
     {
         let detail = "unread deliveries exceed limits.buffer_per_client";

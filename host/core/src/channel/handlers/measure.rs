@@ -13,13 +13,14 @@ const STALE_SLACK: usize = 64;
 /// One publish in so many names its client, which is then most likely the one that floods.
 const SAMPLE_EVERY: u64 = 127;
 
+/// `number` is the client's, if it awaits a confirm.
 #[cold]
-pub fn published(channel: &mut Channel, exchange: &[u8], size: u64, env: &mut Env) {
+pub fn published(channel: &mut Channel, number: Option<u64>, exchange: &[u8], size: u64, env: &mut Env) {
     let has_memory = env.cx.has_memory_for(Growth::Optional);
     let counts = env.cx.meter.counts(Kind::Exchange, env.session.info(), exchange);
     counts.add(Count::Messages, 1);
     counts.add(Count::Bytes, size);
-    if let Some(number) = channel.publishes.last_number().filter(|_| has_memory) {
+    if let Some(number) = number.filter(|_| has_memory) {
         channel.publish_timings.get_or_insert_default().start(number, counts, env.cx.now);
     }
     if counts.get(Count::Messages) % SAMPLE_EVERY == 1 {

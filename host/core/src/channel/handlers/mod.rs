@@ -1,6 +1,7 @@
 //! One file for each kind of event on a channel. A handler has no state: it asks the channel's parts
 //! what to do, and sends what they return.
 
+pub mod batch;
 pub mod consume;
 pub mod deliver;
 pub mod lane_loss;

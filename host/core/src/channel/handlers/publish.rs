@@ -121,9 +121,9 @@ pub fn forward(
     if is_resent {
         env.cx.metrics().resent_publishes.inc();
     } else {
-        env.session.count_message(Direction::ToBroker, content.size, env.cx);
+        env.session.count_messages(Direction::ToBroker, 1, content.size, env.cx);
         if env.cx.meter.is_on() {
-            measure::published(channel, publish.exchange, content.size, env);
+            measure::published(channel, channel.publishes.last_number(), publish.exchange, content.size, env);
         }
         env.cx.watches.iter_mut().for_each(|watch| watch.note_publish(env.session.info(), publish));
     }
@@ -162,13 +162,23 @@ fn follow(channel: &mut Channel, mark: Mark, publish: Publish, content: &Content
     }
 }
 
+/// Its client had close-ok for the kept channels before it sent this.
+#[inline(always)]
+pub(super) fn waits_behind_kept(channel: &Channel, env: &Env) -> bool {
+    env.session.channels().has_kept() && !channel.is_kept()
+}
+
+#[inline(always)]
+pub(super) fn waits_for_alarm(channel: &Channel, env: &Env) -> bool {
+    env.pool.alarm().is_on() && channel.placement.pin().is_none()
+}
+
 #[inline(always)]
 fn acquire_lane(channel: &mut Channel, size: u64, env: &mut Env) -> Option<LaneId> {
-    // Its client had close-ok for those before it sent this.
-    if env.session.channels().has_kept() && !channel.is_kept() {
+    if waits_behind_kept(channel, env) {
         return None;
     }
-    if env.pool.alarm().is_on() && channel.placement.pin().is_none() {
+    if waits_for_alarm(channel, env) {
         env.pool.alarm_mut().wait(env.session, env.cx);
         return None;
     }

@@ -23,7 +23,7 @@ pub fn fingerprint(
     content: &Content,
     env: &mut Env,
 ) -> Option<Fingerprint> {
-    if arrival.no_ack || channel.is_transactional() || !env.session.terms(env.cx).reattach {
+    if !needs_fingerprints(channel, arrival.no_ack, env) {
         return None;
     }
     let queue = match arrival.consumer {
@@ -31,6 +31,11 @@ pub fn fingerprint(
         None => channel.backlog.in_flight()?.method()?.queue()?,
     };
     Fingerprint::of(env.cx.fingerprint_key, queue, method, content)
+}
+
+#[inline]
+pub fn needs_fingerprints(channel: &Channel, no_ack: bool, env: &mut Env) -> bool {
+    !no_ack && !channel.is_transactional() && env.session.terms(env.cx).reattach
 }
 
 /// True if the client has had this message, and is not to see it again.
@@ -81,11 +86,15 @@ fn has_room(channel: &Channel, lane: LaneId, id: ConsumerId, env: &Env) -> bool 
     !is_full && !is_winding_down(channel, lane, env)
 }
 
+#[inline]
+pub fn may_have_to_wait(channel: &Channel, lane: LaneId, env: &Env) -> bool {
+    channel.deliveries.has_carried() || !channel.surplus.is_empty() || is_winding_down(channel, lane, env)
+}
+
 /// The consumer for which the delivery has to wait.
 #[inline]
 pub fn must_wait_for(channel: &Channel, lane: LaneId, arrival: Arrival, env: &Env) -> Option<ConsumerId> {
-    let may_wait =
-        channel.deliveries.has_carried() || !channel.surplus.is_empty() || is_winding_down(channel, lane, env);
+    let may_wait = may_have_to_wait(channel, lane, env);
     arrival.consumer.filter(|&id| {
         may_wait && !arrival.no_ack && (channel.surplus.has_any_for(id) || !has_room(channel, lane, id, env))
     })

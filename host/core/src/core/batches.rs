@@ -1,0 +1,64 @@
+//! Takes the messages of one read to the other side, many at a time.
+
+use super::{Core, Policy};
+use crate::batch::{Batch, BatchEvent, BatchVerdict, LONGEST_BATCH};
+use crate::channel::check_verdict;
+use crate::channel::handlers::{batch, publish};
+use crate::frame::{Deliver, Frame, Kind, MethodId, Publish};
+use crate::id::{ChannelId, ClientId, LaneId, LinkId};
+
+impl<P: Policy> Core<P> {
+    /// Takes a batch off `bytes`, which start with `first`. None if that frame is to be handled alone.
+    #[inline]
+    pub(super) fn deliver_batch(&mut self, link: LinkId, first: Frame, bytes: &mut &[u8]) -> Option<()> {
+        if first.kind != Kind::Method || MethodId::of(first.payload) != MethodId::BASIC_DELIVER {
+            return None;
+        }
+        let links = self.pools.links();
+        let lane = links[link].lanes().get(first.channel).filter(|&lane| !links[lane].is_assembling())?;
+        let tag = Deliver::parse(first.payload).ok()?.tag;
+        self.with_channel(links[lane].channel()?, |channel, env| batch::deliver(channel, lane, tag, bytes, env))
+    }
+
+    /// Takes a batch off `bytes`, which follow a publish on this channel. None if the next frame is to be handled alone.
+    pub(super) fn publish_batch(&mut self, client: ClientId, id: ChannelId, bytes: &mut &[u8]) -> Option<()> {
+        let (is_filtered, info) = (self.cx.interests.publishes, self.clients[client].session().info());
+        let most = if is_filtered { self.cx.policy.longest_batch(info) } else { LONGEST_BATCH };
+        let (lane, batch) = self.with_channel(id, |channel, env| batch::find_publishes(channel, bytes, most, env))?;
+        if is_filtered {
+            return self.filter_batch(client, id, lane, batch, bytes);
+        }
+        *bytes = &bytes[batch.frames().len()..];
+        self.with_channel(id, |channel, env| batch::publish(channel, lane, &batch, env));
+        Some(())
+    }
+
+    fn filter_batch(
+        &mut self,
+        client: ClientId,
+        id: ChannelId,
+        lane: LaneId,
+        mut batch: Batch,
+        bytes: &mut &[u8],
+    ) -> Option<()> {
+        let (info, channel) = (self.clients[client].session().info(), &self.clients.channels()[id]);
+        let event =
+            BatchEvent { client: info, channel: channel.number(), mode: channel.publishes().mode(), batch: &batch };
+        let BatchVerdict { passed, next: verdict } = self.cx.policy.batch(&event);
+        let next = batch.truncate(passed.iter().map(|passed| passed.count).sum());
+        *bytes = &bytes[batch.frames().len() + next.as_ref().map_or(0, |(_, len)| *len)..];
+
+        let mut scratch = std::mem::take(&mut self.cx.scratch);
+        let batch = if passed.iter().any(|it| it.edit.is_some()) { batch.edited(&passed, &mut scratch) } else { batch };
+        self.with_channel(id, |channel, env| batch::publish(channel, lane, &batch, env));
+        self.cx.scratch = scratch;
+
+        let Some((content, _)) = next else { return Some(()) };
+        let (publish, verdict) =
+            (Publish::parse(content.method).ok()?, check_verdict(content.method, verdict, &self.cx));
+        self.apply_plugin_actions();
+        let waiting = self.with_channel(id, |it, env| publish::apply_verdict(it, verdict, publish, content, env));
+        waiting.into_iter().for_each(|publish| self.queue_publish(client, id, publish, true));
+        Some(())
+    }
+}

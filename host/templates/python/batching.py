@@ -1,0 +1,37 @@
+# mypy: disable-error-code="import-not-found"
+"""Lets the proxy show the filter many publishes in one call, which costs a third of a call for each."""
+
+from abc import ABC, abstractmethod
+from itertools import islice
+
+from wit_world.exports.messages import Message, MessageVerdict, MessageVerdict_Change, MessageVerdict_Forward
+from wit_world.imports.batch_verdicts import edit_headers, forward, repeat
+
+
+class Batches(ABC):
+    @abstractmethod
+    def on_publish(self, message: Message) -> MessageVerdict: ...
+
+    def on_publishes(self, client: int, channel: int, routes: str, counts: bytes, sizes: list[int]) -> MessageVerdict:
+        """Returns the first verdict that the proxy does not take along the way."""
+        on_publish = self.on_publish
+        names, next_sizes, last_edit = iter(routes.split("\0")), iter(sizes), None
+        for count, exchange, routing_key in zip(counts, names, names, strict=False):
+            for size in islice(next_sizes, count):
+                verdict = on_publish(Message(client, channel, exchange, routing_key, size, None, None))
+                if type(verdict) is MessageVerdict_Forward and forward():
+                    last_edit = None
+                    continue
+                if type(verdict) is not MessageVerdict_Change:
+                    return verdict
+                change = verdict.value
+                if not (change.exchange is change.routing_key is change.properties is change.body is None):
+                    return verdict
+                # A copy, since a filter may use its objects again.
+                edit: list[object] = [*change.remove_headers]
+                for field in change.set_headers:
+                    edit.append((field.name, type(field.value), getattr(field.value, "value", None)))
+                if not (repeat() if edit == last_edit else edit_headers(change.set_headers, change.remove_headers)):
+                    return verdict
+                last_edit = edit
+        raise AssertionError("the proxy does not take the last verdict of a batch")

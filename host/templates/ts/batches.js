@@ -1,0 +1,1 @@
+../js/batches.js

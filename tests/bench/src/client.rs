@@ -3,7 +3,8 @@
 use std::io::Write;
 use std::net::{Ipv4Addr, TcpStream};
 use std::ops::Range;
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -141,8 +142,41 @@ impl Client {
         Ok(())
     }
 
+    /// As `publish`, with no more than `window` awaiting their confirms.
+    pub fn publish_confirmed(&mut self, message: &Message, count: u64, window: u64) -> Result<()> {
+        for first in (0..count).step_by(window as usize / 2) {
+            self.publish(message, first..count.min(first + window / 2))?;
+            self.await_confirms_up_to(self.published.saturating_sub(window / 2))?;
+        }
+        self.await_confirms()
+    }
+
+    /// Publishes at a fixed rate, however late the confirms are, and returns the seconds that each took.
+    pub fn time_confirms(&mut self, message: &Message, count: u64, interval: Duration) -> Result<Vec<f64>> {
+        let (mut socket, started, first) = (self.socket.try_clone()?, Instant::now(), self.published + 1);
+        self.published += count;
+        let send = move |number| {
+            let mut out = Vec::new();
+            message.put(&mut out, number);
+            thread::sleep((started + interval * number as u32).saturating_duration_since(Instant::now()));
+            let sent = Instant::now();
+            socket.write_all(&out).map(|()| sent)
+        };
+        thread::scope(|scope| {
+            let sender = scope.spawn(|| (0..count).map(send).collect::<Result<Vec<_>, _>>());
+            let confirm = |number| self.await_confirms_up_to(number).map(|()| Instant::now());
+            let confirmed = (first..first + count).map(confirm).collect::<Result<Vec<_>>>()?;
+            let sent = sender.join().expect("the sender panicked")?;
+            Ok(confirmed.into_iter().zip(sent).map(|(confirmed, sent)| (confirmed - sent).as_secs_f64()).collect())
+        })
+    }
+
     pub fn await_confirms(&mut self) -> Result<()> {
-        while self.confirmed < self.published {
+        self.await_confirms_up_to(self.published)
+    }
+
+    fn await_confirms_up_to(&mut self, number: u64) -> Result<()> {
+        while self.confirmed < number {
             let mut ack = self.expect(ACK)?;
             let (tag, multiple) = (ack.long_long()?, ack.octet()? != 0);
             self.confirmed = if multiple { tag } else { self.confirmed + 1 };

@@ -11,6 +11,7 @@ use crate::process::{Process, free_ports};
 
 /// The most clients that a workload sends through HAProxy, with room to spare.
 const HAPROXY_MAXCONN: u64 = 6000;
+const CONTROL_SOCKET: &str = "control";
 
 #[derive(Clone)]
 pub struct Filter {
@@ -50,10 +51,25 @@ pub struct Contender {
     pub tls: bool,
 }
 
+/// Runs amqplug's commands against one proxy.
+pub struct Control {
+    binary: PathBuf,
+    socket: PathBuf,
+}
+
+impl Control {
+    pub fn run(&self, arguments: &[&str]) -> Result<()> {
+        let output = Command::new(&self.binary).args(arguments).arg("--control-socket").arg(&self.socket).output()?;
+        ensure!(output.status.success(), "amqplug {arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
+        Ok(())
+    }
+}
+
 pub struct Running {
     /// Where the load connects.
     pub port: u16,
     pub proxy: Option<Process>,
+    pub control: Option<Control>,
     _tls_ends: Option<Process>,
     _files: TempDir,
 }
@@ -77,7 +93,9 @@ impl Contender {
             (port, broker_port, None)
         };
         let mut command = match &self.program {
-            Program::Direct => return Ok(Running { port: broker_port, proxy: None, _tls_ends: None, _files: files }),
+            Program::Direct => {
+                return Ok(Running { port: broker_port, proxy: None, control: None, _tls_ends: None, _files: files });
+            }
             Program::Haproxy => haproxy(folder, "proxy", &relay("proxy", port, self.tls, upstream_port, self.tls))?,
             Program::Amqplug(amqplug) => amqplug.command(folder, [port, http_port, upstream_port], self.tls)?,
             Program::Other(binary, arguments) => {
@@ -91,7 +109,11 @@ impl Contender {
             }
         };
         let proxy = Some(Process::start(&mut command, port)?);
-        Ok(Running { port: entrance, proxy, _tls_ends: tls_ends, _files: files })
+        let control = match &self.program {
+            Program::Amqplug(it) => Some(Control { binary: it.binary.clone(), socket: folder.join(CONTROL_SOCKET) }),
+            _ => None,
+        };
+        Ok(Running { port: entrance, proxy, control, _tls_ends: tls_ends, _files: files })
     }
 }
 
@@ -114,7 +136,7 @@ impl Amqplug {
              [control]\nsocket = '{}'\n\
              {upstream_tls}\n{policies}{filter}\n",
             self.counts_traffic,
-            folder.join("control").display()
+            folder.join(CONTROL_SOCKET).display()
         );
         let path = folder.join("amqplug.toml");
         fs::write(&path, config)?;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use crate::client::{Acks, Client, PATIENCE, publication};
+use crate::contender::Control;
 use crate::process::Process;
 use crate::report::median;
 use crate::server::Server;
@@ -20,6 +21,7 @@ pub struct Trial<'a> {
     pub broker_port: u16,
     pub null_broker: &'a Server,
     pub proxy: Option<&'a Process>,
+    pub control: Option<&'a Control>,
     /// How many messages, requests or clients.
     pub count: u64,
     pub smoke: bool,
@@ -33,13 +35,13 @@ pub struct Cost {
 }
 
 /// Queues that are deleted with it, and a connection to the broker that watches them.
-struct Queues {
-    names: Vec<String>,
+pub struct Queues {
+    pub names: Vec<String>,
     observer: Client,
 }
 
 impl Queues {
-    fn declare(trial: &Trial, count: usize) -> Result<Self> {
+    pub fn declare(trial: &Trial, count: usize) -> Result<Self> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let name = |_| format!("bench.{:07}.{:06}", std::process::id(), SERIAL.fetch_add(1, Relaxed));
         let mut queues = Self { names: (0..count).map(name).collect(), observer: Client::connect(trial.broker_port)? };
@@ -47,7 +49,7 @@ impl Queues {
         Ok(queues)
     }
 
-    fn await_depth(&mut self, expected: u64) -> Result<()> {
+    pub fn await_depth(&mut self, expected: u64) -> Result<()> {
         let started = Instant::now();
         for name in &self.names {
             loop {
@@ -130,6 +132,18 @@ impl Trial<'_> {
     /// Pipelined and without confirms, each client to a queue of its own.
     pub fn publish(&self, clients: usize) -> Result<Cost> {
         self.fill(self.port, &mut Queues::declare(self, clients)?, SMALL)
+    }
+
+    /// Pipelined, from one client.
+    pub fn publish_confirmed(&self) -> Result<Cost> {
+        const WINDOW: u64 = 1000;
+        let (mut queues, mut client) = (Queues::declare(self, 1)?, Client::connect(self.port)?);
+        client.select_confirms()?;
+        let message = publication(&queues.names[0], SMALL);
+        let cost = self.cost(self.count, || client.publish_confirmed(&message, self.count, WINDOW))?;
+        client.close()?;
+        queues.await_depth(self.count)?;
+        Ok(cost)
     }
 
     /// From queues that were filled beforehand.

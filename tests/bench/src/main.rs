@@ -4,6 +4,7 @@ mod amqp;
 mod client;
 mod contender;
 mod delay;
+mod latency;
 mod loads;
 mod null_broker;
 mod options;

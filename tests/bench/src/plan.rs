@@ -7,6 +7,7 @@ use anyhow::Result;
 use crate::client::Acks;
 use crate::contender::{Amqplug, Contender, Program};
 use crate::delay::ROUND_TRIP;
+use crate::latency;
 use crate::loads::{Cost, Trial};
 use crate::options::Options;
 
@@ -15,12 +16,13 @@ const MB: usize = 1_000_000;
 const ACK_PER_100: Acks = Acks::Every { deliveries: 100, prefetch: 500 };
 const ACK_PER_10: Acks = Acks::Every { deliveries: 10, prefetch: 50 };
 
+const ACCESS: (&str, &str) = ("access", "{ rules = [{ action = 'deny', operation = 'publish', queue = 'secret.*' }] }");
 const DELAY: (&str, &str) = ("delay", "{}");
 const RETRY: (&str, &str) = ("retry", "{ rules = [{ queue = '*', delays = ['1h'] }] }");
 /// Each covers the load's messages, and lets them all pass.
 const POLICIES: [(&str, &str); 10] = [
     ("rate-limit", "{ rules = [{ messages = 100_000_000 }] }"),
-    ("access", "{ rules = [{ action = 'deny', operation = 'publish', queue = 'secret.*' }] }"),
+    ACCESS,
     (
         "validate",
         "{ rules = [{ schema = { required = ['id'], properties.items.items.properties.count.minimum = 1 } }] }",
@@ -128,6 +130,8 @@ pub fn tables(options: &Options, cache: &Path) -> Vec<Table> {
     use {Broker::*, Comparison::*};
     vec![
         table("rabbitmq", RabbitMq, everyone.clone(), RatioTo(1), against_rabbitmq()),
+        table("latency", RabbitMq, everyone.clone(), RatioTo(1), latencies()),
+        table("swaps", RabbitMq, vec![with_policies("amqplug with access", vec![ACCESS])], Absent, swaps()),
         table("churn", RabbitMq, everyone.clone(), RatioTo(0), churn()),
         table("distance", DistantRabbitMq, everyone.clone(), Absent, distance()),
         table("ceiling", Null, everyone.clone(), RatioTo(1), ceiling(&[1, 100])),
@@ -146,6 +150,9 @@ pub fn tables(options: &Options, cache: &Path) -> Vec<Table> {
 fn against_rabbitmq() -> Vec<Workload> {
     vec![
         workload("publish", 100_000, &["CPU per 256 B publish, pipelined (µs)"], |t| t.publish(1).map(cpu_micros)),
+        workload("confirmed", 60_000, &["The same with confirms, up to 1,000 awaited (µs)"], |t| {
+            t.publish_confirmed().map(cpu_micros)
+        }),
         workload("deliver", 40_000, &["CPU per 256 B delivery, prefetch 500, one ack per 100 (µs)"], |t| {
             t.deliver(1, ACK_PER_100).map(cpu_micros)
         }),
@@ -156,6 +163,31 @@ fn against_rabbitmq() -> Vec<Workload> {
         workload("short-lived", 300, &["Connect, publish, close channel, close (ms)"], |t| {
             Ok(vec![t.short_lived()?.seconds * 1e3])
         }),
+    ]
+}
+
+/// Two seconds of them.
+const TIMED_PUBLISHES: u64 = 4_000;
+
+fn latencies() -> Vec<Workload> {
+    let alone = &["Alone: median (ms)", "Alone: 99th percentile (ms)", "Alone: 99.9th percentile (ms)"];
+    let flooded = &[
+        "Beside a flood: median (ms)",
+        "Beside a flood: 99th percentile (ms)",
+        "Beside a flood: 99.9th percentile (ms)",
+    ];
+    vec![
+        workload("alone", TIMED_PUBLISHES, alone, latency::alone),
+        workload("flood", TIMED_PUBLISHES, flooded, latency::beside_flood),
+    ]
+}
+
+fn swaps() -> Vec<Workload> {
+    let steady = &["No swaps: median (ms)", "No swaps: 99th percentile (ms)", "No swaps: 99.9th percentile (ms)"];
+    let swapped = &["Swaps: median (ms)", "Swaps: 99th percentile (ms)", "Swaps: 99.9th percentile (ms)"];
+    vec![
+        workload("steady", TIMED_PUBLISHES, steady, latency::alone),
+        workload("swapped", TIMED_PUBLISHES, swapped, |t| latency::during_swaps(t, ACCESS.0)),
     ]
 }
 

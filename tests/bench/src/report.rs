@@ -30,6 +30,12 @@ pub fn median(figures: &[f64]) -> f64 {
     f64::midpoint(figures[(figures.len() - 1) / 2], figures[figures.len() / 2])
 }
 
+/// The least figure that so many in a thousand do not exceed. `figures` must not be empty.
+pub fn percentile(figures: &[f64], per_mille: usize) -> f64 {
+    let rank = (figures.len() * per_mille).div_ceil(1000);
+    sorted(figures)[rank.clamp(1, figures.len()) - 1]
+}
+
 /// Three significant digits, or all before the point.
 fn rounded(figure: f64) -> String {
     let decimals = if figure.fract() == 0.0 { 0.0 } else { (2.0 - figure.abs().log10().floor()).clamp(0.0, 3.0) };
@@ -110,6 +116,13 @@ mod tests {
         assert_eq!(cell(&row, 1, Comparison::RatioTo(1)), "0.250 (0.200–0.300)");
         assert_eq!(cell(&row, 2, Comparison::RatioTo(1)), "0.500 (0.412–1234) **2.00×**");
         assert_eq!(cell(&row, 2, Comparison::DifferenceTo(1)), "0.500 (0.412–1234) **+0.25**");
+    }
+
+    #[test]
+    fn a_percentile_is_one_of_the_figures() {
+        let figures: Vec<_> = (1..=4000).rev().map(f64::from).collect();
+        assert_eq!([500, 990, 999].map(|per_mille| percentile(&figures, per_mille)), [2000.0, 3960.0, 3996.0]);
+        assert_eq!(percentile(&[7.0], 999), 7.0);
     }
 
     #[test]

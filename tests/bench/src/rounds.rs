@@ -86,9 +86,10 @@ impl Stage<'_> {
     }
 
     fn run(&self, workload: &Workload, column: usize, running: &Running, count: u64) -> Result<Vec<f64>> {
-        let proxy = running.proxy.as_ref();
+        let (proxy, control) = (running.proxy.as_ref(), running.control.as_ref());
         let (null_broker, smoke) = (&self.null_broker, self.options.smoke);
-        let trial = Trial { port: running.port, broker_port: self.broker_port, null_broker, proxy, count, smoke };
+        let trial =
+            Trial { port: running.port, broker_port: self.broker_port, null_broker, proxy, control, count, smoke };
         (workload.load)(&trial).with_context(|| {
             let log = proxy.map(|proxy| format!(", whose log ends:\n{}", proxy.last_words()));
             format!("through {}{}", self.table.columns[column].name, log.unwrap_or_default())

@@ -21,7 +21,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="tests/frameworks/run",
         description="Plays real libraries through faults, and fails where the proxy is worse than a direct connection.",
-        epilog="AMQPLUG_BINARY names the binary to test (default target/release/amqplug).",
+        epilog="AMQPLUG_BINARY names the binary to test (default target/quick/amqplug).",
     )
     parser.add_argument("--rows", nargs="+", choices=list(ROWS), default=list(ROWS))
     parser.add_argument("--columns", nargs="+", choices=list(FAULTS), default=list(FAULTS))

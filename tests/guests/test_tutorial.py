@@ -158,12 +158,12 @@ COUNTING = {
         "plugin.js",
         "    if (message.size >",
         """\
-    this.seen = (this.seen ?? 0n) + 1n;
+    globalThis.seen = (globalThis.seen ?? 0n) + 1n;
     if (message.routingKey === "plain") return { tag: "forward" };
-    this.change ??= { setHeaders: [{ name: "n", value: { tag: "text" } }], removeHeaders: [] };
-    this.change.setHeaders[0].value.val = `${this.seen / 10n} ${message.size + 0n} ${message.exchange}`;
-    this.change.routingKey = message.routingKey === "move" ? "moved" : null;
-    return { tag: "change", val: this.change };
+    globalThis.change ??= { setHeaders: [{ name: "n", value: { tag: "text" } }], removeHeaders: [] };
+    globalThis.change.setHeaders[0].value.val = `${globalThis.seen / 10n} ${message.size + 0n} ${message.exchange}`;
+    globalThis.change.routingKey = message.routingKey === "move" ? "moved" : null;
+    return { tag: "change", val: globalThis.change };
     if (message.size >""",
     ),
 }

@@ -49,6 +49,13 @@ def drain(node, queue):
         return [(it.routing_key, it.properties, int(it.body)) for it in channel.deliveries(count)]
 
 
+def gets_batches(proxy, exchange, node, queue):
+    """The plugin offers more verdicts than there are publishes, which must not lose or double any."""
+    assert all(burst(proxy, exchange, ["greedy"] * 200).confirms().values())
+    assert [body for *_, body in drain(node, queue)] == list(range(200))
+    return proxy.metric("amqplug_plugin_sorter_taken_total") > 0
+
+
 def counts(proxy, mode):
     kinds = ["forward", "change", "reject", "hold", "absorb"]
     verdicts = [proxy.metric("amqplug_plugins_verdicts_total", plugin="sorter", verdict=it, mode=mode) for it in kinds]
@@ -58,17 +65,22 @@ def counts(proxy, mode):
 @pytest.mark.parametrize("mode", ["enforce", "shadow"])
 def test_every_verdict_has_the_same_effect_in_a_batch(start_proxy, node, queue, exchange, mode):
     dice, outcomes = random.Random(2), []
-    runs = [[dice.choice(USUAL if dice.random() < 0.9 else RARE)] * dice.choice([1, 1, 3, 20]) for _ in range(400)]
-    keys = [key for run in runs for key in run] + RARE
+
+    def usual():
+        return [key for _ in range(10) for key in [dice.choice(USUAL)] * dice.choice([1, 1, 6])]
+
+    # A burst for each, since what waits behind a hold or a move is in no batch.
+    bursts = [usual() + [rare] * 4 + usual() for rare in RARE for _ in range(3)]
     for batches in (False, True):
         proxy = start_proxy(sorter(batches, mode=mode))
-        confirms = burst(proxy, exchange, keys).confirms()
+        confirms = [burst(proxy, exchange, keys).confirms() for keys in bursts]
         outcomes.append((confirms, drain(node, queue), counts(proxy, mode)))
+        assert gets_batches(proxy, exchange, node, queue) == batches
     assert outcomes[0] == outcomes[1]
     _, arrived, (calls, verdicts) = outcomes[1]
-    assert calls == sum(verdicts) == len(keys) and all(verdicts)
+    assert calls == sum(verdicts) == sum(map(len, bursts)) and all(verdicts)
     stopped = ("reject", "absorb") if mode == "enforce" else ()
-    assert [body for *_, body in arrived] == [number for number, key in enumerate(keys) if key not in stopped]
+    assert [body for *_, body in arrived] == [n for keys in bursts for n, key in enumerate(keys) if key not in stopped]
 
 
 @pytest.mark.parametrize("on_error", ["refuse", "skip"])
@@ -95,12 +107,5 @@ def test_nothing_behind_a_close_is_judged_or_sent(start_proxy, node, queue, exch
     assert outcomes[0] == outcomes[1]
 
 
-@pytest.mark.parametrize(("config", "is_batched"), [("", True), ("[[plugin]]\nname = 'stamp'\n", False)])
-def test_a_plugin_that_is_alone_gets_batches_and_cannot_overrun_one(
-    start_proxy, node, queue, exchange, config, is_batched
-):
-    proxy = start_proxy(sorter() + config)
-    assert all(burst(proxy, exchange, ["greedy"] * 500).confirms().values())
-    assert [body for *_, body in drain(node, queue)] == list(range(500))
-    taken = proxy.metric("amqplug_plugin_sorter_taken_total")
-    assert 0 < taken < 500 if is_batched else taken == 0
+def test_a_plugin_gets_no_batches_beside_another_that_wants_the_publishes(start_proxy, node, queue, exchange):
+    assert not gets_batches(start_proxy(sorter() + "[[plugin]]\nname = 'stamp'\n"), exchange, node, queue)

@@ -75,6 +75,8 @@ pub struct Slot {
     pub(super) turn_used: Duration,
     /// 0 if it takes no batches.
     longest_batch: usize,
+    /// From `ask_batch`, which has timed the call, until `ask`.
+    is_in_batch: bool,
 }
 
 impl Slot {
@@ -88,6 +90,7 @@ impl Slot {
         let mut slot = Self {
             version: version.clone(),
             longest_batch: if subscribed.takes_batches { LONGEST_BATCH } else { 0 },
+            is_in_batch: false,
             subscribed,
             stats: version.shared.stats[worker].clone(),
             instance: None,
@@ -183,7 +186,7 @@ impl Slot {
         let started = Instant::now();
         let answer = instance.on_publishes(event.client.id, event.channel, routes);
         let (took, passed) = (started.elapsed(), std::mem::take(&mut instance.host().batch).into_passed());
-        self.turn_used += took;
+        (self.turn_used, self.is_in_batch) = (self.turn_used + took, true);
         self.stats.nanos.add(took.as_nanos() as u64);
         for Passed { count, edit } in &passed {
             let verdict = if edit.is_some() { Verdict::Change } else { Verdict::Forward };
@@ -216,12 +219,14 @@ impl Slot {
         let Some(instance) = &mut self.instance else { return self.failure() };
         instance.host().start_call(limit, context.client, context.channel_mode(), resumed);
         self.stats.calls[context.event as usize].add(1);
-        let started = (self.until_sample == 0).then(Instant::now);
+        let ends_batch = std::mem::take(&mut self.is_in_batch);
+        let started = (self.until_sample == 0 && !ends_batch).then(Instant::now);
         let mut answer = call(instance);
         let checked_in = instance.host().timer.stop();
         let (has_actions, requests) = (!instance.host().actions.is_empty(), instance.host().requests.take());
         match started {
             Some(started) => self.note_time(started.elapsed(), answer.is_ok()),
+            None if ends_batch => {}
             None => {
                 self.until_sample -= 1;
                 // Any long call checks in, so none escapes by falling between two samples.

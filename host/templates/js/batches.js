@@ -4,12 +4,12 @@ import verdicts from "amqplug:plugin/batch-verdicts@0.1.0";
 const { forward, editHeaders, repeat } = verdicts;
 
 /** The `batches` export that goes with a `messages` export. */
-export function inBatches(messages) {
-  return { onPublishes: (...batch) => judge(messages, ...batch) };
+export function inBatches({ onPublish }) {
+  return { onPublishes: (...batch) => judge(onPublish, ...batch) };
 }
 
 /** Returns the first verdict that the proxy does not take along the way. It never takes the last. */
-function judge(messages, client, channel, routes, counts, sizes) {
+function judge(onPublish, client, channel, routes, counts, sizes) {
   const names = routes.split("\0");
   let lastEdit = null;
   for (let route = 0, at = 0; ; route++) {
@@ -17,12 +17,14 @@ function judge(messages, client, channel, routes, counts, sizes) {
     const routingKey = names[2 * route + 1];
     for (const end = at + counts[route]; at < end; at++) {
       const size = BigInt(sizes[at]);
-      const verdict = messages.onPublish({ client, channel, exchange, routingKey, size, metadata: null, body: null });
+      const verdict = onPublish({ client, channel, exchange, routingKey, size, metadata: null, body: null });
       const change = verdict.val;
       if (verdict.tag === "forward") {
         if (!forward()) return verdict;
         lastEdit = null;
-      } else if (verdict.tag !== "change" || (change.exchange ?? change.routingKey ?? change.properties ?? change.body) != null) {
+      } else if (verdict.tag !== "change") {
+        return verdict;
+      } else if ((change.exchange ?? change.routingKey ?? change.properties ?? change.body) != null) {
         return verdict;
       } else if (lastEdit !== null && isSame(lastEdit, change)) {
         if (!repeat()) return verdict;

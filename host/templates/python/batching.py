@@ -3,12 +3,21 @@
 
 from abc import ABC, abstractmethod
 from itertools import islice
+from typing import Self
 
 from wit_world.exports.messages import Message, MessageVerdict, MessageVerdict_Change, MessageVerdict_Forward
 from wit_world.imports.batch_verdicts import edit_headers, forward, repeat
 
 
 class Batches(ABC):
+    _instance: Self | None = None
+
+    def __new__(cls) -> Self:
+        """Each exported interface gets an instance of its class, and both must have the filter's state."""
+        if cls._instance is None:
+            cls._instance = super().__new__(cls)
+        return cls._instance
+
     @abstractmethod
     def on_publish(self, message: Message) -> MessageVerdict: ...
 

@@ -1,7 +1,6 @@
 # mypy: disable-error-code="import-not-found"
 """Import everything here at the top: once the plugin is built, there are no files to import from."""
 
-import functools
 import json
 
 import batching
@@ -35,7 +34,6 @@ class Lifecycle:
         pass
 
 
-@functools.cache  # So that one instance serves both `Messages` and `Batches`.
 class Messages(batching.Batches):
     def on_publish(self, message: messages.Message) -> messages.MessageVerdict:
         if message.size > settings["max_size"]:

@@ -22,6 +22,7 @@ impl<P: Policy> Core<P> {
 
     /// Takes a batch off `bytes`, which follow a publish on this channel. None if the next frame is to be handled alone.
     pub(super) fn publish_batch(&mut self, client: ClientId, id: ChannelId, bytes: &mut &[u8]) -> Option<()> {
+        self.apply_plugin_actions();
         let (is_filtered, info) = (self.cx.interests.publishes, self.clients[client].session().info());
         let most = if is_filtered { self.cx.policy.longest_batch(info) } else { LONGEST_BATCH };
         let (lane, batch) = self.with_channel(id, |channel, env| batch::find_publishes(channel, bytes, most, env))?;

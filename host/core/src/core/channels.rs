@@ -25,7 +25,6 @@ impl<P: Policy> Core<P> {
             Some(Input::Nothing) => {}
             Some(Input::Publish(id, content)) => {
                 self.offer_publish(client, id, content);
-                self.apply_plugin_actions();
                 while !bytes.is_empty() && self.publish_batch(client, id, bytes).is_some() {}
             }
             Some(Input::Assembled(id, mut assembly)) => self.offer_publish(client, id, assembly.content()),

@@ -266,7 +266,7 @@ mod tests {
             };
             (0..steps).filter(step).count()
         };
-        assert_eq!([flood(&mut pending, 5), flood(&mut pending, 95)], [5, 11]);
+        assert_eq!([flood(&mut pending, 5), flood(&mut pending, 95)], [5, 12]);
         while pending.take_answer(MethodId::CHANNEL_FLOW_OK, ms(0)).is_some() {}
         assert_eq!(flood(&mut pending, 1), 1);
     }

@@ -178,7 +178,8 @@ impl Driver {
         while !self.proxy.stopping.get() {
             self.take_flags(&progress).await;
             let (was_done, carried) = (self.report.stage == Stage::Done, self.report.carried);
-            is_following = is_following && self.follow_changes().await;
+            let changes = if is_following { self.follow_changes().await } else { None };
+            is_following = changes.is_some();
             let outcome = self.finish(&progress).await;
             silences = if outcome == Err(Failure::NoAnswer) { silences + 1 } else { 0 };
             self.report.waiting_for = match outcome {
@@ -186,6 +187,7 @@ impl Driver {
                     return self.announce("no longer looks for late messages, since the old group has gone");
                 }
                 _ if !was_done
+                    && !is_following
                     && silences >= SILENCES_WHEN_GONE
                     && self.report.now
                     && self.report.publishers.old + self.report.consumers.old == 0 =>
@@ -193,11 +195,8 @@ impl Driver {
                     self.report.failures.push("the old group does not answer, so its messages stay there".into());
                     None
                 }
-                outcome => outcome.unwrap_or_else(|why| Some(format!("the old group: {why}"))),
+                outcome => outcome.unwrap_or_else(|why| Some(format!("the old group: {why}"))).or(changes),
             };
-            if is_following {
-                self.report.waiting_for.get_or_insert_with(|| "the last declares and binds on the old group".into());
-            }
             if self.report.waiting_for.is_none() && !was_done {
                 self.report.stage = Stage::Done;
                 self.announce("is done");
@@ -209,18 +208,23 @@ impl Driver {
         }
     }
 
-    /// Repeats on the new group what clients change as they leave the old one. False once there can be no more.
-    async fn follow_changes(&mut self) -> bool {
+    /// Repeats on the new group what clients change as they leave the old one. Returns what it still waits for.
+    async fn follow_changes(&mut self) -> Option<String> {
         // In this order, a change is either noted or its client is counted.
         let Counts { publishers, consumers, .. } = self.survey().await.counts;
-        self.inventory.watch(&self.proxy, &mut self.calls, true).await;
-        let refusals = self.declare().await;
-        let goes_on = publishers.old + consumers.old > 0 || self.inventory.has_just_removed();
-        if !goes_on {
-            self.inventory.watch(&self.proxy, &mut self.calls, false).await;
-            self.report.failures.extend(refusals.into_iter().filter(|_| !self.report.force));
+        let refusal = self.catch_up().await;
+        if refusal.is_some() || publishers.old + consumers.old > 0 || self.inventory.has_just_removed() {
+            return refusal.or_else(|| Some("the last declares and binds on the old group".into()));
         }
-        goes_on
+        self.inventory.watch(&self.proxy, &mut self.calls, false).await;
+        None
+    }
+
+    /// Repeats what clients have changed since the last call. Returns what to wait for, if the new group did not take all.
+    async fn catch_up(&mut self) -> Option<String> {
+        self.inventory.watch(&self.proxy, &mut self.calls, true).await;
+        let refusal = self.declare().await.into_iter().next().filter(|_| !self.report.force);
+        refusal.map(|refusal| format!("a declare that the new group takes: {refusal}"))
     }
 
     /// An operator can add them by repeating the command.
@@ -241,8 +245,7 @@ impl Driver {
         let (began, mut renewed) = (Instant::now(), Instant::now());
         loop {
             self.take_flags(progress).await;
-            self.inventory.watch(&self.proxy, &mut self.calls, true).await;
-            let refusal = self.declare().await.into_iter().next().filter(|_| !self.report.force);
+            let refusal = self.catch_up().await;
             // Until the new group has all that the consumers have declared, it would drop messages for them.
             let may_lead = !self.report.together && refusal.is_none();
             let publishers = if may_lead { &self.report.to } else { &self.report.steering.consumers }.clone();
@@ -256,7 +259,7 @@ impl Driver {
             let backlog = if now { Ok(0) } else { self.backlog(&clients).await };
             let is_due = next_pause.is_none_or(|at| Instant::now() >= at);
             self.report.waiting_for = match (refusal, backlog) {
-                (Some(refusal), _) => Some(format!("a declare that the new group takes: {refusal}")),
+                (Some(refusal), _) => Some(refusal),
                 (_, Err(why)) => Some(format!("the old group: {why}")),
                 _ if !now && self.has_predecessor() => Some("the clients of the process that this one replaces".into()),
                 _ if !now && clients.counts.held_up > 0 && clients.counts.moving > 0 => Some(HELD_UP.into()),

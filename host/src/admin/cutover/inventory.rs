@@ -8,7 +8,7 @@ use amqplug_core::cutover::{Account, Change, Counts, Query, Survey, Use, is_remo
 use amqplug_core::frame::{Method, flag};
 
 use super::calls::{Calls, LoginId};
-use super::topology::Topology;
+use super::topology::{Topology, subjects_of};
 use crate::admin::proxy::Proxy;
 
 /// Clients looked at in one visit to a worker, which serves no traffic meanwhile.
@@ -150,7 +150,8 @@ impl Inventory {
             method.take_no_wait();
             let was_removed = removals.remove(&subject).is_some() || was_removed;
             let is_temporary = |queue: &[u8]| self.is_temporary(queue) || queue.starts_with(b"amq.gen-");
-            let may_be_undone = !is_removal(method) && self.just_removed.contains(&subject);
+            let may_be_undone =
+                !is_removal(method) && subjects_of(&request).iter().any(|it| self.just_removed.contains(it));
             match method {
                 _ if account.group() != self.query.from && !may_be_undone => {}
                 Method::QueueDeclare { queue, flags, .. } if is_temporary(queue) => {

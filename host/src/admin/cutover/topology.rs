@@ -73,7 +73,7 @@ impl Topology {
 }
 
 /// Its own, and for a binding those of its ends.
-fn subjects_of(request: &[u8]) -> Vec<Vec<u8>> {
+pub fn subjects_of(request: &[u8]) -> Vec<Vec<u8>> {
     let Ok(method) = Method::parse(request) else { return Vec::new() };
     let exchange = |exchange| Method::ExchangeDelete { ticket: 0, exchange, flags: 0 };
     let ends = match method {

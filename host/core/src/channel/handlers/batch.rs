@@ -66,8 +66,8 @@ fn is_left_alone(direction: Direction, method: MethodId, env: &Env) -> bool {
 
 fn takes_publishes(channel: &Channel, env: &Env) -> bool {
     is_left_alone(Direction::ToBroker, MethodId::BASIC_PUBLISH, env)
-        && env.cx.watches.is_empty()
-        && env.session.cutover().is_none()
+        && publish::paused_until(channel, || false, env).is_none()
+        && !channel.awaits_cutover(env.session)
         && channel.takes_publishes(env.session)
         && channel.is_ready(env.session, env.cx.now)
         && !channel.publishes.is_resending()
@@ -87,6 +87,9 @@ pub fn publish(channel: &mut Channel, lane: LaneId, batch: &Batch, env: &mut Env
         for (place, (publish, size)) in (1..).zip(batch.routes()) {
             measure::published(channel, earlier.map(|number| number + place), publish.exchange, size.into(), env);
         }
+    }
+    for watch in &mut env.cx.watches {
+        batch.routes().for_each(|(publish, _)| watch.note_publish(env.session.info(), publish));
     }
     if env.links.send_batch(lane, batch, env.cx) {
         env.links.stall_if_full(lane, env.session, env.cx);

@@ -12,7 +12,7 @@ use crate::channel::publishes::{check_body_size, check_properties};
 use crate::channel::{Channel, Command};
 use crate::close_reason::{Checked, CloseReason};
 use crate::frame::{Frame, Kind, MethodId, Properties, Publish, code, flag};
-use crate::id::LaneId;
+use crate::id::{LaneId, Time};
 use crate::message::{Assembly, Content, Edit};
 use crate::policy::{CloseOrigin, Direction, Filtering, Mark, Outcome, Resumed};
 
@@ -143,14 +143,17 @@ pub fn forward(
 #[cold]
 fn waits_for_cutover(channel: &Channel, properties: &[u8], env: &mut Env) -> bool {
     let is_request = || Properties::of_request(properties).is_some_and(|it| it.reply_to.is_some());
-    let paused_until =
-        env.session.cutover().and_then(|it| it.pauses(env.session.is_consumer(), is_request, env.cx.now));
-    // A transaction that has begun is let finish.
-    if let Some(until) = paused_until.filter(|_| !channel.outstanding().transaction) {
+    if let Some(until) = paused_until(channel, is_request, env) {
         env.wake_at(until);
         return true;
     }
     channel.awaits_cutover(env.session)
+}
+
+/// By a cutover, which lets a transaction that has begun finish.
+pub(super) fn paused_until(channel: &Channel, is_request: impl FnOnce() -> bool, env: &Env) -> Option<Time> {
+    let until = env.session.cutover()?.pauses(env.session.is_consumer(), is_request, env.cx.now);
+    until.filter(|_| !channel.outstanding().transaction)
 }
 
 #[cold]

@@ -10,7 +10,7 @@ from harness.outage import round_trip
 from harness.puppet import guest, table
 
 HEADERS = [None, {}, {"n": Raw(b"s\x00\x07"), "other": "kept"}, {"\udcff": 1, "mark": False}]
-USUAL = ["", "mark", "number", "same", "strip"]
+USUAL = ["", "mark", "number", "same", "zero", "strip"]
 RARE = ["twice", "strip-odd", "large", "unusual", "reject", "hold", "absorb", "echo-é", b"echo\0", b"echo\xff"]
 
 
@@ -76,7 +76,8 @@ def test_every_verdict_has_the_same_effect_in_a_batch(start_proxy, node, queue, 
         confirms = [burst(proxy, exchange, keys).confirms() for keys in bursts]
         outcomes.append((confirms, drain(node, queue), counts(proxy, mode)))
         assert gets_batches(proxy, exchange, node, queue) == batches
-    assert outcomes[0] == outcomes[1]
+    # As text, in which -0.0 is not 0.0.
+    assert list(map(repr, outcomes[0][1])) == list(map(repr, outcomes[1][1])) and outcomes[0] == outcomes[1]
     _, arrived, (calls, verdicts) = outcomes[1]
     assert calls == sum(verdicts) == sum(map(len, bursts)) and all(verdicts)
     stopped = ("reject", "absorb") if mode == "enforce" else ()

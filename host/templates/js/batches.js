@@ -2,6 +2,7 @@
 import verdicts from "amqplug:plugin/batch-verdicts@0.1.0";
 
 const { forward, editHeaders, repeat } = verdicts;
+const { is } = Object;
 
 /** The `batches` export that goes with a `messages` export. */
 export function inBatches({ onPublish }) {
@@ -44,7 +45,7 @@ function isSame(edit, { setHeaders, removeHeaders }) {
   for (let at = 0; at < set.length; at++) {
     const old = set[at];
     const { name, value } = setHeaders[at];
-    if (old[0] !== name || old[1] !== value.tag || old[2] !== value.val) return false;
+    if (old[0] !== name || old[1] !== value.tag || !is(old[2], value.val)) return false;
   }
   for (let at = 0; at < remove.length; at++) {
     if (remove[at] !== removeHeaders[at]) return false;

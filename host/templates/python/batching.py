@@ -7,6 +7,7 @@ from typing import Self
 
 from wit_world.exports.messages import Message, MessageVerdict, MessageVerdict_Change, MessageVerdict_Forward
 from wit_world.imports.batch_verdicts import edit_headers, forward, repeat
+from wit_world.imports.types import Value_Real
 
 
 class Batches(ABC):
@@ -40,7 +41,12 @@ class Batches(ABC):
                 edit: list[object] = [*change.remove_headers]
                 for field in change.set_headers:
                     edit.append((field.name, type(field.value), getattr(field.value, "value", None)))
-                if not (repeat() if edit == last_edit else edit_headers(change.set_headers, change.remove_headers)):
+                if edit == last_edit:
+                    if not repeat():
+                        return verdict
+                elif edit_headers(change.set_headers, change.remove_headers):
+                    # 0.0 and -0.0 are equal and not the same.
+                    last_edit = None if any(type(it.value) is Value_Real for it in change.set_headers) else edit
+                else:
                     return verdict
-                last_edit = edit
         raise AssertionError("the proxy does not take the last verdict of a batch")

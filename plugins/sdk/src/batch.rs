@@ -1,7 +1,7 @@
 //! Shows a plugin the publishes of a batch one at a time.
 
 use crate::bindings::base::amqplug::plugin::batch_verdicts;
-use crate::{Change, ClientId, Field, Message, MessageVerdict, Messages};
+use crate::{Change, ClientId, Field, Message, MessageVerdict, Messages, Value};
 
 /// Returns the first verdict that the host does not take along the way.
 pub fn judge(
@@ -37,8 +37,10 @@ fn offer(change: &Change, last_edit: Option<&(Vec<Field>, Vec<String>)>) -> bool
     else {
         return false;
     };
+    // 0.0 and -0.0 are equal and not the same.
+    let is_exact = set_headers.iter().all(|field| !matches!(field.value, Value::Real(_)));
     match last_edit {
-        Some((set, remove)) if set == set_headers && remove == remove_headers => batch_verdicts::repeat(),
+        Some((set, remove)) if is_exact && set == set_headers && remove == remove_headers => batch_verdicts::repeat(),
         _ => batch_verdicts::edit_headers(set_headers, remove_headers),
     }
 }

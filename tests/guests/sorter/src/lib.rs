@@ -25,6 +25,7 @@ impl Messages for Sorter {
             "mark" => return Change::new().set_header("mark", true).into(),
             "number" => return Change::new().set_header("n", number).set_header("size", message.size as i64).into(),
             "same" => return Change::new().set_header("n", 7).into(),
+            "zero" => return Change::new().set_header("z", if number % 2 == 0 { 0.0 } else { -0.0 }).into(),
             "twice" => return Change::new().set_header("n", 1).set_header("n", 2).into(),
             "strip" => return Change::new().remove_header("n").into(),
             "strip-odd" => return Change::new().remove_header("\u{fffd}").into(),

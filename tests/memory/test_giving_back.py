@@ -32,16 +32,16 @@ def test_after_an_outage(start_proxy, relay):
 
 
 def test_after_many_channels_have_gone(start_proxy, stand_in):
-    proxy = start_proxy('[limits]\nbuffer_total = "512MiB"', stand_in.url, workers=2)
+    proxy = start_proxy('[limits]\nbuffer_total = "1GiB"', stand_in.url, workers=2)
     opens = b"".join(method_frame(number, "channel.open") for number in range(1, 2048))
     before, hogs = proxy.memory(), []
-    for _ in range(60):
+    for _ in range(120):
         hogs.append(proxy.connect())
         hogs[-1].write(opens)
         # It stays, so that what is freed lies between things in use.
         proxy.connect().channel()
-    proxy.wait_for_metric("amqplug_channels", 60 * 2048)
+    proxy.wait_for_metric("amqplug_channels", 120 * 2048)
     for hog in hogs:
         hog.drop()
-    proxy.wait_for_metric("amqplug_channels", 60)
+    proxy.wait_for_metric("amqplug_channels", 120)
     comes_back_to(proxy, before)

@@ -122,13 +122,13 @@ def faults(proxy, prometheus, node, relays, vhost):
     proxy.wait_for_metric("amqplug_blocked_links", 0)
 
     channel = proxy.connect(vhost=vhost).channel()
-    channel.consume("jobs", prefetch=1)
+    channel.consume("jobs", prefetch=1, consumer_tag="mover")
     channel.delivery()
     proxy.config_path.write_text("nonsense")
     assert proxy.control("reload", check=False).returncode
 
     # The consumer's broker fails, and then the one that it has moved to.
-    first, second = sorted(relays, key=lambda it: not any(link.sent("basic.consume") for link in it.open_links))
+    first, second = sorted(relays, key=lambda it: not it.sent("basic.consume", consumer_tag="mover"))
     first.refuse()
     first.cut()
     prometheus.sees('amqplug_recoveries_total{outcome="restored"} > 0')

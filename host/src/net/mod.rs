@@ -55,7 +55,7 @@ pub fn spawn_workers<P: Policy + Send + 'static>(
         thread::Builder::new().name(format!("worker-{index}")).stack_size(STACK_SIZE).spawn(move || {
             runtime.block_on(async {
                 let core = Core::new(settings.clone(), shared, policy, fastrand::u64(..));
-                Worker::new(core, &settings, dialer, acceptor, assignments, inbox, epoch).run().await;
+                Worker::new(core, &settings, dialer, acceptor, assignments, inbox, epoch).await.run().await;
             });
             // A name lookup that hangs must not keep the thread.
             runtime.shutdown_background();

@@ -105,12 +105,12 @@ pub(super) struct Sockets<P> {
 }
 
 impl<P: Policy> Sockets<P> {
-    pub fn new(core: Core<P>, dialer: Arc<Dialer>) -> Self {
+    pub fn new(core: Core<P>, dialer: Arc<Dialer>, worker: Waker) -> Self {
         Self {
             core,
             dialer,
             table: Table::default(),
-            ready: Arc::default(),
+            ready: ReadyQueue::new(worker),
             batch: Vec::new(),
             buffer: ReadBuffer::default(),
             unwritten: Vec::new(),
@@ -149,9 +149,9 @@ impl<P: Policy> Sockets<P> {
     }
 
     /// Gives each ready socket one read.
-    pub fn serve_ready(&mut self, cx: &mut Context) {
+    pub fn serve_ready(&mut self) {
         let mut batch = std::mem::take(&mut self.batch);
-        self.ready.take(&mut batch, cx.waker());
+        self.ready.take(&mut batch);
         for endpoint in batch.drain(..) {
             self.serve(endpoint);
             if self.read_since_flush >= FLUSH_AFTER {
@@ -263,9 +263,11 @@ impl<P: Policy> Sockets<P> {
 
     /// Takes in the dials that have ended. True if there were any, and so there may be new actions.
     pub fn poll_tasks(&mut self, cx: &mut Context) -> bool {
-        while let Poll::Ready(Some(_)) = self.lingering.poll_join_next(cx) {}
+        while self.is_lingering() && self.lingering.poll_join_next(cx).is_ready() {}
         let mut any = false;
-        while let Poll::Ready(Some(joined)) = self.dials.poll_join_next(cx) {
+        while !self.dials.is_empty()
+            && let Poll::Ready(Some(joined)) = self.dials.poll_join_next(cx)
+        {
             let Ok((link, outcome)) = joined else { continue };
             if self.dialling.remove(link).is_none() {
                 continue;

@@ -1,7 +1,6 @@
 //! A worker's event loop: one future that owns the core and every socket.
 
 use std::future::poll_fn;
-
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -9,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use amqplug_core::{Core, Policy, Settings, Time};
 use tokio::sync::mpsc;
-
 use tokio::time::{Sleep, sleep_until};
 
 use super::accept::Acceptor;
@@ -17,8 +15,8 @@ use super::balance::Assignment;
 use super::dial::Dialer;
 use super::handle::Command;
 use super::handshakes::{Handshakes, log_refusal};
+use super::ready::Flag;
 use super::sockets::Sockets;
-
 use super::taps::Taps;
 
 const COMMANDS_PER_TURN: usize = 16;
@@ -33,7 +31,8 @@ pub(super) struct Worker<P> {
     accepted: Vec<Assignment>,
     handshakes: Handshakes,
     handshake_timeout: Duration,
-
+    /// Raised by new clients, their handshakes, and commands.
+    arrivals: Arc<Flag>,
     taps: Taps,
     epoch: Instant,
     timer: Timer,
@@ -43,8 +42,9 @@ pub(super) struct Worker<P> {
 }
 
 impl<P: Policy> Worker<P> {
-    pub fn new(
-        core: Core<P>,
+    /// Only the task that awaits this may run it.
+    pub async fn new(
+        mut core: Core<P>,
         settings: &Settings,
         dialer: Arc<Dialer>,
         acceptor: Option<Acceptor>,
@@ -52,14 +52,16 @@ impl<P: Policy> Worker<P> {
         commands: mpsc::Receiver<Command<P>>,
         epoch: Instant,
     ) -> Self {
+        let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+        core.change_policy(|policy| policy.set_waker(waker.clone()));
         Self {
-            sockets: Sockets::new(core, dialer),
+            sockets: Sockets::new(core, dialer, waker.clone()),
             acceptor,
             assignments,
             accepted: Vec::new(),
             handshakes: Handshakes::default(),
             handshake_timeout: settings.limits.handshake_timeout,
-
+            arrivals: Flag::raised(waker),
             taps: Taps::default(),
             epoch,
             timer: Timer { sleep: Box::pin(sleep_until(epoch.into())), set_for: None },
@@ -69,8 +71,6 @@ impl<P: Policy> Worker<P> {
     }
 
     pub async fn run(mut self) {
-        let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-        self.sockets.core.change_policy(|policy| policy.set_waker(waker));
         // A turn is bounded by its own rules. Tokio's budget would cut it short after 128 sockets.
         tokio::task::coop::unconstrained(poll_fn(|cx| self.turn(cx))).await;
     }
@@ -79,9 +79,12 @@ impl<P: Policy> Worker<P> {
     fn turn(&mut self, cx: &mut Context) -> Poll<()> {
         let now = self.epoch.elapsed();
         self.sockets.core.advance(now);
-        self.take_clients(cx);
-        self.take_commands(cx);
-        self.sockets.serve_ready(cx);
+        if let Some(waker) = self.arrivals.take() {
+            let cx = &mut Context::from_waker(&waker);
+            self.take_clients(cx);
+            self.take_commands(cx);
+        }
+        self.sockets.serve_ready();
         loop {
             self.sockets.flush();
             self.sockets.core.end_turn();

@@ -1,5 +1,6 @@
 //! Recognises a message when the broker delivers it again.
 
+use arrayvec::ArrayVec;
 use highway::{HighwayHash, HighwayHasher, Key};
 
 use crate::frame::{Method, Properties, Table, TableBuilder};
@@ -23,8 +24,8 @@ impl Fingerprint {
         let steady = steady_properties(content.properties);
         let parts = [queue, exchange, routing_key, steady.as_deref().unwrap_or(content.properties)];
         let mut hasher = HighwayHasher::new(Key(key));
-        hasher.append(parts.map(|part| (part.len() as u32).to_le_bytes()).as_flattened());
-        parts.iter().for_each(|part| hasher.append(part));
+        let lengths = parts.map(|part| (part.len() as u32).to_le_bytes());
+        append_padded(&mut hasher, [lengths.as_flattened(), parts[0], parts[1], parts[2], parts[3]]);
         content.body().pieces().for_each(|piece| hasher.append(piece));
         Self(hasher.finalize128())
     }
@@ -33,6 +34,18 @@ impl Fingerprint {
     pub fn numbered(number: u64) -> Self {
         Self([number, 0])
     }
+}
+
+/// The hasher is quicker at whole blocks than at gathering them. The first part has the others' lengths.
+#[inline]
+fn append_padded(hasher: &mut HighwayHasher, parts: [&[u8]; 5]) {
+    const BLOCK: usize = 32;
+    let mut gathered = ArrayVec::<u8, { 8 * BLOCK }>::new();
+    if parts.iter().any(|part| gathered.try_extend_from_slice(part).is_err()) {
+        return parts.iter().for_each(|part| hasher.append(part));
+    }
+    gathered.extend(std::iter::repeat_n(0, gathered.len().wrapping_neg() % BLOCK));
+    hasher.append(&gathered);
 }
 
 /// The properties without what a broker changes at a redelivery. None if they are so already.
@@ -91,5 +104,18 @@ mod tests {
             of(b"q", FIRST, None, b"jog"),
         ];
         assert!(!others.contains(&of(b"q", FIRST, None, b"job")));
+    }
+
+    #[test]
+    fn every_byte_counts_whatever_the_lengths() {
+        let mut seen = std::collections::BTreeSet::new();
+        for (queue, properties) in (1..=255).flat_map(|queue| [1, 40, 300].map(|properties| (queue, properties))) {
+            for changed in 0..5 {
+                let mut parts = [vec![0; queue], vec![0; 9], vec![1; properties], vec![0; 3]];
+                parts.get_mut(changed).into_iter().for_each(|part| *part.last_mut().unwrap() = 2);
+                let content = Content::new(&[], &parts[2], &parts[3]);
+                assert!(seen.insert(Fingerprint::of_parts([7; 4], &parts[0], (b"", &parts[1]), &content)));
+            }
+        }
     }
 }

@@ -1,21 +1,20 @@
 //! The deliveries that a client holds, and its acks, nacks and rejects of them.
 
-use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use super::carryover::{BrokerTag, Carried, Carryover, Match, Outcome};
-use crate::charge::{StateCharge, tree_entry};
+use crate::charge::StateCharge;
 use crate::close_reason::{Checked, CloseReason};
 use crate::fingerprint::Fingerprint;
 use crate::frame::{Method, MethodId, code, flag};
 use crate::id::{ConsumerId, LaneId, Time};
-use crate::ledger::{Ledger, Run, Side};
+use crate::ledger::{Ledger, Run, Runs, Side};
 use crate::policy::Disposition;
 use crate::rabbitmq::errors;
 
 /// More than any prefetch allows one consumer.
 const MOST_TRACKED: usize = 65_536;
-const FINGERPRINT_BYTES: usize = tree_entry::<(u64, Fingerprint)>();
+const FINGERPRINT_BYTES: usize = Runs::<(u64, Fingerprint)>::RUN_BYTES;
 const UNCOMMITTED_BYTES: usize = 2 * size_of::<Run>();
 
 /// What the core needs of a basic.deliver or basic.get-ok.
@@ -131,8 +130,8 @@ pub struct Deliveries {
     /// Those that came in order on the channel's present lane.
     unacked: Ledger,
     /// Of those in `unacked` that are to be recognised after a loss, by the client's tag.
-    fingerprints: BTreeMap<u64, Fingerprint>,
-    /// For `fingerprints` and `uncommitted`.
+    fingerprints: Runs<(u64, Fingerprint)>,
+    /// For `uncommitted`.
     charge: StateCharge,
     carryover: Option<Box<Carryover>>,
     /// Tags up to this one may have been requeued behind the client's back.
@@ -170,8 +169,7 @@ impl Deliveries {
         }
         let tag = self.unacked.issue(broker_tag, consumer);
         if let Some(fingerprint) = fingerprint {
-            self.fingerprints.insert(tag, fingerprint);
-            self.charge.add(FINGERPRINT_BYTES);
+            self.fingerprints.push((tag, fingerprint));
         }
         tag
     }
@@ -317,8 +315,12 @@ impl Deliveries {
 
     #[inline]
     fn drop_fingerprints(&mut self, tags: RangeInclusive<u64>) {
-        let count = self.fingerprints.extract_if(tags, |_, _| true).count();
-        self.charge.remove(count * FINGERPRINT_BYTES);
+        self.fingerprints.remove_range(|(tag, _)| tag < tags.start(), |(tag, _)| tag <= tags.end());
+    }
+
+    fn fingerprint(&self, tag: u64) -> Option<Fingerprint> {
+        let (_, (found, fingerprint)) = self.fingerprints.find(|&(earlier, _)| earlier < tag)?;
+        (found == tag).then_some(fingerprint)
     }
 
     fn tidy(&mut self) {
@@ -367,7 +369,7 @@ impl Deliveries {
     /// The broker has requeued all that the channel's lane had, and the client does not know.
     pub fn lose(&mut self, lane: LaneId) {
         self.lost_up_to = self.unacked.highest_open(Side::Client).unwrap_or(self.lost_up_to);
-        self.carry_over(self.fingerprints.keys().copied().collect(), lane);
+        self.carry_over(self.fingerprints.iter().map(|&(tag, _)| tag).collect(), lane);
         self.lose_parked(lane);
     }
 
@@ -381,8 +383,7 @@ impl Deliveries {
     /// Empties the ledger, and keeps these of its tags.
     fn carry_over(&mut self, tags: Vec<u64>, lane: LaneId) {
         for Run { client, broker, consumer, .. } in tags.into_iter().filter_map(|tag| self.unacked.get(tag)) {
-            let carried =
-                Carried { consumer, fingerprint: self.fingerprints.get(&client).copied(), at: Some((lane, broker)) };
+            let carried = Carried { consumer, fingerprint: self.fingerprint(client), at: Some((lane, broker)) };
             self.carryover.get_or_insert_default().insert(client, carried);
         }
         self.unacked.take_all();

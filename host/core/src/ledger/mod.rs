@@ -4,7 +4,7 @@ mod runs;
 
 use std::collections::BTreeSet;
 
-use runs::Runs;
+pub use runs::Runs;
 
 use crate::charge::{StateCharge, tree_entry};
 use crate::id::ConsumerId;

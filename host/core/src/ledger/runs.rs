@@ -99,11 +99,47 @@ impl<T: Copy> Runs<T> {
     pub fn remove(&mut self, (block, at): Place) {
         crate::steps::count(at);
         self.blocks[block].remove(at);
+        self.note_removed(block, 1);
+    }
+
+    /// Removes those that fail `is_before` and pass `is_within`, which all before them pass too.
+    #[inline]
+    pub fn remove_range(&mut self, is_before: impl Fn(&T) -> bool, is_within: impl Fn(&T) -> bool) {
+        while let Some(((block, at), _)) = self.find(&is_before).filter(|(_, first)| is_within(first)) {
+            let count = self.blocks[block].range(at..).take_while(|run| is_within(run)).count();
+            crate::steps::count(at + count);
+            self.blocks[block].drain(at..at + count);
+            self.note_removed(block, count);
+        }
+    }
+
+    #[inline]
+    fn note_removed(&mut self, block: usize, count: usize) {
         charge::shrink(&mut self.blocks[block]);
         if self.blocks[block].is_empty() && self.blocks.len() > 1 {
             self.blocks.remove(block);
             charge::shrink(&mut self.blocks);
         }
-        self.charge.remove(Self::RUN_BYTES);
+        self.charge.remove(count * Self::RUN_BYTES);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn a_range_is_removed_across_blocks(ranges in prop::collection::vec((0..600u32, 0..300u32), 1..12)) {
+            let (mut runs, mut expected) = (Runs::default(), Vec::from_iter(0..500));
+            expected.iter().for_each(|&number| runs.push(number));
+            for (start, len) in ranges {
+                runs.remove_range(|&number| number < start, |&number| number < start + len);
+                expected.retain(|number| !(start..start + len).contains(number));
+                prop_assert!(runs.iter().eq(&expected) && runs.len() == expected.len());
+            }
+        }
     }
 }

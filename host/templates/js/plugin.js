@@ -3,6 +3,10 @@ import { inBatches } from "./batches.js";
 
 const settings = { max_size: 1 << 20 };
 
+// Built once, since objects are what costs time here.
+const mark = { name: "checked-by", value: { tag: "text", val: "{{name}}" } };
+const checked = { tag: "change", val: { setHeaders: [mark], removeHeaders: [] } };
+
 export const lifecycle = {
   configure(config) {
     for (const [key, value] of Object.entries(JSON.parse(config))) {
@@ -31,8 +35,7 @@ export const messages = {
       console.log(`rejected ${message.size} bytes for ${message.routingKey}`);
       return { tag: "reject", val: { reply: { code: 406, text: "the message is too large" }, requeue: false } };
     }
-    const mark = { name: "checked-by", value: { tag: "text", val: "{{name}}" } };
-    return { tag: "change", val: { setHeaders: [mark], removeHeaders: [] } };
+    return checked;
   },
 
   onDelivery(message, delivery) {

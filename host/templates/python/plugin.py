@@ -10,6 +10,18 @@ from wit_world.imports import types
 
 settings = {"max_size": 1 << 20}
 
+# Built once: building a verdict for each message would double the filter's cost.
+CHECKED = messages.MessageVerdict_Change(
+    messages.Change(
+        set_headers=[types.Field("checked-by", types.Value_Text("{{name}}"))],
+        remove_headers=[],
+        exchange=None,
+        routing_key=None,
+        properties=None,
+        body=None,
+    )
+)
+
 
 class Lifecycle:
     def configure(self, config: str) -> lifecycle.Subscriptions:
@@ -40,11 +52,7 @@ class Messages(batching.Batches):
             print(f"rejected {message.size} bytes for {message.routing_key}")
             reply = types.Reply(406, "the message is too large")
             return messages.MessageVerdict_Reject(messages.Rejection(reply, requeue=False))
-        mark = types.Field("checked-by", types.Value_Text("{{name}}"))
-        change = messages.Change(
-            set_headers=[mark], remove_headers=[], exchange=None, routing_key=None, properties=None, body=None
-        )
-        return messages.MessageVerdict_Change(change)
+        return CHECKED
 
     def on_delivery(self, message: messages.Message, delivery: messages.Delivery) -> messages.MessageVerdict:
         return messages.MessageVerdict_Forward()

@@ -1,10 +1,14 @@
 import "./runtime.js";
 import { inBatches } from "./batches.js";
 import type { Functions as Lifecycle } from "amqplug:plugin/lifecycle@0.1.0";
-import type { Functions as Messages } from "amqplug:plugin/messages@0.1.0";
+import type { Functions as Messages, MessageVerdict } from "amqplug:plugin/messages@0.1.0";
 import type { Field } from "amqplug:plugin/types@0.1.0";
 
 let maxSize = 1 << 20;
+
+// Built once, since objects are what costs time here.
+const mark: Field = { name: "checked-by", value: { tag: "text", val: "{{name}}" } };
+const checked: MessageVerdict = { tag: "change", val: { setHeaders: [mark], removeHeaders: [] } };
 
 export const lifecycle: Lifecycle = {
   configure(config) {
@@ -32,8 +36,7 @@ export const messages: Messages = {
       console.log(`rejected ${message.size} bytes for ${message.routingKey}`);
       return { tag: "reject", val: { reply: { code: 406, text: "the message is too large" }, requeue: false } };
     }
-    const mark: Field = { name: "checked-by", value: { tag: "text", val: "{{name}}" } };
-    return { tag: "change", val: { setHeaders: [mark], removeHeaders: [] } };
+    return checked;
   },
 
   onDelivery() {

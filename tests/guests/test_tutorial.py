@@ -115,11 +115,11 @@ def test_new_overwrites_nothing(tmp_path):
     assert (tmp_path / "mine/build").read_text() == "my work"
 
 
-def variant(shell, name, language, edits):
-    """Builds a new plugin in which each file has had one text replaced."""
+def variant(shell, name, language, file, *edits):
+    """Builds a new plugin in which one file has had these texts replaced."""
     run(shell, f"amqplug plugin new {name} --lang {language}", [])
-    for file, (old, new) in edits.items():
-        path = shell.folder / name / file
+    path = shell.folder / name / file
+    for old, new in edits:
         assert old in path.read_text()
         path.write_text(path.read_text().replace(old, new, 1))
     run(shell, f"{name}/build", [])
@@ -128,14 +128,14 @@ def variant(shell, name, language, edits):
 
 def test_a_script_that_throws_has_its_error_and_stack_in_the_fault(shell):
     throw = 'onPublish(message) { (function explode() { throw new Error("kaput"); })();'
-    plugin = variant(shell, "throws", "js", {"plugin.js": ("onPublish(message) {", throw)})
+    plugin = variant(shell, "throws", "js", "plugin.js", ("onPublish(message) {", throw))
     done = run_amqplug("plugin", "test", plugin, plugin.with_name("cases.toml"))
     assert re.search("after logging: .*kaput.*at explode", done.stdout), done.stdout
 
 
 def test_a_plugin_that_calls_out_and_takes_no_results_is_refused(shell):
-    edits = {"wit/worlds.wit": ("export messages;", "export messages; import http;")}
-    done = run_amqplug("plugin", "load", variant(shell, "deaf", "js", edits), "--http-host", "localhost", env=shell.env)
+    plugin = variant(shell, "deaf", "js", "wit/worlds.wit", ("export messages;", "export messages; import http;"))
+    done = run_amqplug("plugin", "load", plugin, "--http-host", "localhost", env=shell.env)
     assert "it imports http but does not export results" in done.stderr
 
 
@@ -172,7 +172,7 @@ COUNTING = {
 @pytest.mark.parametrize("language", COUNTING)
 def test_a_script_with_state_that_reuses_its_verdict_is_the_same_in_batches(shell, queue, language):
     file, old, new = COUNTING[language]
-    plugin, keys = variant(shell, f"counts-{language}", language, {file: (old, new)}), ["é", "plain", "move", "moved"]
+    plugin, keys = variant(shell, f"counts-{language}", language, file, (old, new)), ["é", "plain", "move", "moved"]
     run(shell, f"amqplug plugin load {plugin}", [])
     channel = Client(shell.port).channel(confirm=True)
     for key in keys:
@@ -186,3 +186,48 @@ def test_a_script_with_state_that_reuses_its_verdict_is_the_same_in_batches(shel
         (key.replace("move", "moved"), None if key == "plain" else {"n": f"{seen // 10} {len(key)} amq.direct"})
         for seen, key in enumerate(sent, 1)
     ]
+
+
+NARROWED = {
+    "python": (
+        "plugin.py",
+        [
+            ("import types\n", "import headers, scope, types\n"),
+            ("        return lifecycle.", '        scope.add_route("amq.*", "in")\n        return lifecycle.'),
+            (
+                "        return CHECKED",
+                '        is_wanted = headers.get("check") == types.Value_Boolean(True)\n'
+                "        return CHECKED if is_wanted else messages.MessageVerdict_Forward()",
+            ),
+        ],
+    ),
+    "js": (
+        "plugin.js",
+        [
+            (
+                "const settings",
+                'import headers from "amqplug:plugin/headers@0.1.0";\n'
+                'import scope from "amqplug:plugin/scope@0.1.0";\nconst settings',
+            ),
+            ("    return {\n      publishes", '    scope.addRoute("amq.*", "in");\n    return {\n      publishes'),
+            ("    return checked;", '    return headers.get("check")?.val ? checked : { tag: "forward" };'),
+        ],
+    ),
+}
+
+
+@pytest.mark.parametrize("language", NARROWED)
+def test_a_script_can_have_a_scope_and_ask_for_a_header(shell, queue, language):
+    file, edits = NARROWED[language]
+    plugin = variant(shell, f"narrow-{language}", language, file, *edits)
+    run(shell, f"amqplug plugin load {plugin}", [])
+    channel = Client(shell.port).channel(confirm=True)
+    for key in ("in", "out"):
+        channel.call("queue.bind", queue=queue, exchange="amq.direct", routing_key=key)
+    sent = [(key, headers) for key in ("in", "out") for headers in ({"check": True}, {"check": False}, {})] * 30
+    channel.client.write(b"".join(channel.message(key, b"x", exchange="amq.direct", headers=it) for key, it in sent))
+    assert all(channel.confirms().values())
+    run(shell, f"amqplug plugin unload narrow-{language}", [])
+    channel.consume(queue, no_ack=True)
+    checked = ["checked-by" in it.properties["headers"] for it in channel.deliveries(len(sent))]
+    assert checked == [it == ("in", {"check": True}) for it in sent]

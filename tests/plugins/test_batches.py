@@ -7,10 +7,10 @@ import pytest
 from harness import eventually, unique
 from harness.codec import Raw
 from harness.outage import round_trip
-from harness.puppet import guest, table
+from harness.puppet import ROUTE, change, guest, rule, script, table
 
 HEADERS = [None, {}, {"n": Raw(b"s\x00\x07"), "other": "kept"}, {"\udcff": 1, "mark": False}]
-USUAL = ["", "mark", "number", "same", "zero", "strip"]
+USUAL = ["", "mark", "number", "same", "zero", "strip", "copy"]
 RARE = ["twice", "strip-odd", "large", "unusual", "reject", "hold", "absorb", "echo-é", b"echo\0", b"echo\xff"]
 
 
@@ -24,8 +24,8 @@ def exchange(node, queue):
     return name
 
 
-def sorter(batches=True, **options):
-    return table({"batches": batches}, "sorter", guest("sorter"), **options)
+def sorter(batches=True, keys=(), name="sorter", **options):
+    return table({"batches": batches, "routes": [["all*", key] for key in keys]}, name, guest("sorter"), **options)
 
 
 def burst(proxy, exchange, keys, confirm=True):
@@ -49,10 +49,10 @@ def drain(node, queue):
         return [(it.routing_key, it.properties, int(it.body)) for it in channel.deliveries(count)]
 
 
-def gets_batches(proxy, exchange, node, queue):
+def gets_batches(proxy, exchange, node, queue, ahead=()):
     """The plugin offers more verdicts than there are publishes, which must not lose or double any."""
-    assert all(burst(proxy, exchange, ["greedy"] * 200).confirms().values())
-    assert [body for *_, body in drain(node, queue)] == list(range(200))
+    assert all(burst(proxy, exchange, [*ahead, *["greedy"] * 200]).confirms().values())
+    assert [body for *_, body in drain(node, queue)] == list(range(len(ahead) + 200))
     return proxy.metric("amqplug_plugin_sorter_taken_total") > 0
 
 
@@ -69,7 +69,7 @@ def test_every_verdict_has_the_same_effect_in_a_batch(start_proxy, node, queue, 
     def usual():
         return [key for _ in range(10) for key in [dice.choice(USUAL)] * dice.choice([1, 1, 6])]
 
-    # A burst for each, since what waits behind a hold or a move is in no batch.
+    # A burst for each, since a channel that has moved sends no more batches.
     bursts = [usual() + [rare] * 4 + usual() for rare in RARE for _ in range(3)]
     for batches in (False, True):
         proxy = start_proxy(sorter(batches, mode=mode))
@@ -110,3 +110,54 @@ def test_nothing_behind_a_close_is_judged_or_sent(start_proxy, node, queue, exch
 
 def test_a_plugin_gets_no_batches_beside_another_that_wants_the_publishes(start_proxy, node, queue, exchange):
     assert not gets_batches(start_proxy(sorter() + "[[plugin]]\nname = 'stamp'\n"), exchange, node, queue)
+
+
+def test_publishes_that_have_waited_are_in_batches_too(start_proxy, node, queue, exchange):
+    assert gets_batches(start_proxy(sorter()), exchange, node, queue, ahead=["hold"])
+
+
+@pytest.mark.parametrize("batches", [False, True])
+def test_a_header_on_request_is_that_of_the_publish_being_judged(start_proxy, node, queue, exchange, batches):
+    keys = random.Random(3).choices(["copy", "copy", "outside", "hold"], k=300)
+    burst(start_proxy(sorter(batches, ["copy", "hold"])), exchange, keys).confirms()
+    copied = [properties["headers"] for key, properties, _ in drain(node, queue) if key == "copy"]
+    assert len(copied) == keys.count("copy") and all(it["copy"] == it.get("n") for it in copied)
+    assert {(it["copy"], it["odd"]) for it in copied} == {(None, None), (7, None), (None, 1)}
+
+
+def test_a_header_on_request_has_an_earlier_plugins_change(start_proxy, node, queue, exchange):
+    first = table(script(rule("publish", verdict=change({"n": "changed"})), publishes=ROUTE), "first")
+    burst(start_proxy(first + sorter()), exchange, ["copy"] * 20).confirms()
+    assert [properties["headers"]["copy"] for _, properties, _ in drain(node, queue)] == ["changed"] * 20
+
+
+@pytest.mark.parametrize("batches", [False, True])
+def test_each_plugin_is_shown_its_own_scope_in_order(start_proxy, node, queue, exchange, batches):
+    proxy = start_proxy(sorter(batches, ["n*", "reject", "echo"]) + sorter(batches, ["mark", "*!"], "second"))
+    dice = random.Random(4)
+    # The first runs are for one plugin at a time. "panic" is in neither scope.
+    keys = dice.choices(["number", "panic"], k=150) + dice.choices(["mark", "panic"], k=150)
+    keys += dice.choices(["number", "mark", "panic", "reject", "echo"], k=300)
+    confirms = burst(proxy, exchange, keys).confirms()
+    assert [not is_acked for _, is_acked in sorted(confirms.items())] == [key == "reject" for key in keys]
+
+    arrived = drain(node, queue)
+    assert [body for *_, body in arrived] == [body for body, key in enumerate(keys) if key != "reject"]
+    shown = [body for body, key in enumerate(keys) if key in ("number", "reject", "echo")]
+    for key, properties, body in arrived:
+        headers = properties.get("headers", {})
+        assert (headers.get("mark") is True, "size" in headers) == (key == "mark", key == "number")
+        assert key != "number" or headers["n"] == shown.index(body) + 1
+    calls = [proxy.metric("amqplug_plugins_calls_total", plugin=it, event="publish") for it in ("sorter", "second")]
+    # The second plugin's scope has the key that the first gives to "echo".
+    assert calls == [len(shown), keys.count("mark") + keys.count("echo")]
+
+
+def test_a_plugin_gets_batches_beside_one_with_another_scope(start_proxy, node, queue, exchange):
+    assert gets_batches(start_proxy(sorter() + sorter(False, ["other"], "second")), exchange, node, queue)
+
+
+def test_a_scope_cannot_change_after_configure(start_proxy, exchange):
+    proxy = start_proxy(sorter(keys=["widen"]))
+    assert list(burst(proxy, exchange, ["widen", "panic"]).confirms().values()) == [False, True]
+    proxy.wait_for_log("scope.add-route works only during configure")

@@ -14,7 +14,16 @@ use crate::policy::{ChannelMode, ClientInfo, MessageEvent, MessageVerdict};
 /// A bit for each fits in a word, and a call into a plugin is spread thinly enough.
 pub const LONGEST_BATCH: usize = u64::BITS as usize;
 /// No further message is added past this, so that a batch stays in the processor's nearest cache.
-const ENOUGH_BYTES: usize = buffer::LARGE / 4;
+pub(crate) const ENOUGH_BYTES: usize = buffer::LARGE / 4;
+
+/// A bit for each message of a batch, the lowest for the first.
+pub type Places = u64;
+
+/// `range` is not empty.
+#[inline]
+pub fn places(range: Range<usize>) -> Places {
+    Places::MAX >> (LONGEST_BATCH - range.len()) << range.start
+}
 
 /// Where one message's frames start. A message without a body has `body == end`.
 #[derive(Clone, Copy)]
@@ -26,6 +35,26 @@ struct Offsets {
 }
 
 impl Offsets {
+    #[inline(always)]
+    fn parse(
+        frames: &[u8],
+        start: u32,
+        (channel, id): (u16, MethodId),
+        max_payload: u32,
+        admits: impl Fn(&[u8], &[u8]) -> bool,
+    ) -> Option<Self> {
+        let Ok(Parsed::Frame(method, rest)) = Frame::parse(&frames[start as usize..], max_payload) else { return None };
+        if (method.kind, method.channel, MethodId::of(method.payload)) != (Kind::Method, channel, id) {
+            return None;
+        }
+        let (content, after) = Content::following(method, rest, max_payload)?;
+        let (header, end) = (frames.len() - rest.len(), frames.len() - after.len());
+        let body = header + content.header_len() + OVERHEAD;
+        let has_one_body_frame = content.size == 0 || (end - body - OVERHEAD) as u64 == content.size;
+        let at = Self { method: start, header: header as u32, body: body as u32, end: end as u32 };
+        (has_one_body_frame && admits(content.method, content.properties)).then_some(at)
+    }
+
     #[inline(always)]
     fn size(self) -> u32 {
         (self.end - self.body).saturating_sub(OVERHEAD as u32)
@@ -46,6 +75,30 @@ impl Offsets {
         let header = ContentHeader { body_size: self.size().into(), properties: &frames[self.properties()] };
         Content::received(&frames[self.method_payload()], header, &frames[self.header as usize..self.end as usize])
     }
+
+    /// The next message, if it differs from this one in its body alone. Most do, and two comparisons then check it.
+    #[inline(always)]
+    fn next_alike(self, frames: &[u8], channel: u16, max_payload: u32) -> Option<Self> {
+        let (method, header, body) =
+            (self.end, self.end + self.header - self.method, self.end + self.body - self.method);
+        let head = &frames[self.method as usize..self.body as usize];
+        let (next, rest) = frames[method as usize..].split_at_checked(head.len())?;
+        let properties = self.properties().start - self.method as usize;
+        let (before_size, size) = next[..properties].split_last_chunk()?;
+        if !(head.starts_with(before_size) && head[properties..] == next[properties..]) {
+            return None;
+        }
+        let end = match (u64::from_be_bytes(*size), Frame::parse(rest, max_payload)) {
+            (0, _) => body,
+            (size, Ok(Parsed::Frame(it, _)))
+                if (it.kind, it.channel, it.payload.len() as u64) == (Kind::Body, channel, size) =>
+            {
+                body + (it.payload.len() + OVERHEAD) as u32
+            }
+            _ => return None,
+        };
+        Some(Self { method, header, body, end })
+    }
 }
 
 /// Whole publishes or deliveries, back to back, each with one body frame at most.
@@ -55,32 +108,26 @@ pub struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    /// Takes up to `most` from the start of `bytes`, while they pass `admits`. Whatever stops it, errors included, is
-    /// left to the path that handles one frame at a time.
+    /// Takes up to `most` from the start of `bytes`, while `admits` takes their method and properties. Whatever stops
+    /// it, errors included, is left to the path that handles one frame at a time.
     #[inline(always)]
     pub(crate) fn scan(
         bytes: &'a [u8],
         (channel, id): (u16, MethodId),
         (most, max_payload): (usize, u32),
-        mut admits: impl FnMut(&Content<'a>) -> bool,
+        admits: impl Fn(&[u8], &[u8]) -> bool,
     ) -> Self {
-        let (mut messages, mut start) = (ArrayVec::new(), 0);
+        let (mut messages, mut last, mut end) = (ArrayVec::new(), None::<Offsets>, 0);
         while messages.len() < most.min(LONGEST_BATCH)
-            && start < ENOUGH_BYTES
-            && let Ok(Parsed::Frame(method, rest)) = Frame::parse(&bytes[start..], max_payload)
-            && (method.kind, method.channel, MethodId::of(method.payload)) == (Kind::Method, channel, id)
-            && let Some((content, after)) = Content::following(method, rest, max_payload)
+            && (end as usize) < ENOUGH_BYTES
+            && let Some(at) = last
+                .and_then(|last| last.next_alike(bytes, channel, max_payload))
+                .or_else(|| Offsets::parse(bytes, end, (channel, id), max_payload, &admits))
         {
-            let (header, end) = (bytes.len() - rest.len(), bytes.len() - after.len());
-            let body = header + content.header_len() + OVERHEAD;
-            let has_one_body_frame = content.size == 0 || (end - body - OVERHEAD) as u64 == content.size;
-            if !(has_one_body_frame && admits(&content)) {
-                break;
-            }
-            messages.push(Offsets { method: start as u32, header: header as u32, body: body as u32, end: end as u32 });
-            start = end;
+            messages.push(at);
+            (last, end) = (Some(at), at.end);
         }
-        Self { frames: &bytes[..start], messages }
+        Self { frames: &bytes[..end as usize], messages }
     }
 
     pub fn len(&self) -> usize {
@@ -97,8 +144,34 @@ impl<'a> Batch<'a> {
 
     /// Each publish's method, and the size of its body.
     #[inline]
-    pub fn routes(&self) -> impl Iterator<Item = (Publish<'a>, u32)> {
+    pub(crate) fn routes(&self) -> impl Iterator<Item = (Publish<'a>, u32)> {
         self.messages.iter().filter_map(|at| Some((Publish::parse(&self.frames[at.method_payload()]).ok()?, at.size())))
+    }
+
+    /// Each method that publishes in a row have, with their places.
+    #[inline]
+    pub fn runs(&self) -> impl Iterator<Item = (Publish<'a>, Places)> {
+        let (method, mut start) = (|at: &Offsets| &self.frames[at.method_payload()], 0);
+        self.messages.chunk_by(move |a, b| method(a) == method(b)).filter_map(move |run| {
+            start += run.len();
+            Some((Publish::parse(method(&run[0])).ok()?, places(start - run.len()..start)))
+        })
+    }
+
+    /// Those of the bodies at these places.
+    #[inline]
+    pub fn sizes(&self, places: Places) -> impl Iterator<Item = u32> {
+        self.at(places).map(Offsets::size)
+    }
+
+    #[inline]
+    pub fn properties(&self, places: Places) -> impl Iterator<Item = &'a [u8]> {
+        self.at(places).map(|at| &self.frames[at.properties()])
+    }
+
+    #[inline]
+    fn at(&self, places: Places) -> impl Iterator<Item = Offsets> {
+        self.messages.iter().enumerate().filter(move |(place, _)| places >> place & 1 == 1).map(|(_, &at)| at)
     }
 
     #[inline]
@@ -119,11 +192,13 @@ impl<'a> Batch<'a> {
         Some((at.content(frames), (at.end - at.method) as usize))
     }
 
-    /// A copy in `out`, with the edits of `passed`, which covers all of it.
-    pub(crate) fn edited<'b>(mut self, passed: &[Passed], out: &'b mut Vec<u8>) -> Batch<'b> {
+    /// A copy in `out`. `edits` are in the order of their places.
+    pub(crate) fn edited<'b>(mut self, edits: &[Edited], out: &'b mut Vec<u8>) -> Batch<'b> {
         out.clear();
-        let edits = passed.iter().flat_map(|passed| std::iter::repeat_n(passed.edit.as_ref(), passed.count));
-        for (at, edit) in self.messages.iter_mut().zip(edits) {
+        let mut edits = edits.iter().peekable();
+        for (place, at) in self.messages.iter_mut().enumerate() {
+            while edits.next_if(|it| it.places >> place == 0).is_some() {}
+            let edit = edits.peek().filter(|it| it.places >> place & 1 == 1).map(|it| &it.edit);
             let [method, header, body, end] = [at.method, at.header, at.body, at.end].map(|offset| offset as usize);
             let (new_method, new_header) = (out.len(), out.len() + header - method);
             out.extend_from_slice(&self.frames[method..at.properties().start]);
@@ -190,16 +265,18 @@ impl BatchEvent<'_> {
     }
 }
 
-/// Publishes in a row that go on, all with the same edit or none.
+/// Publishes that go on with the same edit.
 #[derive(Debug)]
-pub struct Passed {
-    pub count: usize,
-    pub edit: Option<HeaderEdit>,
+pub struct Edited {
+    pub places: Places,
+    pub edit: HeaderEdit,
 }
 
 /// The policy has seen no more of the batch than this covers. The rest is offered again.
 pub struct BatchVerdict {
-    pub passed: Vec<Passed>,
+    /// How many go on, from the first.
+    pub passed: usize,
+    pub edits: Vec<Edited>,
     /// On the publish after those, if there is one.
     pub next: MessageVerdict,
 }
@@ -246,15 +323,35 @@ mod tests {
         ];
         for other in others {
             let bytes = [&usual[..], &usual, &other, &usual].concat();
-            let batch = Batch::scan(&bytes, ON_FIRST, LIMITS, |content| content.properties != b"not admitted");
+            let batch = Batch::scan(&bytes, ON_FIRST, LIMITS, |_, properties| properties != b"not admitted");
             assert_eq!((batch.len(), batch.frames().len(), batch.size()), (2, 2 * usual.len(), 8));
+        }
+    }
+
+    #[test]
+    fn a_message_is_checked_behind_its_like_as_it_is_alone() {
+        let scan = |bytes: &[u8]| {
+            Batch::scan(bytes, ON_FIRST, LIMITS, |method, properties| {
+                method == PUBLISH.to_vec() && properties == [0, 0]
+            })
+            .frames()
+            .len()
+        };
+        let first = publish(1, &[0, 0], &[b"body"]);
+        for second in [&[][..], &[&b"body"[..]], &[b"a longer body"]].map(|pieces| publish(1, &[0, 0], pieces)) {
+            assert_eq!(scan(&[&first[..], &second].concat()), first.len() + second.len());
+            for (place, bit) in (0..second.len()).flat_map(|place| (0..8).map(move |bit| (place, bit))) {
+                let mut damaged = second.clone();
+                damaged[place] ^= 1 << bit;
+                assert_eq!(scan(&[&first[..], &damaged].concat()), first.len() + scan(&damaged), "byte {place}");
+            }
         }
     }
 
     #[test]
     fn it_is_bounded_in_count_and_in_bytes() {
         let count = |body: &[u8], most| {
-            Batch::scan(&publish(1, &[0, 0], &[body]).repeat(200), ON_FIRST, (most, 4096), |_| true).len()
+            Batch::scan(&publish(1, &[0, 0], &[body]).repeat(200), ON_FIRST, (most, 4096), |_, _| true).len()
         };
         assert_eq!([count(b"x", 3), count(b"x", usize::MAX), count(&[0; 4096], usize::MAX)], [3, LONGEST_BATCH, 8]);
     }
@@ -275,13 +372,13 @@ mod tests {
                 publishes.iter().flat_map(one).collect::<Vec<_>>()
             };
             let input = all(1, false);
-            let batch = Batch::scan(&input, ON_FIRST, LIMITS, |_| true);
+            let batch = Batch::scan(&input, ON_FIRST, LIMITS, |_, _| true);
             prop_assert!(batch.routes().map(|(_, size)| size as usize).eq(publishes.iter().map(|it| it.0)));
             prop_assert_eq!(written(&batch, 700), all(700, false));
 
-            let edit = |is_edited: bool| HeaderEdit::new(mark.clone(), Vec::new()).filter(|_| is_edited);
-            let passed: Vec<_> = publishes.iter().map(|it| Passed { count: 1, edit: edit(it.1) }).collect();
-            prop_assert_eq!(written(&batch.edited(&passed, &mut Vec::new()), 700), all(700, true));
+            let edited = |(place, _)| Edited { places: 1u64 << place, edit: HeaderEdit::new(mark.clone(), Vec::new()).unwrap() };
+            let edits: Vec<_> = publishes.iter().enumerate().filter(|(_, it)| it.1).map(edited).collect();
+            prop_assert_eq!(written(&batch.edited(&edits, &mut Vec::new()), 700), all(700, true));
         }
     }
 }

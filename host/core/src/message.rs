@@ -97,9 +97,13 @@ impl<'a> Content<'a> {
     /// On channel 0, for `all_in` to read.
     pub fn to_frames(&self) -> Vec<u8> {
         let mut out = Vec::with_capacity(self.framed_len());
-        self.encode_head(0, &mut out);
-        self.body().pieces().for_each(|payload| Frame { kind: Kind::Body, channel: 0, payload }.encode(&mut out));
+        self.append_frames(&mut out);
         out
+    }
+
+    pub fn append_frames(&self, out: &mut Vec<u8>) {
+        self.encode_head(0, out);
+        self.body().pieces().for_each(|payload| Frame { kind: Kind::Body, channel: 0, payload }.encode(out));
     }
 
     /// The length of `to_frames`.

@@ -10,6 +10,8 @@ mod generated {
                 export amqplug:plugin/results@0.1.0;
                 import amqplug:plugin/verdicts@0.1.0;
                 import amqplug:plugin/batch-verdicts@0.1.0;
+                import amqplug:plugin/headers@0.1.0;
+                import amqplug:plugin/scope@0.1.0;
                 import amqplug:plugin/broker@0.1.0;
                 import amqplug:plugin/http@0.1.0;
                 import amqplug:plugin/hashes@0.1.0;
@@ -24,6 +26,7 @@ mod generated {
             "amqplug:plugin/http.send": trappable,
             "amqplug:plugin/hashes.verify": trappable,
             "amqplug:plugin/names": trappable,
+            "amqplug:plugin/scope": trappable,
             "amqplug:plugin/random.secure-bytes": trappable,
         },
         additional_derives: [PartialEq],
@@ -32,8 +35,8 @@ mod generated {
 
 pub use generated::All as World;
 pub use generated::amqplug::plugin::{
-    actions, batch_verdicts, broker, calls, clock, hashes, http, log, metrics, names, passwords, random, store, types,
-    verdicts, views,
+    actions, batch_verdicts, broker, calls, clock, hashes, headers, http, log, metrics, names, passwords, random,
+    scope, store, types, verdicts, views,
 };
 pub use generated::exports::amqplug::plugin::{
     channels, clients, frames, lifecycle, links, messages, outages, outcomes,

@@ -16,6 +16,7 @@ use super::convert::Routes;
 use super::fault::Fault;
 use super::host::{Host, wasi};
 use super::load::full_name;
+use super::route_scope::RouteScope;
 use super::stats::Cause;
 use super::version::Version;
 
@@ -63,7 +64,7 @@ impl Instance {
         version: &Arc<Version>,
         limit: Duration,
         is_on_trial: bool,
-    ) -> Result<(Self, lifecycle::Subscriptions), Fault> {
+    ) -> Result<(Self, lifecycle::Subscriptions, RouteScope), Fault> {
         let (spec, code) = (&version.spec, &version.code);
         let mut store = Store::new(code.linked.engine(), Host::new(version.clone()));
         store.data_mut().timer.limit = limit;
@@ -85,6 +86,7 @@ impl Instance {
         }?;
         let exports = Exports::find(&mut store, guest)?;
         let mut instance = Self { store, uses_wasi: code.uses_wasi, exports };
+        instance.host().routes = Some(RouteScope::default());
         let answer = instance.call(instance.exports.configure, (&version.settings.json,));
         let host = instance.host();
         host.timer.stop();
@@ -93,8 +95,9 @@ impl Instance {
         // No client is there to act on yet.
         host.actions.clear();
         host.requests = None;
+        let routes = host.routes.take().unwrap_or_default();
         match answer {
-            Ok((Ok(subscriptions),)) => Ok((instance, subscriptions)),
+            Ok((Ok(subscriptions),)) => Ok((instance, subscriptions, routes)),
             Ok((Err(reason),)) => Err(Fault::new(Cause::Invalid, format!("it refused its settings: {reason}"))),
             Err(error) => {
                 let fault = instance.explain(error.into());
@@ -147,7 +150,7 @@ impl Instance {
 
     /// The answer is for the publish after those in the host's `batch`.
     pub fn on_publishes(&mut self, client: u64, channel: u16, routes: &Routes) -> MessageAnswer {
-        let Routes { names, counts, sizes } = routes;
+        let Routes { names, counts, sizes, .. } = routes;
         self.call(self.exports.on_publishes, (client, channel, names, counts, sizes)).map(unless_forward)
     }
 

@@ -24,6 +24,7 @@ mod instance;
 mod load;
 pub mod order;
 pub mod recording;
+mod route_scope;
 mod scope;
 mod secrets;
 mod shared;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use amqplug_core::Time;
-use amqplug_core::batch::{BatchEvent, LONGEST_BATCH, Passed};
+use amqplug_core::batch::{BatchEvent, LONGEST_BATCH};
 use amqplug_core::policy::{ActionKind, PluginAction, Reply};
 use anyhow::{Result, anyhow};
 
@@ -73,7 +73,7 @@ pub struct Slot {
     until_sample: u32,
     /// Spent in calls in this turn of the worker, since a client was last made to give way.
     pub(super) turn_used: Duration,
-    /// 0 if it takes no batches.
+    /// 0 if every publish has to enter it alone.
     longest_batch: usize,
     /// From `ask_batch`, which has timed the call, until `ask`.
     is_in_batch: bool,
@@ -84,12 +84,13 @@ impl Slot {
     pub fn start(version: &Arc<Version>, worker: usize) -> Result<Self> {
         let before = cpu_time();
         let started = Instance::start(version, version.spec.deadline.max(LOAD_DEADLINE), true);
-        let (instance, wanted) =
+        let (instance, wanted, routes) =
             started.map_err(|fault| anyhow!(Fault { text: version.log.clean(&fault.text), ..fault }.in_full()))?;
-        let subscribed = Subscribed::check(wanted, &version.code)?;
+        let subscribed = Subscribed::check(wanted, routes, &version.code)?;
+        let gains_by_batches = subscribed.takes_batches || !subscribed.routes.is_everything();
         let mut slot = Self {
             version: version.clone(),
-            longest_batch: if subscribed.takes_batches { LONGEST_BATCH } else { 0 },
+            longest_batch: if gains_by_batches { LONGEST_BATCH } else { 0 },
             is_in_batch: false,
             subscribed,
             stats: version.shared.stats[worker].clone(),
@@ -178,23 +179,26 @@ impl Slot {
     }
 
     /// Begins a call that `ask` ends, with this answer and for the publish after those that passed.
-    pub(super) fn ask_batch(&mut self, event: &BatchEvent, routes: &Routes) -> (Vec<Passed>, Option<MessageAnswer>) {
-        let (Some(instance), spec) = (&mut self.instance, &self.version.spec) else { return (Vec::new(), None) };
+    pub(super) fn ask_batch(&mut self, event: &BatchEvent, routes: &Routes) -> Option<(Taken, MessageAnswer)> {
+        let (instance, spec) = (self.instance.as_mut()?, &self.version.spec);
         instance.host().start_call(spec.deadline, Some(event.client), event.mode, None);
         // In shadow mode a change is logged, which `ask` does.
-        instance.host().batch = Taken::new(routes.sizes.len(), spec.mode == Mode::Enforce);
+        instance.host().batch = Taken::new(routes.places, spec.mode == Mode::Enforce);
+        instance.host().offer_headers(event.batch.properties(routes.places));
         let started = Instant::now();
         let answer = instance.on_publishes(event.client.id, event.channel, routes);
-        let (took, passed) = (started.elapsed(), std::mem::take(&mut instance.host().batch).into_passed());
+        instance.host().withdraw_headers();
+        let (took, taken) = (started.elapsed(), std::mem::take(&mut instance.host().batch));
         (self.turn_used, self.is_in_batch) = (self.turn_used + took, true);
         self.stats.nanos.add(took.as_nanos() as u64);
-        for Passed { count, edit } in &passed {
-            let verdict = if edit.is_some() { Verdict::Change } else { Verdict::Forward };
-            self.stats.calls[Event::Publish as usize].add(*count as u64);
-            self.stats.verdicts[spec.mode as usize][verdict as usize].add(*count as u64);
+        let ((forwarded, edited), verdicts) = (taken.counts(), &self.stats.verdicts[spec.mode as usize]);
+        if forwarded + edited > 0 {
+            self.stats.calls[Event::Publish as usize].add(forwarded + edited);
+            verdicts[Verdict::Forward as usize].add(forwarded);
+            verdicts[Verdict::Change as usize].add(edited);
             self.breaker.record_success(event.client.id);
         }
-        (passed, Some(answer))
+        Some((taken, answer))
     }
 
     /// Makes one call. `check` turns the guest's answer into a verdict that the core can trust.
@@ -407,7 +411,7 @@ impl Slot {
         let started = Instance::start(&self.version, limit, false);
         self.stats.nanos.add((cpu_time() - before).as_nanos() as u64);
         match started {
-            Ok((instance, _)) => self.set_instance(instance),
+            Ok((instance, ..)) => self.set_instance(instance),
             Err(fault) => self.report(&fault, "restart"),
         }
     }

@@ -13,6 +13,7 @@ use super::callout::HttpClient;
 use super::convert::span;
 use super::host::log::Log;
 use super::load::Code;
+use super::route_scope::RouteScope;
 use super::secrets::Mask;
 use super::shared::{SharedState, lock};
 use super::spec::{PluginSpec, to_json};
@@ -85,6 +86,7 @@ pub struct Subscribed {
     pub(super) clients: bool,
     pub(super) frames: Interests,
     pub(super) publishes: Option<MessageParts>,
+    pub(super) routes: RouteScope,
     pub(super) takes_batches: bool,
     pub(super) deliveries: Option<MessageParts>,
     pub(super) closes: bool,
@@ -95,7 +97,7 @@ pub struct Subscribed {
 }
 
 impl Subscribed {
-    pub(super) fn check(wanted: Subscriptions, code: &Code) -> Result<Self> {
+    pub(super) fn check(wanted: Subscriptions, routes: RouteScope, code: &Code) -> Result<Self> {
         let Subscriptions { clients, methods, publishes, deliveries, closes, cancels, links, tick_every } = wanted;
         for (subscription, is_wanted, interface) in [
             ("clients", clients, "clients"),
@@ -129,7 +131,19 @@ impl Subscribed {
         let outages = links && code.exports.contains(&"outages");
         let takes_batches =
             code.exports.contains(&"batches") && publishes.is_some_and(|parts| !parts.properties && !parts.body);
-        Ok(Self { clients, frames, publishes, takes_batches, deliveries, closes, cancels, links, outages, tick })
+        Ok(Self {
+            clients,
+            frames,
+            publishes,
+            routes,
+            takes_batches,
+            deliveries,
+            closes,
+            cancels,
+            links,
+            outages,
+            tick,
+        })
     }
 
     pub(super) fn wants_bodies(&self) -> bool {
@@ -141,12 +155,14 @@ impl Subscribed {
         let flags =
             [("clients", self.clients), ("closes", self.closes), ("cancels", self.cancels), ("links", self.links)];
         let mut entries: Vec<_> = flags.iter().filter(|(_, on)| *on).map(|(name, _)| name.to_string()).collect();
-        for (name, parts) in [("publishes", self.publishes), ("deliveries", self.deliveries)] {
+        let messages =
+            [("publishes", self.publishes, self.routes.describe()), ("deliveries", self.deliveries, String::new())];
+        for (name, parts, routes) in messages {
             entries.extend(parts.map(|parts| match (parts.properties, parts.body) {
-                (false, false) => name.into(),
-                (true, false) => format!("{name} with properties"),
-                (false, true) => format!("{name} with body"),
-                (true, true) => format!("{name} with properties and body"),
+                (false, false) => format!("{name}{routes}"),
+                (true, false) => format!("{name} with properties{routes}"),
+                (false, true) => format!("{name} with body{routes}"),
+                (true, true) => format!("{name} with properties and body{routes}"),
             }));
         }
         entries.extend(self.frames.methods.iter().map(|&(direction, id)| {

@@ -8,6 +8,8 @@ pub mod base {
             include amqplug:plugin/base@0.1.0;
             import amqplug:plugin/verdicts@0.1.0;
             import amqplug:plugin/batch-verdicts@0.1.0;
+            import amqplug:plugin/headers@0.1.0;
+            import amqplug:plugin/scope@0.1.0;
             import amqplug:plugin/broker@0.1.0;
             import amqplug:plugin/http@0.1.0;
             import amqplug:plugin/hashes@0.1.0;

@@ -39,6 +39,7 @@ pub mod broker;
 pub mod calls;
 pub mod clock;
 pub mod hashes;
+pub mod headers;
 pub mod http;
 pub mod log;
 pub mod metrics;
@@ -47,6 +48,7 @@ pub mod outages;
 pub mod outcomes;
 pub mod passwords;
 pub mod random;
+pub mod scope;
 pub mod settings;
 pub mod store;
 #[cfg(not(target_arch = "wasm32"))]

@@ -13,7 +13,7 @@ impl Message {
         self.metadata.as_ref().map_or(&[], |metadata| &metadata.headers)
     }
 
-    /// The first header of this name.
+    /// The first header of this name. Without a subscription to properties, use [`headers::get`](crate::headers::get).
     pub fn header(&self, name: &str) -> Option<&Value> {
         Field::find(self.headers(), name)
     }

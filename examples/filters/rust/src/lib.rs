@@ -1,7 +1,7 @@
 //! Sends a share of the messages for one routing key to another, to try a new consumer on real work.
 
 use amqplug_sdk::{
-    Change, Message, MessageParts, MessageVerdict, Messages, Plugin, Subscriptions, clock, info, metrics, random,
+    Change, Message, MessageParts, MessageVerdict, Messages, Plugin, Subscriptions, clock, info, metrics, random, scope,
 };
 
 #[derive(serde::Deserialize)]
@@ -19,6 +19,8 @@ impl Plugin for Canary {
             return Err("percent: must be from 0 to 100".into());
         }
         info!("sending {}% of {} to {}", canary.percent, canary.from, canary.to);
+        // The proxy then forwards all other publishes by itself.
+        scope::add_route("*", &canary.from);
         Ok((canary, Subscriptions::new().publishes(MessageParts::ROUTE)))
     }
 }

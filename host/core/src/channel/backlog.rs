@@ -12,7 +12,7 @@ use super::deliveries::Settlement;
 use super::request::Request;
 use crate::frame::{Method, MethodId, Publish};
 use crate::id::Time;
-use crate::message::Message;
+use crate::message::{Content, Message};
 use crate::policy::{Deferral, Filtering};
 use crate::session::Usage;
 
@@ -189,6 +189,14 @@ impl Backlog {
     pub fn publishes(&self) -> impl Iterator<Item = Publish<'_>> {
         self.commands.iter().filter_map(|command| match command {
             Command::Publish { message, .. } => Publish::parse(message.method()).ok(),
+            _ => None,
+        })
+    }
+
+    /// Those at its front that no plugin has seen.
+    pub fn unfiltered_publishes(&mut self) -> impl Iterator<Item = Content<'_>> {
+        self.commands.iter_mut().map_while(|command| match command {
+            Command::Publish { message, filtering: Filtering::Due(None) } => Some(message.content()),
             _ => None,
         })
     }

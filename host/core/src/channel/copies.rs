@@ -153,7 +153,7 @@ mod tests {
         let (fixture, mut copies) = (Fixture::connected(settings()), Copies::default());
         let frames = |number| Content::new(&PUBLISH.to_vec(), &[0, 0], &[number]).to_frames();
         let frames: Vec<_> = (2..=65).flat_map(frames).collect();
-        let batch = Batch::scan(&frames, (0, PUBLISH.id()), (LONGEST_BATCH, 4096), |_| true);
+        let batch = Batch::scan(&frames, (0, PUBLISH.id()), (LONGEST_BATCH, 4096), |_, _| true);
         keep(&mut copies, 1, &[1], &fixture);
         copies.keep_batch(2, &batch, &fixture.cx);
         keep(&mut copies, 66, &[66], &fixture);

@@ -253,7 +253,12 @@ impl Channel {
     /// Nothing is queued, and no request or consumer awaits an answer.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.backlog.is_idle() && self.consumers.is_in_sync() && !self.placement.is_leaving_consumer_lane()
+        self.backlog.is_empty() && !self.is_busy()
+    }
+
+    #[inline]
+    fn is_busy(&self) -> bool {
+        self.backlog.in_flight().is_some() || !self.consumers.is_in_sync() || self.placement.is_leaving_consumer_lane()
     }
 
     /// By a plugin's verdict or fault.
@@ -265,7 +270,17 @@ impl Channel {
     /// A new command need not wait.
     #[inline]
     pub fn is_ready(&self, session: &Session, now: Time) -> bool {
-        self.is_idle() && !self.is_paused(session, now)
+        self.backlog.is_empty() && self.can_run_next(session, now)
+    }
+
+    #[inline]
+    fn can_run_next(&self, session: &Session, now: Time) -> bool {
+        !self.is_busy() && !self.is_paused(session, now)
+    }
+
+    /// For commands that have been run from a copy.
+    pub fn drop_waiting(&mut self, count: usize, usage: &mut Usage) {
+        (0..count).for_each(|_| _ = self.backlog.pop(usage));
     }
 
     /// A shutdown need not wait for it.

@@ -223,14 +223,19 @@ impl Publishes {
 
 /// A failure closes the connection.
 #[inline(always)]
-pub fn check_properties(content: &Content, limits: &Limits) -> Checked {
-    Properties::check(content.properties, limits.table_depth).map(drop).map_err(errors::malformed_properties)
+pub fn check_properties(properties: &[u8], limits: &Limits) -> Checked {
+    Properties::check(properties, limits.table_depth).map(drop).map_err(errors::malformed_properties)
+}
+
+#[inline(always)]
+pub fn largest_body(limits: &Limits) -> u64 {
+    limits.message_size.min(limits.buffer_total as u64)
 }
 
 /// A failure closes the channel.
 #[inline(always)]
 pub fn check_body_size(size: u64, limits: &Limits) -> Checked {
-    let most = limits.message_size.min(limits.buffer_total as u64);
+    let most = largest_body(limits);
     if size <= most {
         return Ok(());
     }

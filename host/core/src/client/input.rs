@@ -66,7 +66,7 @@ fn route<'a>(client: &mut Client, frame: Frame<'a>, rest: &mut &'a [u8], env: &m
                 env.channels[id].start_message(frame.payload, client.session.usage_mut());
                 return Ok(Input::Nothing);
             };
-            check_properties(&content, env.cx.limits())?;
+            check_properties(content.properties, env.cx.limits())?;
             if let Err(reason) = check_body_size(content.size, env.cx.limits()) {
                 client.with_channel(id, env, |channel, env| publish::refuse(channel, reason, env));
             }

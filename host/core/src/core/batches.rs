@@ -27,30 +27,45 @@ impl<P: Policy> Core<P> {
         let most = if is_filtered { self.cx.policy.longest_batch(info) } else { LONGEST_BATCH };
         let (lane, batch) = self.with_channel(id, |channel, env| batch::find_publishes(channel, bytes, most, env))?;
         if is_filtered {
-            return self.filter_batch(client, id, lane, batch, bytes);
+            return self.filter_batch(client, id, lane, batch, |_, _, len| *bytes = &bytes[len..]);
         }
         *bytes = &bytes[batch.frames().len()..];
         self.with_channel(id, |channel, env| batch::publish(channel, lane, &batch, env));
         Some(())
     }
 
+    /// The same from the channel's backlog, so that a slow plugin can catch up. Returns how many it took.
+    pub(super) fn publish_waiting(&mut self, client: ClientId, id: ChannelId, frames: &mut Vec<u8>) -> usize {
+        let (is_filtered, info) = (self.cx.interests.publishes, self.clients[client].session().info());
+        let (most, mut taken) = (if is_filtered { self.cx.policy.longest_batch(info) } else { 0 }, 0);
+        if let Some((lane, batch)) = self.with_channel(id, |it, env| batch::copy_waiting(it, frames, most, env)) {
+            self.filter_batch(client, id, lane, batch, |core, count, _| {
+                taken = count;
+                core.with_channel(id, |channel, env| channel.drop_waiting(count, env.session.usage_mut()));
+            });
+        }
+        taken
+    }
+
+    /// `take` is told how many publishes have been judged, and their length, before any verdict takes effect.
     fn filter_batch(
         &mut self,
         client: ClientId,
         id: ChannelId,
         lane: LaneId,
         mut batch: Batch,
-        bytes: &mut &[u8],
+        take: impl FnOnce(&mut Self, usize, usize),
     ) -> Option<()> {
         let (info, channel) = (self.clients[client].session().info(), &self.clients.channels()[id]);
         let event =
             BatchEvent { client: info, channel: channel.number(), mode: channel.publishes().mode(), batch: &batch };
-        let BatchVerdict { passed, next: verdict } = self.cx.policy.batch(&event);
-        let next = batch.truncate(passed.iter().map(|passed| passed.count).sum());
-        *bytes = &bytes[batch.frames().len() + next.as_ref().map_or(0, |(_, len)| *len)..];
+        let BatchVerdict { passed, edits, next: verdict } = self.cx.policy.batch(&event);
+        let next = batch.truncate(passed);
+        let len = batch.frames().len() + next.as_ref().map_or(0, |(_, len)| *len);
+        take(self, batch.len() + usize::from(next.is_some()), len);
 
         let mut scratch = std::mem::take(&mut self.cx.scratch);
-        let batch = if passed.iter().any(|it| it.edit.is_some()) { batch.edited(&passed, &mut scratch) } else { batch };
+        let batch = if edits.is_empty() { batch } else { batch.edited(&edits, &mut scratch) };
         self.with_channel(id, |channel, env| batch::publish(channel, lane, &batch, env));
         self.cx.scratch = scratch;
 

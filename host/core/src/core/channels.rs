@@ -101,14 +101,19 @@ impl<P: Policy> Core<P> {
 
     /// Returns how many commands it ran.
     pub(super) fn run_channel(&mut self, id: ChannelId) -> usize {
-        let mut count = 0;
+        let (mut count, mut frames) = (0, Vec::new());
         let client = self.clients.channels()[id].client();
         loop {
             match self.with_channel(id, run::next) {
                 Next::Run(command) => {
+                    let is_publish = matches!(command, Command::Publish { .. });
                     if self.execute(id, command) {
-                        count += 1;
                         self.apply_plugin_actions();
+                        count += 1;
+                        while is_publish && let taken @ 1.. = self.publish_waiting(client, id, &mut frames) {
+                            self.apply_plugin_actions();
+                            count += taken;
+                        }
                         continue;
                     }
                 }

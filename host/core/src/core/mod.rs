@@ -51,7 +51,7 @@ pub trait Policy: Hooks + 'static {
 
     fn batch(&mut self, event: &BatchEvent) -> BatchVerdict {
         let next = event.with_publish(0, |first| self.message(first, None));
-        BatchVerdict { passed: Vec::new(), next: next.unwrap_or(MessageVerdict::Forward) }
+        BatchVerdict { passed: 0, edits: Vec::new(), next: next.unwrap_or(MessageVerdict::Forward) }
     }
 
     /// Every socket that was ready has had its read.

@@ -13,7 +13,7 @@ use super::deferring::{About, Deferring, Probe};
 use super::incidents::{Cause, Incidents, Scope};
 use super::oracle::{serial_of, user_of};
 use super::scenario::{Holding, SMALL_MESSAGE_LIMIT, Scenario, Telling, millis, one_in, pick};
-use crate::batch::{BatchEvent, BatchVerdict, Passed};
+use crate::batch::{BatchEvent, BatchVerdict, Edited};
 use crate::frame::{Method, MethodId, Properties, Table, TableBuilder, Value, code};
 use crate::policy::{self, *};
 use crate::testing::NoPlugins;
@@ -472,16 +472,17 @@ impl Policy for TestPolicy {
     }
 
     fn batch(&mut self, event: &BatchEvent) -> BatchVerdict {
-        let mut passed = Vec::new();
-        while let Some(next) = event.with_publish(passed.len(), |publish| self.message(publish, None)) {
+        let (mut passed, mut edits) = (0, Vec::new());
+        while let Some(next) = event.with_publish(passed, |publish| self.message(publish, None)) {
             if !matches!(next, MessageVerdict::Forward) || !self.actions.is_empty() {
-                return BatchVerdict { passed, next };
+                return BatchVerdict { passed, edits, next };
             }
             let edit = HeaderEdit::new(TableBuilder::default().with("seen", Value::Void), Vec::new());
             self.seen.get_mut().push("publish passed in a batch");
-            passed.push(Passed { count: 1, edit: edit.filter(|_| self.rng.bool()) });
+            edits.extend(edit.filter(|_| self.rng.bool()).map(|edit| Edited { places: 1 << passed, edit }));
+            passed += 1;
         }
-        BatchVerdict { passed, next: MessageVerdict::Forward }
+        BatchVerdict { passed, edits, next: MessageVerdict::Forward }
     }
 
     fn next_tick(&self) -> Option<Time> {

@@ -158,14 +158,19 @@ pub fn message(
     let mut pending = PendingMessage::new(event);
     for place in 0..slots.len() {
         let Some(slot) = serving(slots, place, event.client) else { continue };
-        let wanted = if event.delivery.is_some() { slot.subscribed.deliveries } else { slot.subscribed.publishes };
+        let (exchange, routing_key, _) = pending.head();
+        let wanted = match event.delivery {
+            Some(_) => slot.subscribed.deliveries,
+            None => slot.subscribed.publishes.filter(|_| slot.subscribed.routes.includes(exchange, routing_key)),
+        };
         let Some(parts) = wanted else { continue };
         pending.prepare(parts);
         let call = |guest: &mut Instance| {
             if let Some(answer) = answered.take() {
                 return answer;
             }
-            pending.show(parts, |message| match event.delivery {
+            guest.host().offer_headers([pending.head().2]);
+            let answer = pending.show(parts, |message| match event.delivery {
                 None => guest.on_publish(message),
                 Some(policy::Delivery { queue, consumer_tag, delivery_tag, redelivered, no_ack }) => {
                     let (queue, tag) = (text(queue), consumer_tag.map(text));
@@ -174,7 +179,9 @@ pub fn message(
                         Delivery { queue: &queue, consumer_tag: tag.as_deref(), delivery_tag, redelivered, no_ack },
                     )
                 }
-            })
+            });
+            guest.host().withdraw_headers();
+            answer
         };
         let check = |verdict: &mut Option<Box<messages::MessageVerdict>>| {
             verdict.as_deref_mut().map_or(Ok(MessageVerdict::Forward), |verdict| pending.check(verdict))

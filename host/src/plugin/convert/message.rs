@@ -50,7 +50,7 @@ impl<'a> PendingMessage<'a> {
 
     /// The exchange, the routing key and the properties.
     #[inline]
-    fn head(&self) -> (&[u8], &[u8], &[u8]) {
+    pub fn head(&self) -> (&[u8], &[u8], &[u8]) {
         match &self.rewrite {
             Some(rewrite) => (&rewrite.exchange, &rewrite.routing_key, &rewrite.properties),
             None => (self.event.exchange, self.event.routing_key, self.event.properties),

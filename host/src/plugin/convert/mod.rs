@@ -21,7 +21,7 @@ pub use message::PendingMessage;
 pub use method::{method_event, method_verdict};
 pub use outages::{setback, setback_verdict, terms};
 pub use routes::Routes;
-pub use table::{header_edit, new_table};
+pub use table::{field_value, header_edit, new_table};
 pub use verdict::{GuestVerdict, Settled};
 
 use super::bindings::types;

@@ -20,6 +20,11 @@ pub fn fields(table: Table) -> Vec<Field> {
     table.entries().map(|entry| Field { name: owned(entry.name), value: show(entry.value, entry.encoded) }).collect()
 }
 
+/// That of the first of `fields` with this name.
+pub fn field_value(table: Table, name: &str) -> Option<types::Value> {
+    table.entries().find(|entry| text(entry.name) == name).map(|entry| show(entry.value, entry.encoded))
+}
+
 fn show(value: Value, encoded: &[u8]) -> types::Value {
     match value {
         Value::Void => types::Value::Void,

@@ -2,7 +2,7 @@
 //! a request belongs to one publish, as in a call of its own.
 
 use amqplug_core::HeaderEdit;
-use amqplug_core::batch::Passed;
+use amqplug_core::batch::{Edited, Places};
 
 use super::Host;
 use crate::plugin::bindings::batch_verdicts;
@@ -12,47 +12,68 @@ use crate::plugin::convert::header_edit;
 /// The verdicts that have been taken in the running call.
 #[derive(Default)]
 pub struct Taken {
-    /// How many more may be.
-    room: usize,
+    /// The publishes on which one may still be.
+    open: Places,
+    judged: Places,
     takes_edits: bool,
-    passed: Vec<Passed>,
+    edits: Vec<Edited>,
+    last_is_edit: bool,
 }
 
 impl Taken {
-    /// For a batch of this many publishes.
-    pub fn new(len: usize, takes_edits: bool) -> Self {
-        Self { room: len.saturating_sub(1), takes_edits, passed: Vec::new() }
+    /// For a call with these publishes, of which there is at least one.
+    pub fn new(places: Places, takes_edits: bool) -> Self {
+        Self { open: places ^ 1 << places.ilog2(), takes_edits, ..Self::default() }
     }
 
-    pub fn into_passed(self) -> Vec<Passed> {
-        self.passed
+    pub fn count(&self) -> usize {
+        self.judged.count_ones() as usize
+    }
+
+    /// How many are forwarded as they are, and how many edited.
+    pub fn counts(&self) -> (u64, u64) {
+        let edited: u32 = self.edits.iter().map(|it| it.places.count_ones()).sum();
+        ((self.judged.count_ones() - edited).into(), edited.into())
+    }
+
+    pub fn into_verdicts(self) -> (Places, Vec<Edited>) {
+        (self.judged, self.edits)
+    }
+
+    /// 0 if there is none.
+    #[inline]
+    fn take_next(&mut self) -> Places {
+        let next = self.open & self.open.wrapping_neg();
+        (self.open, self.judged) = (self.open ^ next, self.judged | next);
+        next
     }
 
     #[inline]
     fn forward(&mut self) -> bool {
-        if self.passed.last().is_some_and(|last| last.edit.is_none()) { self.repeat() } else { self.add(None) }
+        self.last_is_edit = false;
+        self.take_next() != 0
     }
 
     fn edit(&mut self, edit: Option<HeaderEdit>) -> bool {
-        if edit.is_some() && self.takes_edits { self.add(edit) } else { self.end() }
-    }
-
-    fn add(&mut self, edit: Option<HeaderEdit>) -> bool {
-        if self.room > 0 {
-            self.passed.push(Passed { count: 0, edit });
-        }
-        self.repeat()
+        let Some(edit) = edit.filter(|_| self.takes_edits && self.open != 0) else { return self.end() };
+        let places = self.take_next();
+        self.edits.push(Edited { places, edit });
+        self.last_is_edit = true;
+        true
     }
 
     #[inline]
     fn repeat(&mut self) -> bool {
-        let Some(last) = self.passed.last_mut().filter(|_| self.room > 0) else { return self.end() };
-        (last.count, self.room) = (last.count + 1, self.room - 1);
-        true
+        if self.judged == 0 {
+            return self.end();
+        }
+        let next = self.take_next();
+        self.edits.last_mut().filter(|_| self.last_is_edit).into_iter().for_each(|last| last.places |= next);
+        next != 0
     }
 
     fn end(&mut self) -> bool {
-        self.room = 0;
+        self.open = 0;
         false
     }
 }
@@ -92,24 +113,25 @@ mod tests {
         header_edit(&[], vec!["trace".into()])
     }
 
-    fn counts(taken: Taken) -> Vec<(usize, bool)> {
-        taken.into_passed().iter().map(|passed| (passed.count, passed.edit.is_some())).collect()
+    fn places(taken: Taken) -> (Places, Vec<Places>) {
+        let (judged, edits) = taken.into_verdicts();
+        (judged, edits.iter().map(|it| it.places).collect())
     }
 
     #[test]
-    fn all_but_the_last_verdict_are_taken() {
-        let mut taken = Taken::new(6, true);
-        let answers = [taken.forward(), taken.forward(), taken.edit(edit()), taken.repeat(), taken.forward()];
-        assert_eq!((answers, taken.edit(edit())), ([true; 5], false));
-        assert_eq!(counts(taken), [(2, false), (2, true), (1, false)]);
+    fn all_but_the_last_verdict_are_taken_each_for_its_place() {
+        let mut taken = Taken::new(0b1110_1110, true);
+        let answers = [taken.forward(), taken.repeat(), taken.edit(edit()), taken.repeat(), taken.forward()];
+        assert_eq!((answers, taken.edit(edit()), taken.counts()), ([true; 5], false, (3, 2)));
+        assert_eq!(places(taken), (0b0110_1110, vec![0b0010_1000]));
     }
 
     #[test]
     fn none_is_taken_after_a_refusal_or_outside_a_batch() {
         let refusals: [fn(&mut Taken) -> bool; 3] = [Taken::repeat, |it| it.edit(None), |it| it.edit(edit())];
         for refused in refusals {
-            let mut taken = Taken::new(9, false);
-            assert_eq!((refused(&mut taken), taken.forward(), counts(taken)), (false, false, vec![]));
+            let mut taken = Taken::new(Places::MAX, false);
+            assert_eq!((refused(&mut taken), taken.forward(), places(taken)), (false, false, (0, vec![])));
         }
         assert!(!Taken::default().forward());
     }

@@ -4,6 +4,7 @@ mod actions;
 pub mod batch;
 mod calls;
 pub mod clock;
+mod headers;
 pub mod log;
 mod memory;
 pub mod metrics;
@@ -18,10 +19,11 @@ use std::time::Duration;
 
 use amqplug_core::policy::{ChannelMode, ClientInfo, PluginAction};
 
-use super::bindings::{random, types};
+use super::bindings::{random, scope, types};
 use super::deadline::CallTimer;
 use super::effects::Requests;
 use super::fault::Fault;
+use super::route_scope::RouteScope;
 use super::scope::Audience;
 use super::version::Version;
 
@@ -44,10 +46,14 @@ pub struct Host {
     pub audience: Audience,
     /// Its version may yet be refused, so its writes to the store go to a draft.
     pub is_on_trial: bool,
+    /// Present during `configure`.
+    pub routes: Option<RouteScope>,
     /// What the running call has asked for.
     pub actions: Vec<PluginAction>,
     pub requests: Option<Box<Requests>>,
     pub batch: batch::Taken,
+    /// None if the plugin does not import them.
+    headers: Option<headers::HeaderTables>,
     /// The note with which the running call's event was resumed.
     pub resumed: Option<Vec<u8>>,
     /// During a login, if the plugin may read it.
@@ -68,9 +74,11 @@ impl Host {
             view_source: None,
             audience: Audience::default(),
             is_on_trial: false,
+            routes: None,
             actions: Vec::new(),
             requests: None,
             batch: batch::Taken::default(),
+            headers: version.code.imports_interface("headers").then(Default::default),
             resumed: None,
             password: None,
             wasi: wasi::Sandbox::new(version.clone()),
@@ -116,6 +124,14 @@ impl Host {
 }
 
 impl types::Host for Host {}
+
+impl scope::Host for Host {
+    fn add_route(&mut self, exchange: String, routing_key: String) -> wasmtime::Result<()> {
+        let routes =
+            self.routes.as_mut().ok_or_else(|| Fault::invalid("scope.add-route works only during configure"))?;
+        Ok(routes.add(exchange, routing_key)?)
+    }
+}
 
 impl random::Host for Host {
     fn next(&mut self) -> u64 {

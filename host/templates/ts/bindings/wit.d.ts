@@ -69,6 +69,15 @@ declare module "amqplug:plugin/passwords@0.1.0" {
   export default host;
 }
 
+declare module "amqplug:plugin/scope@0.1.0" {
+  export interface Functions {
+    /** Call it during `lifecycle.configure`, once for each of up to 64 routes. A plugin that adds none is shown every publish. In both names `*` stands for any text, dots included.  They are compared with the message's `exchange` and `routing-key` as the plugin would be shown them. Keys in `CC` and `BCC` headers do not count. */
+    addRoute(exchange: string, routingKey: string): void;
+  }
+  const host: Functions;
+  export default host;
+}
+
 declare module "amqplug:plugin/types@0.1.0" {
   /** Names a client connection. It is never reused while the proxy runs. */
   export type ClientId = bigint;
@@ -283,7 +292,7 @@ declare module "amqplug:plugin/batches@0.1.0" {
   export type ClientId = import("amqplug:plugin/types@0.1.0").ClientId;
   export type MessageVerdict = import("amqplug:plugin/messages@0.1.0").MessageVerdict;
   export interface Functions {
-    /** Called in place of `on-publish` for publishes that follow one another on a channel, if the plugin subscribed to neither properties nor body. `routes` is a row of names that each end with U+0000: an exchange, a routing key, the next exchange, and so on. `counts` says for each route how many publishes in a row have it. `sizes` has the length of each publish's body.  Judge the publishes in order. After each, offer its verdict to `batch-verdicts`, and go on if that returns true. Otherwise return the verdict from here. The publishes after that one come again in a later call. */
+    /** Called in place of `on-publish` for publishes of one channel, in their order, if the plugin subscribed to neither properties nor body. `routes` is a row of names that each end with U+0000: an exchange, a routing key, the next exchange, and so on. `counts` says for each route how many publishes in a row have it. `sizes` has the length of each publish's body.  Judge the publishes in order. After each, offer its verdict to `batch-verdicts`, and go on if that returns true. Otherwise return the verdict from here. The publishes after that one come again in a later call. */
     onPublishes(client: ClientId, channel: number, routes: string, counts: Uint8Array, sizes: Array<number>): MessageVerdict;
   }
   const host: Functions;
@@ -345,6 +354,16 @@ declare module "amqplug:plugin/links@0.1.0" {
     dialFailed(failure: DialFailure): DialVerdict;
     /** A held client is working again. */
     restored(restoration: Restoration): void;
+  }
+  const host: Functions;
+  export default host;
+}
+
+declare module "amqplug:plugin/headers@0.1.0" {
+  export type Value = import("amqplug:plugin/types@0.1.0").Value;
+  export interface Functions {
+    /** The first header of this name in the publish or delivery that is being judged, with the changes of earlier plugins. None if it has no such header, and during any other event. */
+    get(name: string): Value | null;
   }
   const host: Functions;
   export default host;

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Action;
-pub use super::requests::{broker, calls, hashes, http, names, passwords, verdicts};
+pub use super::requests::{broker, calls, hashes, http, names, passwords, scope, verdicts};
 use crate::log::Level;
 use crate::views::{ChannelMode, Consumer, Holder};
-use crate::{Client, ClientId};
+use crate::{Client, ClientId, Field};
 
 #[derive(Default)]
 pub struct Host {
@@ -28,6 +28,7 @@ pub struct Host {
     pub tickets: u64,
     pub resumed: Option<Vec<u8>>,
     pub password: Option<Vec<u8>>,
+    pub headers: Vec<Field>,
 }
 
 thread_local! {
@@ -49,6 +50,14 @@ pub mod log {
 
     pub fn write(level: Level, text: &str) {
         with(|host| host.log.push((level, text.into())));
+    }
+}
+
+pub mod headers {
+    use super::{Field, with};
+
+    pub fn get(name: &str) -> Option<crate::Value> {
+        with(|host| Field::find(&host.headers, name).cloned())
     }
 }
 

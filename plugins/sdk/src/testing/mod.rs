@@ -140,8 +140,10 @@ pub fn set_holders(holders: impl IntoIterator<Item = Holder>) {
 }
 
 /// A message on channel 1 of client 1, with these headers and no other properties.
+/// [`headers::get`](crate::headers::get) reads the one that was made last.
 pub fn message(exchange: &str, routing_key: &str, headers: &[(&str, Value)], body: &[u8]) -> Message {
-    let headers = headers.iter().map(|(name, value)| Field::new(*name, value.clone())).collect();
+    let headers: Vec<_> = headers.iter().map(|(name, value)| Field::new(*name, value.clone())).collect();
+    with(|host| host.headers.clone_from(&headers));
     Message {
         client: 1,
         channel: 1,

@@ -1,4 +1,4 @@
-//! The stand-ins for `verdicts`, `calls`, `broker`, `http`, `hashes`, `names` and `passwords`, which only take notes.
+//! The stand-ins for `verdicts`, `calls`, `broker`, `http`, `hashes`, `names`, `passwords` and `scope`, which only take notes.
 
 use super::host::with;
 use crate::broker::{Binding, Exchange, Publication, Queue};
@@ -37,6 +37,8 @@ pub enum Request {
     MapNames(Vec<Rule>),
     UseVhost(String),
     UseLogin(String, Vec<u8>),
+    /// The exchange and the routing key.
+    AddRoute(String, String),
 }
 
 /// Defines imports that record a request.
@@ -130,4 +132,10 @@ pub mod passwords {
     pub fn password() -> Option<Vec<u8>> {
         super::with(|host| host.password.clone())
     }
+}
+
+pub mod scope {
+    use super::*;
+
+    recording! { add_route(exchange: &str, key: &str) => Request::AddRoute(exchange.into(), key.into()); }
 }

@@ -7,6 +7,9 @@ use amqplug_sdk::*;
 struct Sorter {
     /// A plugin that wants the properties gets no batches.
     batches: bool,
+    /// Exchanges and routing keys for its scope.
+    #[serde(default)]
+    routes: Vec<(String, String)>,
 }
 
 impl Plugin for Sorter {
@@ -14,6 +17,7 @@ impl Plugin for Sorter {
 
     fn configure(sorter: Self) -> Result<(Self, Subscriptions), String> {
         let parts = if sorter.batches { MessageParts::ROUTE } else { MessageParts::PROPERTIES };
+        sorter.routes.iter().for_each(|(exchange, key)| scope::add_route(exchange, key));
         Ok((sorter, Subscriptions::new().publishes(parts)))
     }
 }
@@ -32,6 +36,11 @@ impl Messages for Sorter {
             "large" => return Change::new().set_header("large", "x".repeat(2000)).into(),
             "unusual" => return Change::new().set_header("x-amqp-1.0-note", true).into(),
             "nan" => return Change::new().set_header("n", f64::NAN).into(),
+            "copy" => {
+                let [number, odd] = ["n", "\u{fffd}"].map(|name| headers::get(name).unwrap_or(Value::Void));
+                return Change::new().set_header("copy", number).set_header("odd", odd).into();
+            }
+            "widen" => scope::add_route("*", "*"),
             "reject" => return MessageVerdict::reject(403, "rejected"),
             "hold" => return MessageVerdict::Hold(5),
             "absorb" => verdicts::absorb(),

@@ -2,13 +2,13 @@
 
 use super::deliver::limit_unread;
 use super::{measure, publish, redeliver};
-use crate::batch::{Batch, LONGEST_BATCH};
+use crate::batch::{Batch, ENOUGH_BYTES, LONGEST_BATCH};
 use crate::buffer;
 use crate::channel::deliveries::{self, Arrival};
-use crate::channel::publishes::{check_body_size, check_properties};
+use crate::channel::publishes::{check_properties, largest_body};
 use crate::channel::{Channel, Env, Pin};
 use crate::fingerprint::Fingerprint;
-use crate::frame::{Deliver, MethodId, OVERHEAD, Properties, Publish, flag};
+use crate::frame::{ContentHeader, Deliver, MethodId, OVERHEAD, Properties, Publish, flag};
 use crate::header_edit::HeaderEdit;
 use crate::id::{ConsumerId, LaneId};
 use crate::memory::Growth;
@@ -27,29 +27,54 @@ pub fn find_publishes<'a>(
     most: usize,
     env: &mut Env,
 ) -> Option<(LaneId, Batch<'a>)> {
-    if most == 0 || !takes_publishes(channel, env) {
-        return None;
-    }
-    let lane = channel.placement.usable_lane(channel.outstanding(), env)?;
-    let (client, limits) = (&**env.session.info(), env.cx.limits());
-    let link_max = env.links.link_of(lane).socket().frame_max();
-    let max_payload = max_payload(link_max.min(env.session.socket().frame_max()).min(limits.frame_size));
+    let (lane, max_payload) = (most > 0 && channel.backlog.is_empty()).then(|| lane_for_publishes(channel, env))??;
     let batch = Batch::scan(
         bytes,
         (channel.number, MethodId::BASIC_PUBLISH),
         (most, max_payload),
         #[inline(always)]
-        |content| {
-            let Ok(publish) = Publish::parse(content.method) else { return false };
-            publish.flags & flag::PUBLISH_IMMEDIATE == 0
-                && content.header_len() + HeaderEdit::MOST_GROWTH <= max_payload as usize
-                && Properties::of_request(content.properties).is_none()
-                && check_properties(content, limits).is_ok()
-                && check_body_size(content.size, limits).is_ok()
-                && Pin::for_publish(client, publish, content.properties).is_none()
-        },
+        |method, properties| is_usual(method, properties, max_payload, env),
     );
     (!batch.is_empty()).then_some((lane, batch))
+}
+
+/// The same for the publishes at the front of the backlog, which stay there. The batch is a copy in `frames`.
+pub fn copy_waiting<'a>(
+    channel: &mut Channel,
+    frames: &'a mut Vec<u8>,
+    most: usize,
+    env: &mut Env,
+) -> Option<(LaneId, Batch<'a>)> {
+    let (lane, max_payload) = (most > 0 && !channel.backlog.is_empty()).then(|| lane_for_publishes(channel, env))??;
+    frames.clear();
+    for content in channel.backlog.unfiltered_publishes().take(most) {
+        let fits = content.size <= max_payload.into() && frames.len() < ENOUGH_BYTES;
+        if !(fits && is_usual(content.method, content.properties, max_payload, env)) {
+            break;
+        }
+        content.append_frames(frames);
+    }
+    let batch = Batch::scan(frames, (0, MethodId::BASIC_PUBLISH), (most, max_payload), |_, _| true);
+    (!batch.is_empty()).then_some((lane, batch))
+}
+
+/// With the largest payload that a batch on it may have.
+#[inline]
+fn lane_for_publishes(channel: &mut Channel, env: &mut Env) -> Option<(LaneId, u32)> {
+    let lane = takes_publishes(channel, env).then(|| channel.placement.usable_lane(channel.outstanding(), env))??;
+    let (link_max, limits) = (env.links.link_of(lane).socket().frame_max(), env.cx.limits());
+    let max_payload = max_payload(link_max.min(env.session.socket().frame_max()).min(limits.frame_size));
+    Some((lane, largest_body(limits).min(max_payload.into()) as u32))
+}
+
+#[inline(always)]
+fn is_usual(method: &[u8], properties: &[u8], max_payload: u32, env: &Env) -> bool {
+    let Ok(publish) = Publish::parse(method) else { return false };
+    publish.flags & flag::PUBLISH_IMMEDIATE == 0
+        && ContentHeader::FIXED_LEN + properties.len() + HeaderEdit::MOST_GROWTH <= max_payload as usize
+        && Properties::of_request(properties).is_none()
+        && check_properties(properties, env.cx.limits()).is_ok()
+        && Pin::for_publish(env.session.info(), publish, properties).is_none()
 }
 
 fn max_payload(frame_max: u32) -> u32 {
@@ -69,7 +94,7 @@ fn takes_publishes(channel: &Channel, env: &Env) -> bool {
         && publish::paused_until(channel, || false, env).is_none()
         && !channel.awaits_cutover(env.session)
         && channel.takes_publishes(env.session)
-        && channel.is_ready(env.session, env.cx.now)
+        && channel.can_run_next(env.session, env.cx.now)
         && !channel.publishes.is_resending()
         && !channel.placement.pin().is_some_and(Pin::is_precaution)
         && !publish::waits_behind_kept(channel, env)
@@ -121,7 +146,7 @@ pub fn deliver(channel: &mut Channel, lane: LaneId, tag: &[u8], bytes: &mut &[u8
         (env.links[lane].number(), MethodId::BASIC_DELIVER),
         (LONGEST_BATCH, max_payload(env.session.socket().frame_max())),
         #[inline(always)]
-        |content| Deliver::parse(content.method).is_ok_and(|it| it.tag == tag),
+        |method, _| Deliver::parse(method).is_ok_and(|it| it.tag == tag),
     );
     if batch.is_empty() {
         return None;

@@ -22,7 +22,7 @@ pub fn assemble(channel: &mut Channel, frame: Frame, env: &mut Env) -> Checked<O
     assembly.take(frame).map_err(|why| CloseReason::error(code::UNEXPECTED_FRAME, MethodId::BASIC_PUBLISH, why))?;
     if frame.kind == Kind::Header {
         let content = assembly.content();
-        check_properties(&content, env.cx.limits())?;
+        check_properties(content.properties, env.cx.limits())?;
         check_body_size(content.size, env.cx.limits()).unwrap_or_else(|reason| refuse(channel, reason, env));
         if !channel.closing.is_open() {
             assembly.discard();

@@ -1,0 +1,80 @@
+//! Which publishes a plugin wants, by the routes that it added to its scope.
+
+use amqplug_core::batch::{self, Batch, Places};
+use amqplug_core::matches_pattern;
+
+use super::convert::{short, text};
+use super::fault::Fault;
+
+/// A publish is compared with each.
+const MOST_ROUTES: usize = 64;
+
+/// Patterns for an exchange and a routing key. With none, it has every publish.
+#[derive(Clone, Debug, Default)]
+pub struct RouteScope(Vec<(String, String)>);
+
+impl RouteScope {
+    pub fn add(&mut self, exchange: String, routing_key: String) -> Result<(), Fault> {
+        short("an exchange in its scope", &exchange)?;
+        short("a routing key in its scope", &routing_key)?;
+        let route = (exchange, routing_key);
+        if !self.0.contains(&route) {
+            if self.0.len() == MOST_ROUTES {
+                return Err(Fault::invalid(format_args!("its scope has more than {MOST_ROUTES} routes")));
+            }
+            self.0.push(route);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn is_everything(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Names are compared as the plugin would be shown them.
+    #[inline]
+    pub fn includes(&self, exchange: &[u8], routing_key: &[u8]) -> bool {
+        self.is_everything() || {
+            let (exchange, routing_key) = (text(exchange), text(routing_key));
+            self.0.iter().any(|route| matches_pattern(&route.0, &exchange) && matches_pattern(&route.1, &routing_key))
+        }
+    }
+
+    pub fn select(&self, batch: &Batch) -> Places {
+        if self.is_everything() {
+            return batch::places(0..batch.len());
+        }
+        let included = batch.runs().filter(|(publish, _)| self.includes(publish.exchange, publish.routing_key));
+        included.fold(0, |all, (_, places)| all | places)
+    }
+
+    /// For people. It is empty if the scope has everything.
+    pub fn describe(&self) -> String {
+        let routes = self.0.iter().map(|(exchange, key)| format!(" to {exchange:?} with key {key:?}"));
+        routes.collect::<Vec<_>>().join(" or")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_names_must_match_one_route() {
+        let mut scope = RouteScope::default();
+        assert!(scope.includes(b"any", b"thing"));
+        for (exchange, key) in [("", "jobs"), ("eu.*", "*\u{fffd}")] {
+            scope.add(exchange.into(), key.into()).unwrap();
+        }
+        assert!(scope.includes(b"", b"jobs") && scope.includes(b"eu.a.b", b"k\xff"));
+        assert!(!scope.includes(b"eu.a", b"jobs") && !scope.includes(b"", b"jobs.next"));
+    }
+
+    #[test]
+    fn only_different_routes_count_toward_its_bound() {
+        let mut scope = RouteScope::default();
+        (0..3 * MOST_ROUTES).for_each(|number| scope.add("x".into(), (number % MOST_ROUTES).to_string()).unwrap());
+        assert!(scope.add("y".into(), String::new()).unwrap_err().text.contains("more than 64 routes"));
+    }
+}

@@ -236,6 +236,32 @@ def test_a_bind_that_the_old_group_grants_after_the_move_is_on_the_new_group(pai
     assert work(worker, 1) == [7]
 
 
+def test_a_declare_that_the_new_group_refuses_after_the_move_is_shown_until_it_is_forced(pair, relay):
+    backlog(pair, 0)
+    pair.at(pair.green).declare("late", durable=True, arguments={"x-max-length": 5})
+    script = pair.connect().channel()
+    script.get("work")
+    link = relay.link_of("basic.get")
+    link.hold(TO_BROKER)
+    script.send("queue.declare", queue="late", durable=True)
+    script.client.send("connection.close", reply_code=200)
+    command = pair.begin()
+    pair.wait_for(stage="finishing")
+    link.resume()
+    eventually(lambda: "x-max-length" in (pair.report()["waiting_for"] or ""))
+    assert "--force" in pair.report()["waiting_for"] and command.poll() is None
+    assert pair.cutover("--force")["stage"] == "done"
+
+
+def test_a_binding_whose_exchange_has_gone_from_the_old_group_is_not_waited_for(pair):
+    worker, _ = backlog(pair, 0)
+    pair.at(pair.blue).call("exchange.declare", exchange="gone", type="fanout")
+    worker.call("queue.bind", queue="work", exchange="gone")
+    pair.at(pair.blue).call("exchange.delete", exchange="gone")
+    report = pair.cutover()
+    assert (report["stage"], report["problems"]) == ("done", [])
+
+
 def test_a_delete_is_not_repeated_on_a_queue_that_has_messages_on_the_new_group(pair):
     worker, publisher = begin_emptying(pair)
     worker.declare("batch", durable=True)

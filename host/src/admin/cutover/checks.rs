@@ -142,10 +142,7 @@ pub async fn declare(inventory: &mut Inventory, calls: &mut Calls) -> Vec<String
             outcome = calls.ask(login, Side::New, method).await;
         }
         let Err(failure) = outcome else { continue };
-        if let (Failure::Missing(_), Some(queue)) = (&failure, method.queue())
-            && matches!(calls.count(login, Side::Old, queue).await, Err(Failure::Missing(_)))
-        {
-            // The queue has gone since it was bound.
+        if matches!(failure, Failure::Missing(_)) && has_lost_an_end(method, login, calls).await {
             continue;
         }
         problems.push(format!("the new group refuses {} for the user {:?}: {failure}", method.id(), calls.user(login)));
@@ -156,4 +153,19 @@ pub async fn declare(inventory: &mut Inventory, calls: &mut Calls) -> Vec<String
     }
     inventory.topology.put_back(refused.into_iter().chain(pending));
     problems
+}
+
+/// Whether a binding's queue or exchange has since gone from the old group, and the binding with it.
+async fn has_lost_an_end(bind: Method<'_>, login: LoginId, calls: &mut Calls) -> bool {
+    let looks = match bind {
+        Method::QueueBind { queue, exchange, .. } => [look_for_queue(queue), look_for_exchange(exchange)],
+        Method::ExchangeBind { source, destination, .. } => [source, destination].map(look_for_exchange),
+        _ => return false,
+    };
+    for look in looks {
+        if matches!(calls.ask_as_anyone(login, Side::Old, look).await, Err(Failure::Missing(_))) {
+            return true;
+        }
+    }
+    false
 }

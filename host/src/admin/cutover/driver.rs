@@ -178,8 +178,10 @@ impl Driver {
         while !self.proxy.stopping.get() {
             self.take_flags(&progress).await;
             let (was_done, carried) = (self.report.stage == Stage::Done, self.report.carried);
-            let changes = if is_following { self.follow_changes().await } else { None };
-            is_following = changes.is_some();
+            let mut refusal = None;
+            if is_following {
+                (is_following, refusal) = self.follow_changes().await;
+            }
             let outcome = self.finish(&progress).await;
             silences = if outcome == Err(Failure::NoAnswer) { silences + 1 } else { 0 };
             self.report.waiting_for = match outcome {
@@ -195,7 +197,10 @@ impl Driver {
                     self.report.failures.push("the old group does not answer, so its messages stay there".into());
                     None
                 }
-                outcome => outcome.unwrap_or_else(|why| Some(format!("the old group: {why}"))).or(changes),
+                // A refusal comes first, since only the operator can end it.
+                outcome => refusal
+                    .or(outcome.unwrap_or_else(|why| Some(format!("the old group: {why}"))))
+                    .or(is_following.then(|| "the last declares and binds on the old group".into())),
             };
             if self.report.waiting_for.is_none() && !was_done {
                 self.report.stage = Stage::Done;
@@ -208,23 +213,24 @@ impl Driver {
         }
     }
 
-    /// Repeats on the new group what clients change as they leave the old one. Returns what it still waits for.
-    async fn follow_changes(&mut self) -> Option<String> {
+    /// Repeats on the new group what clients change as they leave the old one. Returns whether it must be called
+    /// again, and the new group's refusal.
+    async fn follow_changes(&mut self) -> (bool, Option<String>) {
         // In this order, a change is either noted or its client is counted.
         let Counts { publishers, consumers, .. } = self.survey().await.counts;
         let refusal = self.catch_up().await;
         if refusal.is_some() || publishers.old + consumers.old > 0 || self.inventory.has_just_removed() {
-            return refusal.or_else(|| Some("the last declares and binds on the old group".into()));
+            return (true, refusal);
         }
         self.inventory.watch(&self.proxy, &mut self.calls, false).await;
-        None
+        (false, None)
     }
 
     /// Repeats what clients have changed since the last call. Returns what to wait for, if the new group did not take all.
     async fn catch_up(&mut self) -> Option<String> {
         self.inventory.watch(&self.proxy, &mut self.calls, true).await;
         let refusal = self.declare().await.into_iter().next().filter(|_| !self.report.force);
-        refusal.map(|refusal| format!("a declare that the new group takes: {refusal}"))
+        refusal.map(|refusal| format!("a declare that the new group takes, or --force: {refusal}"))
     }
 
     /// An operator can add them by repeating the command.

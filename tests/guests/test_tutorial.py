@@ -192,8 +192,8 @@ NARROWED = {
     "python": (
         "plugin.py",
         [
-            ("import types\n", "import headers, scope, types\n"),
-            ("        return lifecycle.", '        scope.add_route("amq.*", "in")\n        return lifecycle.'),
+            ("import types\n", "import headers, subscription, types\n"),
+            ("        return lifecycle.", '        subscription.add_route("amq.*", "in")\n        return lifecycle.'),
             (
                 "        return CHECKED",
                 '        is_wanted = headers.get("check") == types.Value_Boolean(True)\n'
@@ -207,9 +207,9 @@ NARROWED = {
             (
                 "const settings",
                 'import headers from "amqplug:plugin/headers@0.1.0";\n'
-                'import scope from "amqplug:plugin/scope@0.1.0";\nconst settings',
+                'import subscription from "amqplug:plugin/subscription@0.1.0";\nconst settings',
             ),
-            ("    return {\n      publishes", '    scope.addRoute("amq.*", "in");\n    return {\n      publishes'),
+            ("    return {\n      publishes", '    subscription.addRoute("amq.*", "in");\n    return {\n      publishes'),
             ("    return checked;", '    return headers.get("check")?.val ? checked : { tag: "forward" };'),
         ],
     ),
@@ -217,7 +217,7 @@ NARROWED = {
 
 
 @pytest.mark.parametrize("language", NARROWED)
-def test_a_script_can_have_a_scope_and_ask_for_a_header(shell, queue, language):
+def test_a_script_can_add_a_route_and_ask_for_a_header(shell, queue, language):
     file, edits = NARROWED[language]
     plugin = variant(shell, f"narrow-{language}", language, file, *edits)
     run(shell, f"amqplug plugin load {plugin}", [])

@@ -24,8 +24,9 @@ def exchange(node, queue):
     return name
 
 
-def sorter(batches=True, keys=(), name="sorter", **options):
-    return table({"batches": batches, "routes": [["all*", key] for key in keys]}, name, guest("sorter"), **options)
+def sorter(batches=True, keys=(), name="sorter", elsewhere=False, **options):
+    settings = {"batches": batches, "routes": [["all*", key] for key in keys], "elsewhere": elsewhere}
+    return table(settings, name, guest("sorter"), **options)
 
 
 def burst(proxy, exchange, keys, confirm=True):
@@ -125,6 +126,18 @@ def test_a_header_on_request_is_that_of_the_publish_being_judged(start_proxy, no
     assert {(it["copy"], it["odd"]) for it in copied} == {(None, None), (7, None), (None, 1)}
 
 
+def test_a_header_on_request_is_a_deliverys_own_and_is_gone_in_other_events(start_proxy, queue):
+    proxy = start_proxy(sorter(elsewhere=True))
+    channel = proxy.connect().channel(confirm=True)
+    for headers in ({"n": 1}, {}, {"n": 3}):
+        channel.publish_confirmed(queue, headers=headers)
+    channel.consume(queue, no_ack=True)
+    assert [it.properties["headers"]["copy"] for it in channel.deliveries(3)] == [1, None, 3]
+    ticks = proxy.metric("amqplug_plugin_sorter_clean_total")
+    eventually(lambda: proxy.metric("amqplug_plugin_sorter_clean_total") > ticks + 10)
+    assert proxy.metric("amqplug_plugin_sorter_stale_total") == 0
+
+
 def test_a_header_on_request_has_an_earlier_plugins_change(start_proxy, node, queue, exchange):
     first = table(script(rule("publish", verdict=change({"n": "changed"})), publishes=ROUTE), "first")
     burst(start_proxy(first + sorter()), exchange, ["copy"] * 20).confirms()
@@ -132,10 +145,10 @@ def test_a_header_on_request_has_an_earlier_plugins_change(start_proxy, node, qu
 
 
 @pytest.mark.parametrize("batches", [False, True])
-def test_each_plugin_is_shown_its_own_scope_in_order(start_proxy, node, queue, exchange, batches):
+def test_each_plugin_is_shown_its_own_routes_in_order(start_proxy, node, queue, exchange, batches):
     proxy = start_proxy(sorter(batches, ["n*", "reject", "echo"]) + sorter(batches, ["mark", "*!"], "second"))
     dice = random.Random(4)
-    # The first runs are for one plugin at a time. "panic" is in neither scope.
+    # The first runs are for one plugin at a time. Neither wants "panic".
     keys = dice.choices(["number", "panic"], k=150) + dice.choices(["mark", "panic"], k=150)
     keys += dice.choices(["number", "mark", "panic", "reject", "echo"], k=300)
     confirms = burst(proxy, exchange, keys).confirms()
@@ -149,15 +162,30 @@ def test_each_plugin_is_shown_its_own_scope_in_order(start_proxy, node, queue, e
         assert (headers.get("mark") is True, "size" in headers) == (key == "mark", key == "number")
         assert key != "number" or headers["n"] == shown.index(body) + 1
     calls = [proxy.metric("amqplug_plugins_calls_total", plugin=it, event="publish") for it in ("sorter", "second")]
-    # The second plugin's scope has the key that the first gives to "echo".
+    # The second plugin wants the key that the first gives to "echo".
     assert calls == [len(shown), keys.count("mark") + keys.count("echo")]
 
 
-def test_a_plugin_gets_batches_beside_one_with_another_scope(start_proxy, node, queue, exchange):
+def test_a_plugin_gets_batches_beside_one_with_other_routes(start_proxy, node, queue, exchange):
     assert gets_batches(start_proxy(sorter() + sorter(False, ["other"], "second")), exchange, node, queue)
 
 
-def test_a_scope_cannot_change_after_configure(start_proxy, exchange):
+def test_batches_resume_after_the_fault_of_a_plugin_that_is_not_called_again(start_proxy, node, queue, exchange):
+    proxy = start_proxy(sorter(keys=["greedy"]) + sorter(keys=["panic"], name="second"))
+    assert list(burst(proxy, exchange, ["panic"]).confirms().values()) == [False]
+    eventually(lambda: gets_batches(proxy, exchange, node, queue))
+
+
+def test_a_small_message_size_bounds_bodies_in_batches_and_does_not_end_them(start_proxy, node, queue, exchange):
+    proxy = start_proxy("[limits]\nmessage_size = '1KiB'\n" + sorter())
+    assert gets_batches(proxy, exchange, node, queue)
+    channel = burst(proxy, exchange, [], confirm=False)
+    channel.client.write(b"".join(channel.message("", b"0" * size, exchange=exchange) for size in [1, 1, 1024, 1025]))
+    assert channel.expect_closed().code == 406
+    eventually(lambda: node.count(queue) == 3)
+
+
+def test_routes_cannot_change_after_configure(start_proxy, exchange):
     proxy = start_proxy(sorter(keys=["widen"]))
     assert list(burst(proxy, exchange, ["widen", "panic"]).confirms().values()) == [False, True]
-    proxy.wait_for_log("scope.add-route works only during configure")
+    proxy.wait_for_log("subscription.add-route works only during configure")

@@ -11,7 +11,7 @@ mod generated {
                 import amqplug:plugin/verdicts@0.1.0;
                 import amqplug:plugin/batch-verdicts@0.1.0;
                 import amqplug:plugin/headers@0.1.0;
-                import amqplug:plugin/scope@0.1.0;
+                import amqplug:plugin/subscription@0.1.0;
                 import amqplug:plugin/broker@0.1.0;
                 import amqplug:plugin/http@0.1.0;
                 import amqplug:plugin/hashes@0.1.0;
@@ -26,7 +26,7 @@ mod generated {
             "amqplug:plugin/http.send": trappable,
             "amqplug:plugin/hashes.verify": trappable,
             "amqplug:plugin/names": trappable,
-            "amqplug:plugin/scope": trappable,
+            "amqplug:plugin/subscription": trappable,
             "amqplug:plugin/random.secure-bytes": trappable,
         },
         additional_derives: [PartialEq],
@@ -36,7 +36,7 @@ mod generated {
 pub use generated::All as World;
 pub use generated::amqplug::plugin::{
     actions, batch_verdicts, broker, calls, clock, hashes, headers, http, log, metrics, names, passwords, random,
-    scope, store, types, verdicts, views,
+    store, subscription, types, verdicts, views,
 };
 pub use generated::exports::amqplug::plugin::{
     channels, clients, frames, lifecycle, links, messages, outages, outcomes,

@@ -16,8 +16,8 @@ use super::convert::Routes;
 use super::fault::Fault;
 use super::host::{Host, wasi};
 use super::load::full_name;
-use super::route_scope::RouteScope;
 use super::stats::Cause;
+use super::subscribed_routes::SubscribedRoutes;
 use super::version::Version;
 
 /// How much a guest may hand to the host at a time, unless it works on bodies.
@@ -64,7 +64,7 @@ impl Instance {
         version: &Arc<Version>,
         limit: Duration,
         is_on_trial: bool,
-    ) -> Result<(Self, lifecycle::Subscriptions, RouteScope), Fault> {
+    ) -> Result<(Self, lifecycle::Subscriptions, SubscribedRoutes), Fault> {
         let (spec, code) = (&version.spec, &version.code);
         let mut store = Store::new(code.linked.engine(), Host::new(version.clone()));
         store.data_mut().timer.limit = limit;
@@ -86,7 +86,7 @@ impl Instance {
         }?;
         let exports = Exports::find(&mut store, guest)?;
         let mut instance = Self { store, uses_wasi: code.uses_wasi, exports };
-        instance.host().routes = Some(RouteScope::default());
+        instance.host().routes = Some(SubscribedRoutes::default());
         let answer = instance.call(instance.exports.configure, (&version.settings.json,));
         let host = instance.host();
         host.timer.stop();

@@ -24,7 +24,6 @@ mod instance;
 mod load;
 pub mod order;
 pub mod recording;
-mod route_scope;
 mod scope;
 mod secrets;
 mod shared;
@@ -33,6 +32,7 @@ mod source;
 mod spec;
 mod stats;
 mod store;
+mod subscribed_routes;
 mod version;
 
 pub use chain::{Chain, ChainEntry};

@@ -72,7 +72,7 @@ pub struct Slot {
     sample_weight: u32,
     until_sample: u32,
     /// Spent in calls in this turn of the worker, since a client was last made to give way.
-    pub(super) turn_used: Duration,
+    turn_used: Duration,
     /// 0 if every publish has to enter it alone.
     longest_batch: usize,
     /// From `ask_batch`, which has timed the call, until `ask`.
@@ -167,6 +167,14 @@ impl Slot {
     #[inline]
     fn is_healthy(&self) -> bool {
         self.breaker.is_full() && self.instance.is_some()
+    }
+
+    pub(super) fn end_turn(&mut self) {
+        self.turn_used = Duration::ZERO;
+        // A plugin with few routes may get no call that would do this, and until then there are no batches.
+        if !self.breaker.is_full() {
+            self.breaker.refill(self.now());
+        }
     }
 
     pub(super) fn longest_batch(&self) -> usize {

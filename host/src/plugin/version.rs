@@ -13,11 +13,11 @@ use super::callout::HttpClient;
 use super::convert::span;
 use super::host::log::Log;
 use super::load::Code;
-use super::route_scope::RouteScope;
 use super::secrets::Mask;
 use super::shared::{SharedState, lock};
 use super::spec::{PluginSpec, to_json};
 use super::store::Draft;
+use super::subscribed_routes::SubscribedRoutes;
 
 const MIN_TICK: Duration = Duration::from_millis(10);
 const MAX_METHOD_FILTERS: usize = 256;
@@ -86,7 +86,7 @@ pub struct Subscribed {
     pub(super) clients: bool,
     pub(super) frames: Interests,
     pub(super) publishes: Option<MessageParts>,
-    pub(super) routes: RouteScope,
+    pub(super) routes: SubscribedRoutes,
     pub(super) takes_batches: bool,
     pub(super) deliveries: Option<MessageParts>,
     pub(super) closes: bool,
@@ -97,7 +97,7 @@ pub struct Subscribed {
 }
 
 impl Subscribed {
-    pub(super) fn check(wanted: Subscriptions, routes: RouteScope, code: &Code) -> Result<Self> {
+    pub(super) fn check(wanted: Subscriptions, routes: SubscribedRoutes, code: &Code) -> Result<Self> {
         let Subscriptions { clients, methods, publishes, deliveries, closes, cancels, links, tick_every } = wanted;
         for (subscription, is_wanted, interface) in [
             ("clients", clients, "clients"),

@@ -9,7 +9,7 @@ pub mod base {
             import amqplug:plugin/verdicts@0.1.0;
             import amqplug:plugin/batch-verdicts@0.1.0;
             import amqplug:plugin/headers@0.1.0;
-            import amqplug:plugin/scope@0.1.0;
+            import amqplug:plugin/subscription@0.1.0;
             import amqplug:plugin/broker@0.1.0;
             import amqplug:plugin/http@0.1.0;
             import amqplug:plugin/hashes@0.1.0;

@@ -48,9 +48,9 @@ pub mod outages;
 pub mod outcomes;
 pub mod passwords;
 pub mod random;
-pub mod scope;
 pub mod settings;
 pub mod store;
+pub mod subscription;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod testing;
 pub mod verdicts;

@@ -1,7 +1,8 @@
 //! Sends a share of the messages for one routing key to another, to try a new consumer on real work.
 
 use amqplug_sdk::{
-    Change, Message, MessageParts, MessageVerdict, Messages, Plugin, Subscriptions, clock, info, metrics, random, scope,
+    Change, Message, MessageParts, MessageVerdict, Messages, Plugin, Subscriptions, clock, info, metrics, random,
+    subscription,
 };
 
 #[derive(serde::Deserialize)]
@@ -20,7 +21,7 @@ impl Plugin for Canary {
         }
         info!("sending {}% of {} to {}", canary.percent, canary.from, canary.to);
         // The proxy then forwards all other publishes by itself.
-        scope::add_route("*", &canary.from);
+        subscription::add_route("*", &canary.from);
         Ok((canary, Subscriptions::new().publishes(MessageParts::ROUTE)))
     }
 }

@@ -2,8 +2,8 @@
 
 use super::{Core, Policy};
 use crate::batch::{Batch, BatchEvent, BatchVerdict, LONGEST_BATCH};
-use crate::channel::check_verdict;
 use crate::channel::handlers::{batch, publish};
+use crate::channel::{Command, check_verdict};
 use crate::frame::{Deliver, Frame, Kind, MethodId, Publish};
 use crate::id::{ChannelId, ClientId, LaneId, LinkId};
 
@@ -27,7 +27,9 @@ impl<P: Policy> Core<P> {
         let most = if is_filtered { self.cx.policy.longest_batch(info) } else { LONGEST_BATCH };
         let (lane, batch) = self.with_channel(id, |channel, env| batch::find_publishes(channel, bytes, most, env))?;
         if is_filtered {
-            return self.filter_batch(client, id, lane, batch, |_, _, len| *bytes = &bytes[len..]);
+            let waiting = self.filter_batch(client, id, lane, batch, |_, _, len| *bytes = &bytes[len..]);
+            waiting.into_iter().for_each(|publish| self.queue_publish(client, id, publish, true));
+            return Some(());
         }
         *bytes = &bytes[batch.frames().len()..];
         self.with_channel(id, |channel, env| batch::publish(channel, lane, &batch, env));
@@ -39,15 +41,20 @@ impl<P: Policy> Core<P> {
         let (is_filtered, info) = (self.cx.interests.publishes, self.clients[client].session().info());
         let (most, mut taken) = (if is_filtered { self.cx.policy.longest_batch(info) } else { 0 }, 0);
         if let Some((lane, batch)) = self.with_channel(id, |it, env| batch::copy_waiting(it, frames, most, env)) {
-            self.filter_batch(client, id, lane, batch, |core, count, _| {
+            let waiting = self.filter_batch(client, id, lane, batch, |core, count, _| {
                 taken = count;
                 core.with_channel(id, |channel, env| channel.drop_waiting(count, env.session.usage_mut()));
             });
+            // It was admitted when it first had to wait.
+            if let Some(publish) = waiting {
+                self.with_channel(id, |channel, env| channel.put_back(publish, env.session.usage_mut()));
+            }
         }
         taken
     }
 
     /// `take` is told how many publishes have been judged, and their length, before any verdict takes effect.
+    /// Returns the last of them if it has to wait.
     fn filter_batch(
         &mut self,
         client: ClientId,
@@ -55,7 +62,7 @@ impl<P: Policy> Core<P> {
         lane: LaneId,
         mut batch: Batch,
         take: impl FnOnce(&mut Self, usize, usize),
-    ) -> Option<()> {
+    ) -> Option<Command> {
         let (info, channel) = (self.clients[client].session().info(), &self.clients.channels()[id]);
         let event =
             BatchEvent { client: info, channel: channel.number(), mode: channel.publishes().mode(), batch: &batch };
@@ -69,12 +76,10 @@ impl<P: Policy> Core<P> {
         self.with_channel(id, |channel, env| batch::publish(channel, lane, &batch, env));
         self.cx.scratch = scratch;
 
-        let Some((content, _)) = next else { return Some(()) };
+        let (content, _) = next?;
         let (publish, verdict) =
             (Publish::parse(content.method).ok()?, check_verdict(content.method, verdict, &self.cx));
         self.apply_plugin_actions();
-        let waiting = self.with_channel(id, |it, env| publish::apply_verdict(it, verdict, publish, content, env));
-        waiting.into_iter().for_each(|publish| self.queue_publish(client, id, publish, true));
-        Some(())
+        self.with_channel(id, |it, env| publish::apply_verdict(it, verdict, publish, content, env))
     }
 }

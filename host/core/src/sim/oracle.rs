@@ -76,6 +76,7 @@ pub const MUST_BE_SEEN: &[&str] = &[
     "settlement resumed",
     "publish absorbed",
     "publish passed in a batch",
+    "waiting publish batched",
     "delivery absorbed",
     "settlement replaced",
     "marked message lost",

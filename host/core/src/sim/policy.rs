@@ -478,7 +478,9 @@ impl Policy for TestPolicy {
                 return BatchVerdict { passed, edits, next };
             }
             let edit = HeaderEdit::new(TableBuilder::default().with("seen", Value::Void), Vec::new());
-            self.seen.get_mut().push("publish passed in a batch");
+            // Only the copies of waiting publishes are on channel 0.
+            let has_waited = event.batch.frames()[1..3] == [0, 0];
+            self.seen.get_mut().push(if has_waited { "waiting publish batched" } else { "publish passed in a batch" });
             edits.extend(edit.filter(|_| self.rng.bool()).map(|edit| Edited { places: 1 << passed, edit }));
             passed += 1;
         }

@@ -331,7 +331,7 @@ impl Policy for Chain {
 
     #[inline]
     fn end_turn(&mut self) {
-        self.slots.iter_mut().for_each(|slot| slot.turn_used = Duration::ZERO);
+        self.slots.iter_mut().for_each(Slot::end_turn);
     }
 
     #[inline]

@@ -19,12 +19,12 @@ use std::time::Duration;
 
 use amqplug_core::policy::{ChannelMode, ClientInfo, PluginAction};
 
-use super::bindings::{random, scope, types};
+use super::bindings::{random, subscription, types};
 use super::deadline::CallTimer;
 use super::effects::Requests;
 use super::fault::Fault;
-use super::route_scope::RouteScope;
 use super::scope::Audience;
+use super::subscribed_routes::SubscribedRoutes;
 use super::version::Version;
 
 const LONGEST_NOTE: usize = 64 << 10;
@@ -47,7 +47,7 @@ pub struct Host {
     /// Its version may yet be refused, so its writes to the store go to a draft.
     pub is_on_trial: bool,
     /// Present during `configure`.
-    pub routes: Option<RouteScope>,
+    pub routes: Option<SubscribedRoutes>,
     /// What the running call has asked for.
     pub actions: Vec<PluginAction>,
     pub requests: Option<Box<Requests>>,
@@ -125,10 +125,10 @@ impl Host {
 
 impl types::Host for Host {}
 
-impl scope::Host for Host {
+impl subscription::Host for Host {
     fn add_route(&mut self, exchange: String, routing_key: String) -> wasmtime::Result<()> {
         let routes =
-            self.routes.as_mut().ok_or_else(|| Fault::invalid("scope.add-route works only during configure"))?;
+            self.routes.as_mut().ok_or_else(|| Fault::invalid("subscription.add-route works only during configure"))?;
         Ok(routes.add(exchange, routing_key)?)
     }
 }

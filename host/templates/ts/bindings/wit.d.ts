@@ -69,7 +69,7 @@ declare module "amqplug:plugin/passwords@0.1.0" {
   export default host;
 }
 
-declare module "amqplug:plugin/scope@0.1.0" {
+declare module "amqplug:plugin/subscription@0.1.0" {
   export interface Functions {
     /** Call it during `lifecycle.configure`, once for each of up to 64 routes. A plugin that adds none is shown every publish. In both names `*` stands for any text, dots included.  They are compared with the message's `exchange` and `routing-key` as the plugin would be shown them. Keys in `CC` and `BCC` headers do not count. */
     addRoute(exchange: string, routingKey: string): void;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Action;
-pub use super::requests::{broker, calls, hashes, http, names, passwords, scope, verdicts};
+pub use super::requests::{broker, calls, hashes, http, names, passwords, subscription, verdicts};
 use crate::log::Level;
 use crate::views::{ChannelMode, Consumer, Holder};
 use crate::{Client, ClientId, Field};

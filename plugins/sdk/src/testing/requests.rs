@@ -1,4 +1,4 @@
-//! The stand-ins for `verdicts`, `calls`, `broker`, `http`, `hashes`, `names`, `passwords` and `scope`, which only take notes.
+//! The stand-ins for `verdicts`, `calls`, `broker`, `http`, `hashes`, `names`, `passwords` and `subscription`, which only take notes.
 
 use super::host::with;
 use crate::broker::{Binding, Exchange, Publication, Queue};
@@ -134,7 +134,7 @@ pub mod passwords {
     }
 }
 
-pub mod scope {
+pub mod subscription {
     use super::*;
 
     recording! { add_route(exchange: &str, key: &str) => Request::AddRoute(exchange.into(), key.into()); }

@@ -1,5 +1,7 @@
 //! An SDK plugin that does to each publish what its routing key says, and numbers them all in its store.
 
+use std::time::Duration;
+
 use amqplug_sdk::bindings::base::amqplug::plugin::batch_verdicts;
 use amqplug_sdk::*;
 
@@ -7,9 +9,12 @@ use amqplug_sdk::*;
 struct Sorter {
     /// A plugin that wants the properties gets no batches.
     batches: bool,
-    /// Exchanges and routing keys for its scope.
+    /// Exchanges and routing keys to subscribe to.
     #[serde(default)]
     routes: Vec<(String, String)>,
+    /// Whether it also copies a header in deliveries, and looks for one in ticks.
+    #[serde(default)]
+    elsewhere: bool,
 }
 
 impl Plugin for Sorter {
@@ -17,8 +22,18 @@ impl Plugin for Sorter {
 
     fn configure(sorter: Self) -> Result<(Self, Subscriptions), String> {
         let parts = if sorter.batches { MessageParts::ROUTE } else { MessageParts::PROPERTIES };
-        sorter.routes.iter().for_each(|(exchange, key)| scope::add_route(exchange, key));
-        Ok((sorter, Subscriptions::new().publishes(parts)))
+        sorter.routes.iter().for_each(|(exchange, key)| subscription::add_route(exchange, key));
+        let publishes = Subscriptions::new().publishes(parts);
+        let wanted = if sorter.elsewhere {
+            publishes.deliveries(parts).tick_every(Duration::from_millis(20))
+        } else {
+            publishes
+        };
+        Ok((sorter, wanted))
+    }
+
+    fn tick(&mut self) {
+        metrics::count(if headers::get("n").is_some() { "stale_total" } else { "clean_total" }, &[], 1);
     }
 }
 
@@ -40,7 +55,7 @@ impl Messages for Sorter {
                 let [number, odd] = ["n", "\u{fffd}"].map(|name| headers::get(name).unwrap_or(Value::Void));
                 return Change::new().set_header("copy", number).set_header("odd", odd).into();
             }
-            "widen" => scope::add_route("*", "*"),
+            "widen" => subscription::add_route("*", "*"),
             "reject" => return MessageVerdict::reject(403, "rejected"),
             "hold" => return MessageVerdict::Hold(5),
             "absorb" => verdicts::absorb(),
@@ -59,6 +74,10 @@ impl Messages for Sorter {
             _ => {}
         }
         MessageVerdict::Forward
+    }
+
+    fn on_delivery(&mut self, _: Message, _: Delivery) -> MessageVerdict {
+        Change::new().set_header("copy", headers::get("n").unwrap_or(Value::Void)).into()
     }
 }
 

@@ -31,7 +31,7 @@ pub fn find_publishes<'a>(
     let batch = Batch::scan(
         bytes,
         (channel.number, MethodId::BASIC_PUBLISH),
-        (most, max_payload),
+        (most, within_message_size(max_payload, env)),
         #[inline(always)]
         |method, properties| is_usual(method, properties, max_payload, env),
     );
@@ -48,7 +48,7 @@ pub fn copy_waiting<'a>(
     let (lane, max_payload) = (most > 0 && !channel.backlog.is_empty()).then(|| lane_for_publishes(channel, env))??;
     frames.clear();
     for content in channel.backlog.unfiltered_publishes().take(most) {
-        let fits = content.size <= max_payload.into() && frames.len() < ENOUGH_BYTES;
+        let fits = content.size <= within_message_size(max_payload, env).into() && frames.len() < ENOUGH_BYTES;
         if !(fits && is_usual(content.method, content.properties, max_payload, env)) {
             break;
         }
@@ -63,8 +63,12 @@ pub fn copy_waiting<'a>(
 fn lane_for_publishes(channel: &mut Channel, env: &mut Env) -> Option<(LaneId, u32)> {
     let lane = takes_publishes(channel, env).then(|| channel.placement.usable_lane(channel.outstanding(), env))??;
     let (link_max, limits) = (env.links.link_of(lane).socket().frame_max(), env.cx.limits());
-    let max_payload = max_payload(link_max.min(env.session.socket().frame_max()).min(limits.frame_size));
-    Some((lane, largest_body(limits).min(max_payload.into()) as u32))
+    Some((lane, max_payload(link_max.min(env.session.socket().frame_max()).min(limits.frame_size))))
+}
+
+#[inline]
+fn within_message_size(max_payload: u32, env: &Env) -> u32 {
+    largest_body(env.cx.limits()).min(max_payload.into()) as u32
 }
 
 #[inline(always)]

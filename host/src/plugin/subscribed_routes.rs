@@ -1,4 +1,4 @@
-//! Which publishes a plugin wants, by the routes that it added to its scope.
+//! Which publishes a plugin wants, by the routes that it added to its subscription.
 
 use amqplug_core::batch::{self, Batch, Places};
 use amqplug_core::matches_pattern;
@@ -11,16 +11,16 @@ const MOST_ROUTES: usize = 64;
 
 /// Patterns for an exchange and a routing key. With none, it has every publish.
 #[derive(Clone, Debug, Default)]
-pub struct RouteScope(Vec<(String, String)>);
+pub struct SubscribedRoutes(Vec<(String, String)>);
 
-impl RouteScope {
+impl SubscribedRoutes {
     pub fn add(&mut self, exchange: String, routing_key: String) -> Result<(), Fault> {
-        short("an exchange in its scope", &exchange)?;
-        short("a routing key in its scope", &routing_key)?;
+        short("a route's exchange", &exchange)?;
+        short("a route's routing key", &routing_key)?;
         let route = (exchange, routing_key);
         if !self.0.contains(&route) {
             if self.0.len() == MOST_ROUTES {
-                return Err(Fault::invalid(format_args!("its scope has more than {MOST_ROUTES} routes")));
+                return Err(Fault::invalid(format_args!("it added more than {MOST_ROUTES} routes")));
             }
             self.0.push(route);
         }
@@ -49,7 +49,7 @@ impl RouteScope {
         included.fold(0, |all, (_, places)| all | places)
     }
 
-    /// For people. It is empty if the scope has everything.
+    /// For people. It is empty for every publish.
     pub fn describe(&self) -> String {
         let routes = self.0.iter().map(|(exchange, key)| format!(" to {exchange:?} with key {key:?}"));
         routes.collect::<Vec<_>>().join(" or")
@@ -62,19 +62,19 @@ mod tests {
 
     #[test]
     fn both_names_must_match_one_route() {
-        let mut scope = RouteScope::default();
-        assert!(scope.includes(b"any", b"thing"));
+        let mut routes = SubscribedRoutes::default();
+        assert!(routes.includes(b"any", b"thing"));
         for (exchange, key) in [("", "jobs"), ("eu.*", "*\u{fffd}")] {
-            scope.add(exchange.into(), key.into()).unwrap();
+            routes.add(exchange.into(), key.into()).unwrap();
         }
-        assert!(scope.includes(b"", b"jobs") && scope.includes(b"eu.a.b", b"k\xff"));
-        assert!(!scope.includes(b"eu.a", b"jobs") && !scope.includes(b"", b"jobs.next"));
+        assert!(routes.includes(b"", b"jobs") && routes.includes(b"eu.a.b", b"k\xff"));
+        assert!(!routes.includes(b"eu.a", b"jobs") && !routes.includes(b"", b"jobs.next"));
     }
 
     #[test]
     fn only_different_routes_count_toward_its_bound() {
-        let mut scope = RouteScope::default();
-        (0..3 * MOST_ROUTES).for_each(|number| scope.add("x".into(), (number % MOST_ROUTES).to_string()).unwrap());
-        assert!(scope.add("y".into(), String::new()).unwrap_err().text.contains("more than 64 routes"));
+        let mut routes = SubscribedRoutes::default();
+        (0..3 * MOST_ROUTES).for_each(|number| routes.add("x".into(), (number % MOST_ROUTES).to_string()).unwrap());
+        assert!(routes.add("y".into(), String::new()).unwrap_err().text.contains("more than 64 routes"));
     }
 }

@@ -6,5 +6,5 @@ use crate::host;
 ///
 /// In both names `*` stands for any text, dots included. Keys in `CC` and `BCC` headers do not count.
 pub fn add_route(exchange: &str, routing_key: &str) {
-    host::scope::add_route(exchange, routing_key);
+    host::subscription::add_route(exchange, routing_key);
 }

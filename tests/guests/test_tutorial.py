@@ -209,7 +209,10 @@ NARROWED = {
                 'import headers from "amqplug:plugin/headers@0.1.0";\n'
                 'import subscription from "amqplug:plugin/subscription@0.1.0";\nconst settings',
             ),
-            ("    return {\n      publishes", '    subscription.addRoute("amq.*", "in");\n    return {\n      publishes'),
+            (
+                "    return {\n      publishes",
+                '    subscription.addRoute("amq.*", "in");\n    return {\n      publishes',
+            ),
             ("    return checked;", '    return headers.get("check")?.val ? checked : { tag: "forward" };'),
         ],
     ),

@@ -57,6 +57,12 @@ def gets_batches(proxy, exchange, node, queue, ahead=()):
     return proxy.metric("amqplug_plugin_sorter_taken_total") > 0
 
 
+def ticks_find_no_header(proxy):
+    ticks = proxy.metric("amqplug_plugin_sorter_clean_total")
+    eventually(lambda: proxy.metric("amqplug_plugin_sorter_clean_total") > ticks + 10)
+    return proxy.metric("amqplug_plugin_sorter_stale_total") == 0
+
+
 def counts(proxy, mode):
     kinds = ["forward", "change", "reject", "hold", "absorb"]
     verdicts = [proxy.metric("amqplug_plugins_verdicts_total", plugin="sorter", verdict=it, mode=mode) for it in kinds]
@@ -70,7 +76,7 @@ def test_every_verdict_has_the_same_effect_in_a_batch(start_proxy, node, queue, 
     def usual():
         return [key for _ in range(10) for key in [dice.choice(USUAL)] * dice.choice([1, 1, 6])]
 
-    # A burst for each, since a channel that has moved sends no more batches.
+    # A burst for each, since a rare one can move its channel to a private link, where it may get no batches.
     bursts = [usual() + [rare] * 4 + usual() for rare in RARE for _ in range(3)]
     for batches in (False, True):
         proxy = start_proxy(sorter(batches, mode=mode))
@@ -133,9 +139,15 @@ def test_a_header_on_request_is_a_deliverys_own_and_is_gone_in_other_events(star
         channel.publish_confirmed(queue, headers=headers)
     channel.consume(queue, no_ack=True)
     assert [it.properties["headers"]["copy"] for it in channel.deliveries(3)] == [1, None, 3]
-    ticks = proxy.metric("amqplug_plugin_sorter_clean_total")
-    eventually(lambda: proxy.metric("amqplug_plugin_sorter_clean_total") > ticks + 10)
-    assert proxy.metric("amqplug_plugin_sorter_stale_total") == 0
+    assert ticks_find_no_header(proxy)
+
+
+def test_a_batchs_headers_are_gone_in_other_events(start_proxy, exchange):
+    proxy = start_proxy(sorter(elsewhere=True))
+    channel = burst(proxy, exchange, [])
+    channel.client.write(channel.message("", b"0", exchange=exchange, headers={"n": 1}) * 20)
+    eventually(lambda: proxy.metric("amqplug_plugins_calls_total", plugin="sorter", event="publish") == 20)
+    assert ticks_find_no_header(proxy)
 
 
 def test_a_header_on_request_has_an_earlier_plugins_change(start_proxy, node, queue, exchange):
@@ -171,7 +183,7 @@ def test_a_plugin_gets_batches_beside_one_with_other_routes(start_proxy, node, q
 
 
 def test_batches_resume_after_the_fault_of_a_plugin_that_is_not_called_again(start_proxy, node, queue, exchange):
-    proxy = start_proxy(sorter(keys=["greedy"]) + sorter(keys=["panic"], name="second"))
+    proxy = start_proxy(sorter(keys=["greedy"]) + sorter(keys=["panic"], name="second"), workers=1)
     assert list(burst(proxy, exchange, ["panic"]).confirms().values()) == [False]
     eventually(lambda: gets_batches(proxy, exchange, node, queue))
 

@@ -249,8 +249,10 @@ def test_a_declare_that_the_new_group_refuses_after_the_move_is_shown_until_it_i
     pair.wait_for(stage="finishing")
     link.resume()
     eventually(lambda: "x-max-length" in (pair.report()["waiting_for"] or ""))
-    assert "--force" in pair.report()["waiting_for"] and command.poll() is None
-    assert pair.cutover("--force")["stage"] == "done"
+    assert command.poll() is None
+    forced = pair.run("--to", "green", "--force", check=False)
+    assert forced.returncode == 1 and "the clients have moved, but the new group refuses queue.declare" in forced.stderr
+    assert pair.report()["stage"] == "done" and len(pair.report()["failures"]) == 1
 
 
 def test_a_binding_whose_exchange_has_gone_from_the_old_group_is_not_waited_for(pair):

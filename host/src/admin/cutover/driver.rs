@@ -197,7 +197,7 @@ impl Driver {
                     self.report.failures.push("the old group does not answer, so its messages stay there".into());
                     None
                 }
-                // A refusal comes first, since only the operator can end it.
+                // A refusal comes first, since the operator may have to end it.
                 outcome => refusal
                     .or(outcome.unwrap_or_else(|why| Some(format!("the old group: {why}"))))
                     .or(is_following.then(|| "the last declares and binds on the old group".into())),
@@ -218,19 +218,26 @@ impl Driver {
     async fn follow_changes(&mut self) -> (bool, Option<String>) {
         // In this order, a change is either noted or its client is counted.
         let Counts { publishers, consumers, .. } = self.survey().await.counts;
-        let refusal = self.catch_up().await;
+        let refusals = self.catch_up().await;
+        let refusal = self.wait_for_refused(&refusals);
         if refusal.is_some() || publishers.old + consumers.old > 0 || self.inventory.has_just_removed() {
             return (true, refusal);
         }
         self.inventory.watch(&self.proxy, &mut self.calls, false).await;
+        // The command has shown the problems, and --force has passed over these without a word.
+        self.report.failures.extend(refusals.into_iter().filter(|it| !self.report.problems.contains(it)));
         (false, None)
     }
 
-    /// Repeats what clients have changed since the last call. Returns what to wait for, if the new group did not take all.
-    async fn catch_up(&mut self) -> Option<String> {
+    /// Repeats what clients have changed since the last call. Returns the new group's refusals.
+    async fn catch_up(&mut self) -> Vec<String> {
         self.inventory.watch(&self.proxy, &mut self.calls, true).await;
-        let refusal = self.declare().await.into_iter().next().filter(|_| !self.report.force);
-        refusal.map(|refusal| format!("a declare that the new group takes, or --force: {refusal}"))
+        self.declare().await
+    }
+
+    fn wait_for_refused(&self, refusals: &[String]) -> Option<String> {
+        let refusal = refusals.first().filter(|_| !self.report.force);
+        refusal.map(|refusal| format!("a declare that the new group takes: {refusal}"))
     }
 
     /// An operator can add them by repeating the command.
@@ -251,7 +258,8 @@ impl Driver {
         let (began, mut renewed) = (Instant::now(), Instant::now());
         loop {
             self.take_flags(progress).await;
-            let refusal = self.catch_up().await;
+            let refusals = self.catch_up().await;
+            let refusal = self.wait_for_refused(&refusals);
             // Until the new group has all that the consumers have declared, it would drop messages for them.
             let may_lead = !self.report.together && refusal.is_none();
             let publishers = if may_lead { &self.report.to } else { &self.report.steering.consumers }.clone();

@@ -133,6 +133,15 @@ def test_a_script_that_throws_has_its_error_and_stack_in_the_fault(shell):
     assert re.search("after logging: .*kaput.*at explode", done.stdout), done.stdout
 
 
+@pytest.mark.parametrize(
+    ("language", "file", "verdict"), [("python", "plugin.py", "return CHECKED"), ("js", "plugin.js", "return checked")]
+)
+def test_a_script_that_forgets_its_verdict_is_told_so(shell, language, file, verdict):
+    plugin = variant(shell, f"forgets-{language}", language, file, (verdict, "return"))
+    done = run_amqplug("plugin", "test", plugin, plugin.with_name("cases.toml"))
+    assert "a verdict or another value that it gave the proxy has the wrong type" in done.stdout, done.stdout
+
+
 def test_a_plugin_that_calls_out_and_takes_no_results_is_refused(shell):
     plugin = variant(shell, "deaf", "js", "wit/worlds.wit", ("export messages;", "export messages; import http;"))
     done = run_amqplug("plugin", "load", plugin, "--http-host", "localhost", env=shell.env)

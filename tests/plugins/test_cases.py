@@ -96,3 +96,9 @@ def test_an_event_without_a_subscription_is_pointed_out(tmp_path):
 def test_a_mistake_in_the_file_is_named(tmp_path, text, reason):
     done = play(tmp_path, script(), text)
     assert done.returncode == 1 and reason in done.stderr and "cases.toml" in done.stderr
+
+
+def test_a_publish_outside_the_plugins_routes_names_them(tmp_path):
+    case = '[[case]]\npublish = { routing_key = "panic" }\nexpect = "forward"'
+    done = play(tmp_path, {"batches": True, "routes": [["orders", "eu.*"]]}, case, guest("sorter"))
+    assert done.returncode == 0 and 'only to publishes to "orders" with key "eu.*"' in done.stdout

@@ -14,6 +14,8 @@ const MAX_FRAME_NAME_LEN: usize = 200;
 /// The starts of the functions that only carry out a panic or an abort.
 const PANIC_MACHINERY: [&str; 7] =
     ["__rust", "rust_", "std::panicking", "std::sys", "std::process::abort", "core::panicking", "runtime."];
+/// In the panics of the Python and JavaScript runtimes over a value that they cannot convert to its WIT type.
+const CONVERSION_PANICS: [&str; 2] = ["on an `Err` value: PyErr", "FromJs {"];
 
 #[derive(Clone, Debug)]
 pub struct Fault {
@@ -31,6 +33,14 @@ impl Fault {
     /// The guest handed over a value that the host cannot use.
     pub fn invalid(what: impl fmt::Display) -> Self {
         Self::new(Cause::Invalid, format!("invalid value: {what}"))
+    }
+
+    /// A trap alone says little, and `logged` is the error that the guest logged just before it.
+    pub fn add_last_error(&mut self, logged: &str) {
+        let is_conversion = CONVERSION_PANICS.iter().any(|sign| logged.contains(sign));
+        let cause =
+            if is_conversion { "a verdict or another value that it gave the proxy has the wrong type: " } else { "" };
+        self.text = format!("{cause}{self} after logging: {logged}");
     }
 
     /// With one line for each call of its backtrace.

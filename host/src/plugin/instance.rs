@@ -162,7 +162,7 @@ impl Instance {
     pub fn explain(&mut self, mut fault: Fault) -> Fault {
         let logged = self.host().last_error.take().filter(|(at, _)| at.elapsed() < Duration::from_millis(100));
         if let (Cause::Trap, Some((_, text))) = (fault.cause, logged) {
-            fault.text = format!("{fault} after logging: {text}");
+            fault.add_last_error(&text);
         }
         fault
     }

@@ -17,6 +17,12 @@ impl SubscribedRoutes {
     pub fn add(&mut self, exchange: String, routing_key: String) -> Result<(), Fault> {
         short("a route's exchange", &exchange)?;
         short("a route's routing key", &routing_key)?;
+        // Taken as it stands, it would let the publishes that were meant pass unseen.
+        if routing_key.split('.').any(|word| word == "#") {
+            return Err(Fault::invalid(format_args!(
+                "the route's key {routing_key:?} has a #; write *, which here stands for any text, dots included"
+            )));
+        }
         let route = (exchange, routing_key);
         if !self.0.contains(&route) {
             if self.0.len() == MOST_ROUTES {
@@ -69,6 +75,13 @@ mod tests {
         }
         assert!(routes.includes(b"", b"jobs") && routes.includes(b"eu.a.b", b"k\xff"));
         assert!(!routes.includes(b"eu.a", b"jobs") && !routes.includes(b"", b"jobs.next"));
+    }
+
+    #[test]
+    fn a_topic_bindings_wildcard_is_refused() {
+        let add = |key: &str| SubscribedRoutes::default().add("x".into(), key.into());
+        assert!(["#", "eu.#", "#.paid"].into_iter().all(|key| add(key).unwrap_err().text.contains("write *")));
+        assert!(add("issue#4").is_ok());
     }
 
     #[test]

@@ -112,6 +112,7 @@ impl Subscribed {
                 bail!("it subscribes to {subscription} but does not export the interface {interface}");
             }
         }
+        ensure!(publishes.is_some() || routes.is_everything(), "it adds routes but does not subscribe to publishes");
         let tick = tick_every.map(span);
         ensure!(tick.is_none_or(|every| every >= MIN_TICK), "its tick-every is under {MIN_TICK:?}");
         ensure!(methods.len() <= MAX_METHOD_FILTERS, "it has more than {MAX_METHOD_FILTERS} method filters");

@@ -40,7 +40,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         let result = runner.run(case).with_context(|| format!("{file}: case {:?}", case.name))?;
         let failed = !result.mismatches.is_empty();
         failures += usize::from(failed);
-        let note = if result.was_called { "" } else { " (the plugin does not subscribe to this event)" };
+        let note = result.passed_by.map(|why| format!(" ({why})")).unwrap_or_default();
         let mut lines = vec![format!("{} {}{note}", if failed { "FAIL" } else { "ok  " }, case.name)];
         lines.extend(result.mismatches.iter().map(|mismatch| format!("     {mismatch}")));
         if failed || args.verbose {

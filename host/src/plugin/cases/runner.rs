@@ -30,7 +30,8 @@ pub struct CaseResult {
     pub outcome: String,
     pub log: Vec<String>,
     pub backtrace: Vec<String>,
-    pub was_called: bool,
+    /// Why the plugin was not called, if it was not.
+    pub passed_by: Option<String>,
 }
 
 impl Runner {
@@ -64,8 +65,16 @@ impl Runner {
             outcome: shown.map(|(key, value)| format!("{key} = {}", brief(value))).collect::<Vec<_>>().join(", "),
             log,
             backtrace,
-            was_called: took.is_some(),
+            passed_by: took.is_none().then(|| self.why_not_called(&case.event)),
         })
+    }
+
+    fn why_not_called(&self, event: &Event) -> String {
+        let routes: String = self.stage.chain.slots.iter().map(|slot| slot.subscribed.routes.describe()).collect();
+        match event {
+            Event::Publish(_) if !routes.is_empty() => format!("the plugin subscribes only to publishes{routes}"),
+            _ => "the plugin does not subscribe to this event".into(),
+        }
     }
 
     fn dispatch(&mut self, case: &Case, script: Script) -> Result<Json> {

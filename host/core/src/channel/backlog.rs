@@ -102,12 +102,6 @@ impl Backlog {
         self.commands.is_empty()
     }
 
-    /// Nothing is queued or in flight.
-    #[inline]
-    pub fn is_idle(&self) -> bool {
-        self.is_empty() && self.in_flight.is_none()
-    }
-
     pub fn is_answered(&self) -> bool {
         self.counts.open_requests == 0 && self.in_flight.is_none()
     }
@@ -325,8 +319,8 @@ mod tests {
     fn a_request_in_flight_keeps_it_busy() {
         let mut backlog = Backlog::default();
         backlog.start_request(Request::new(declare("q", 0)));
-        assert!(backlog.is_empty() && !backlog.is_idle() && backlog.has_work_before_release());
-        assert!(backlog.end_request().is_some() && backlog.is_idle());
+        assert!(backlog.is_empty() && backlog.in_flight().is_some() && backlog.has_work_before_release());
+        assert!(backlog.end_request().is_some() && backlog.is_empty() && backlog.in_flight().is_none());
     }
 
     #[test]

@@ -17,7 +17,6 @@ pub struct Taken {
     judged: Places,
     takes_edits: bool,
     edits: Vec<Edited>,
-    last_is_edit: bool,
 }
 
 impl Taken {
@@ -50,7 +49,6 @@ impl Taken {
 
     #[inline]
     fn forward(&mut self) -> bool {
-        self.last_is_edit = false;
         self.take_next() != 0
     }
 
@@ -58,17 +56,16 @@ impl Taken {
         let Some(edit) = edit.filter(|_| self.takes_edits && self.open != 0) else { return self.end() };
         let places = self.take_next();
         self.edits.push(Edited { places, edit });
-        self.last_is_edit = true;
         true
     }
 
     #[inline]
     fn repeat(&mut self) -> bool {
-        if self.judged == 0 {
-            return self.end();
-        }
+        let Some(previous) = self.judged.checked_ilog2() else { return self.end() };
         let next = self.take_next();
-        self.edits.last_mut().filter(|_| self.last_is_edit).into_iter().for_each(|last| last.places |= next);
+        if let Some(last) = self.edits.last_mut().filter(|last| last.places >> previous != 0) {
+            last.places |= next;
+        }
         next != 0
     }
 
@@ -124,6 +121,13 @@ mod tests {
         let answers = [taken.forward(), taken.repeat(), taken.edit(edit()), taken.repeat(), taken.forward()];
         assert_eq!((answers, taken.edit(edit()), taken.counts()), ([true; 5], false, (3, 2)));
         assert_eq!(places(taken), (0b0110_1110, vec![0b0010_1000]));
+    }
+
+    #[test]
+    fn a_repeat_after_a_forward_does_not_take_an_earlier_edit() {
+        let mut taken = Taken::new(0b1111, true);
+        assert!(taken.edit(edit()) && taken.forward() && taken.repeat());
+        assert_eq!(places(taken), (0b0111, vec![0b0001]));
     }
 
     #[test]

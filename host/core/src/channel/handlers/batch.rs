@@ -46,9 +46,10 @@ pub fn copy_waiting<'a>(
     env: &mut Env,
 ) -> Option<(LaneId, Batch<'a>)> {
     let (lane, max_payload) = (most > 0 && !channel.backlog.is_empty()).then(|| lane_for_publishes(channel, env))??;
+    let largest = u64::from(within_message_size(max_payload, env));
     frames.clear();
     for content in channel.backlog.unfiltered_publishes().take(most) {
-        let fits = content.size <= within_message_size(max_payload, env).into() && frames.len() < ENOUGH_BYTES;
+        let fits = content.size <= largest && frames.len() < ENOUGH_BYTES;
         if !(fits && is_usual(content.method, content.properties, max_payload, env)) {
             break;
         }

@@ -102,3 +102,9 @@ def test_a_publish_outside_the_plugins_routes_names_them(tmp_path):
     case = '[[case]]\npublish = { routing_key = "panic" }\nexpect = "forward"'
     done = play(tmp_path, {"batches": True, "routes": [["orders", "eu.*"]]}, case, guest("sorter"))
     assert done.returncode == 0 and 'only to publishes to "orders" with key "eu.*"' in done.stdout
+
+
+def test_routes_without_a_subscription_to_publishes_are_refused(tmp_path):
+    settings = {"batches": True, "routes": [["orders", "*"]], "forgetful": True}
+    done = play(tmp_path, settings, '[[case]]\npublish = {}\nexpect = "forward"', guest("sorter"))
+    assert done.returncode == 1 and "it adds routes but does not subscribe to publishes" in done.stderr

@@ -15,6 +15,9 @@ struct Sorter {
     /// Whether it also copies a header in deliveries, and looks for one in ticks.
     #[serde(default)]
     elsewhere: bool,
+    /// It adds its routes and subscribes to nothing.
+    #[serde(default)]
+    forgetful: bool,
 }
 
 impl Plugin for Sorter {
@@ -23,6 +26,9 @@ impl Plugin for Sorter {
     fn configure(sorter: Self) -> Result<(Self, Subscriptions), String> {
         let parts = if sorter.batches { MessageParts::ROUTE } else { MessageParts::PROPERTIES };
         sorter.routes.iter().for_each(|(exchange, key)| subscription::add_route(exchange, key));
+        if sorter.forgetful {
+            return Ok((sorter, Subscriptions::new()));
+        }
         let publishes = Subscriptions::new().publishes(parts);
         let wanted = if sorter.elsewhere {
             publishes.deliveries(parts).tick_every(Duration::from_millis(20))

@@ -6,13 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import PATIENCE, TO_BROKER, eventually, unique, wait_until_stuck
+from harness import PATIENCE, TO_BROKER, TO_PROXY, eventually, unique, wait_until_stuck
 from harness.outage import plugin
 
 MIB = 1 << 20
 COUNT, SIZE = 512, 128 * 1024
 # Well under the 64 MiB that is on its way, and well over the default buffer_per_client.
 ALLOWED_GROWTH = 28 * MIB
+RETURNS_ON_THE_WAY = 32
 
 
 def bodies():
@@ -95,20 +96,46 @@ def test_a_client_that_sends_gets_and_reads_nothing(proxy, relay, node, queue, m
     ],
     ids=["no copies", "copies up to a quarter of the budget"],
 )
-def test_a_publisher_that_never_reads_its_returns(start_proxy, workers, make_queue, make_bystanders, config, copies):
+def test_a_publisher_that_never_reads_its_returns(
+    start_proxy, workers, relay, make_queue, make_bystanders, config, copies
+):
     proxy = start_proxy(config, workers=workers)
     bystanders = make_bystanders(proxy)
     before = proxy.memory()
     channel = proxy.connect(receive_buffer=65536).channel(confirm=True)
     nowhere = unique("nowhere")
+
+    def publish():
+        # The proxy has to take the returns that are on their way when it stops reading the client. Unpaced, those
+        # are whatever the broker and the kernel have room for, which can be nearly all.
+        for index, body in enumerate(bodies()):
+            eventually(lambda least=index - RETURNS_ON_THE_WAY: len(relay.received("basic.return")) >= least)
+            channel.publish(nowhere, body, mandatory=True)
+
     with ThreadPoolExecutor(1) as pool:
-        publishing = pool.submit(lambda: [channel.publish(nowhere, body, mandatory=True) for body in bodies()])
+        publishing = pool.submit(publish)
         wait_until_stuck(lambda: channel.published)
         neighbours_work(proxy, bystanders, make_queue)
+        assert channel.published < COUNT / 2
         assert all(channel.expect("basic.return").body == body for body in bodies())
         publishing.result(PATIENCE)
     assert channel.confirms() == dict.fromkeys(range(1, COUNT + 1), True)
     assert proxy.peak_memory() - before < ALLOWED_GROWTH + copies
+
+
+def test_returns_that_are_already_on_their_way_are_kept(start_proxy, relay, queue, make_queue, make_bystanders):
+    proxy = start_proxy('[limits]\nbuffer_per_client = "256KiB"', workers=1)
+    bystanders, sent, nowhere = make_bystanders(proxy), list(bodies())[:64], unique("nowhere")
+    channel = proxy.connect(receive_buffer=65536).channel(confirm=True)
+    channel.publish_confirmed(queue)
+    link = relay.link_of("basic.publish", routing_key=queue)
+    link.hold(TO_PROXY)
+    channel.publish_all(nowhere, sent, mandatory=True)
+    eventually(lambda: len(relay.sent("basic.publish", routing_key=nowhere)) == len(sent))
+    link.resume()
+    eventually(lambda: len(relay.received("basic.return")) == len(sent))
+    neighbours_work(proxy, bystanders, make_queue)
+    assert all(channel.expect("basic.return").body == body for body in sent)
 
 
 def test_a_client_that_reads_nothing_does_not_leave_its_dial_unread(start_proxy, relay, queue, make_bystander):

@@ -187,6 +187,10 @@ class Broker:
         finally:
             self.eval(f"ok = sys:resume({process})")
 
+    def begin_deletion(self, quorum_queue: str) -> None:
+        """Its consumers are cancelled and its process ends, but a declare finds it until queue.delete does the rest."""
+        self.eval(f"{{ok, _}} = ra:delete_cluster([{{'%2F_{quorum_queue}', node()}}])")
+
     def connect(self, **options: Any) -> Client:
         return Client(self.port, **options)
 

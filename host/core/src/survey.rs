@@ -49,7 +49,7 @@ pub fn take(query: &Query, clients: &Clients, pools: &Pools, cx: &Context) -> Su
             // The broker has more on the way for a client that is slow to read.
             let is_reading = channels().any(|it| it.consumers().iter().any(|(_, it)| it.ends_with_its_link()));
             survey.counts.unread += u64::from(is_reading && session.socket().unsent() > 0);
-            survey.counts.counting += u64::from(client.is_replaying());
+            survey.counts.counting += u64::from(client.is_counting());
             let unread = session.journal().into_iter().flat_map(Journal::unread_queues);
             survey.unread.extend(unread.map(|queue| (queue.to_vec(), account.clone())));
         }

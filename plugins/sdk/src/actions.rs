@@ -12,7 +12,7 @@ pub fn cancel_consumer(consumer: &ConsumerRef, reason: &Reply) {
     host::actions::cancel_consumer(consumer, reason);
 }
 
-/// Attaches a held consumer again if its queue exists. Otherwise it stays held.
+/// Attaches a held consumer again if its queue exists now and a second later. Otherwise it stays held.
 pub fn resubscribe_consumer(consumer: &ConsumerRef) {
     host::actions::resubscribe_consumer(consumer);
 }

@@ -1,5 +1,6 @@
 //! One consumer: how it was started, and what it holds.
 
+use super::hold::Hold;
 use crate::charge::{StateCharge, allocation};
 use crate::frame::{Method, Table, TableBuilder, flag};
 use crate::id::{Name, Time};
@@ -53,6 +54,8 @@ pub struct Consumer {
     progress_at: Time,
     /// When the broker first refused to attach it again.
     failing_since: Option<Time>,
+    /// From the broker's cancel until it grants the next consume.
+    hold: Option<Hold>,
     charge: StateCharge,
 }
 
@@ -106,6 +109,7 @@ impl Consumer {
             started_at: now,
             progress_at: now,
             failing_since: None,
+            hold: None,
             charge: StateCharge::of(Self::weight_with(&[], queue, &[])),
         }
     }
@@ -150,6 +154,15 @@ impl Consumer {
         if let ConsumerState::Held(_) = state {
             self.last_offset = None;
         }
+    }
+
+    pub fn hold(&self) -> Option<Hold> {
+        self.hold
+    }
+
+    pub fn set_hold(&mut self, hold: Hold) {
+        self.hold = Some(hold);
+        self.set_state(ConsumerState::Held(hold.until()));
     }
 
     pub fn unacked(&self) -> u64 {
@@ -251,6 +264,8 @@ impl Consumer {
 
     pub fn note_attached(&mut self, now: Time) {
         (self.failing_since, self.progress_at) = (None, now);
+        // The broker's next cancel can overtake its consume-ok.
+        self.hold.take_if(|_| !matches!(self.state, ConsumerState::Held(_)));
     }
 
     /// Returns since when attaching it has failed. `over_arguments` if the broker may have refused those.

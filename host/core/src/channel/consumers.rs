@@ -6,6 +6,7 @@ use crate::id::Time;
 
 use super::consumer::{Consumer, ConsumerState, Stream};
 use super::env::Env;
+use super::hold::Hold;
 use super::holders::Holders;
 use crate::close_reason::Checked;
 use crate::frame::Method;
@@ -359,11 +360,35 @@ impl Consumers {
         env.record(Event::new(Kind::Cancel, "the broker cancelled the consumer"), consumer.queue());
         let event = CancelEvent { client: env.session.info(), channel: env.number, tag, queue: consumer.queue() };
         let Some(hold) = env.cx.policy.cancel(&event) else { return self.remove(id, env) };
-        let until = env.cx.after_hold(hold);
-        consumer.set_state(ConsumerState::Held(until));
-        self.held_until.insert((until, id));
-        env.wake_at(until);
+        self.hold(id, Hold::new(env.cx.after_hold(hold)), env);
         None
+    }
+
+    fn hold(&mut self, id: ConsumerId, hold: Hold, env: &mut Env) {
+        self.state(id).into_iter().for_each(|before| self.forget_hold(id, before));
+        self.get_mut(id).into_iter().for_each(|consumer| consumer.set_hold(hold));
+        self.held_until.insert((hold.until(), id));
+        env.wake_at(hold.until());
+    }
+
+    /// The broker has not granted its consume. True if it has a hold, and is then for `hold_again` to take.
+    pub fn detach_held(&mut self, id: ConsumerId, env: &mut Env) -> bool {
+        let has_hold = self.get(id).is_some_and(|it| it.hold().is_some() && it.state() == ConsumerState::Live);
+        if has_hold {
+            self.change(id, ConsumerState::Detached, env);
+        }
+        has_hold
+    }
+
+    /// A queue that was found has refused a consumer with a hold. That counts against every hold, or each
+    /// could interrupt the client in its turn. A consume that is in flight on another link may yet be granted.
+    pub fn hold_again(&mut self, env: &mut Env) {
+        let waits = |it: &Consumer| matches!(it.state(), ConsumerState::Detached | ConsumerState::Held(_));
+        let holds = self.iter().filter(|(_, it)| waits(it)).filter_map(|(id, it)| Some((id, it.hold()?)));
+        for (id, mut hold) in holds.collect::<Vec<_>>() {
+            hold.note_refusal(env.cx.now);
+            self.hold(id, hold, env);
+        }
     }
 
     /// A consumer, or whatever else holds deliveries under that id.
@@ -483,6 +508,21 @@ mod tests {
         assert_eq!(fixture.sent_on(lane), [Method::BasicCancel { tag: b"a", flags: flag::CANCEL_NO_WAIT }.to_vec()]);
         assert!(!consumers.awaits_answer() && consumers.next_change().is_none());
         assert_eq!(fixture.pools.links_mut()[lane].pending_mut().take_answer(MethodId::BASIC_CANCEL_OK, ms(1)), None);
+    }
+
+    #[test]
+    fn a_refusal_counts_against_all_holds_but_one_whose_consume_is_in_flight() {
+        let (mut consumers, mut fixture, _, ids) = started([("a", 0), ("b", 0), ("c", 0), ("d", 0)]);
+        let ([refused, waiting, in_flight, never_held], env) = (ids, &mut fixture.env());
+        [refused, waiting, in_flight].into_iter().for_each(|id| consumers.hold(id, Hold::new(ms(9000)), env));
+        [refused, in_flight].into_iter().for_each(|id| consumers.change(id, ConsumerState::Live, env));
+        assert!(consumers.detach_held(refused, env) && !consumers.detach_held(never_held, env));
+        for until in [ms(9000), env.cx.now] {
+            consumers.hold_again(env);
+            let (held, states) = (ConsumerState::Held(until), ids.map(|id| consumers.state(id).unwrap()));
+            assert_eq!(states, [held, held, ConsumerState::Live, ConsumerState::Live]);
+            assert_eq!(consumers.held_until, [(until, refused), (until, waiting)].into());
+        }
     }
 
     #[test]

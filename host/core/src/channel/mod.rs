@@ -13,6 +13,7 @@ mod deliveries;
 mod env;
 mod filter;
 pub mod handlers;
+mod hold;
 mod holders;
 mod marks;
 mod pin;

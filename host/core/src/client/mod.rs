@@ -98,6 +98,11 @@ impl Client {
         self.registration.is_announced()
     }
 
+    /// A count of its queues is under way, or a recovery leaves no room for one.
+    pub fn is_counting(&self) -> bool {
+        self.replay.as_ref().is_some_and(|replay| !replay.only_resubscribes())
+    }
+
     pub fn is_replaying(&self) -> bool {
         self.replay.is_some()
     }

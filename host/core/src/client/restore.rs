@@ -249,7 +249,9 @@ fn steps(session: &Session, channels: &Channels, now: Time) -> VecDeque<Step> {
 fn request_for(step: &Step, session: &Session, channels: &Channels) -> Option<Vec<u8>> {
     let queue = match *step {
         Step::Declare(ref entry) => return session.journal()?.request_for(entry).map(Method::to_vec),
-        Step::FindQueue(channel, id) => channels.find_consumer(channel, id)?.queue(),
+        Step::FindQueue(channel, id) | Step::FindQueueAgain(channel, id) => {
+            channels.find_consumer(channel, id)?.queue()
+        }
         Step::Count(ref queue) => queue,
     };
     let renamed = session.broker_name(queue);
@@ -265,8 +267,12 @@ fn advance_replay(client: &mut Client, env: &mut Env) {
         Some(at) if env.cx.now < at => return session.review_at(at, env.cx),
         Some(_) => {}
     }
+    let next_look = replay.queue_second_looks(env.cx.now);
     let Some(request) = replay.advance(|step| request_for(step, session, env.channels)) else {
-        client.end_replay(env);
+        match next_look {
+            Some(at) => session.review_at(at, env.cx),
+            None => _ = client.end_replay(env),
+        }
         return;
     };
     let (Ok(request), (pool, links)) = (Method::parse(&request), env.pools.with_links(pool)) else { return };
@@ -315,7 +321,13 @@ pub fn answered(client: &mut Client, answer: Method, env: &mut Env) {
             client.session.journal_mut().into_iter().for_each(|journal| journal.redeclared(&name, queue));
             client.session.note_use(&name, 0, env.cx);
         }
-        (Some(Step::FindQueue(channel, id)), _) if env.channels.find_consumer(channel, id).is_some() => {
+        (Some(Step::FindQueue(channel, id)), _) => {
+            let hold = env.channels.find_consumer(channel, id).and_then(Consumer::hold);
+            if let (Some(hold), Some(replay)) = (hold, client.replay.as_mut().filter(|it| !it.is_recovery())) {
+                replay.find_queue_again(channel, id, hold.second_look_at(env.cx.now));
+            }
+        }
+        (Some(Step::FindQueueAgain(channel, id)), _) if env.channels.find_consumer(channel, id).is_some() => {
             client.with_channel(channel, env, |channel, env| consume::resubscribe(channel, id, env));
         }
         (Some(Step::Count(_)), Method::QueueDeclareOk { messages, .. }) => {
@@ -338,7 +350,7 @@ pub fn refused(client: &mut Client, reply: &Reply, env: &mut Env) {
 /// The policy has the last word.
 fn give_up_step(client: &mut Client, step: Step, reply: &Reply, since: Time, env: &mut Env) {
     let refused = match &step {
-        Step::Count(_) => return,
+        Step::Count(_) | Step::FindQueueAgain(..) => return,
         Step::Declare(entry) => setbacks::ask_about_refusal(&client.session, entry.describe(), reply, since, env),
         &Step::FindQueue(channel, id) => {
             let Some(queue) = env.channels.find_consumer(channel, id).map(|it| it.queue().to_vec()) else { return };
@@ -354,7 +366,7 @@ fn give_up_step(client: &mut Client, step: Step, reply: &Reply, since: Time, env
         }
         (Refused::GoOnWithout, Step::Declare(entry)) => give_up_entry(client, &entry, reply, env),
         (Refused::GoOnWithout, Step::FindQueue(channel, id)) => lose_consumer(client, channel, id, reply, env),
-        (Refused::GoOnWithout, Step::Count(_)) => {}
+        (Refused::GoOnWithout, Step::Count(_) | Step::FindQueueAgain(..)) => {}
         (Refused::Tell(reason), step) => {
             if let (Step::Declare(entry), Some(journal)) = (step, client.session.journal_mut()) {
                 journal.forget(&entry);

@@ -12,7 +12,6 @@ use crate::frame::code;
 use crate::id::{LinkId, Task};
 use crate::journal::Journal;
 use crate::pool::Login;
-use crate::recovery::Replay;
 use crate::session::{Session, Wait};
 
 /// Nothing wakes a client when the last of its channels has fallen quiet. One that takes long is looked at less often.
@@ -71,7 +70,7 @@ fn is_held_up(client: &mut Client, age: Duration, is_hurried: bool, env: &mut En
 
 /// Asks the broker how many messages would be lost with the client's link.
 pub fn count_unread(client: &mut Client, env: &mut Env) {
-    if client.is_replaying() {
+    if client.is_counting() {
         return;
     }
     let session = &mut client.session;
@@ -80,7 +79,7 @@ pub fn count_unread(client: &mut Client, env: &mut Env) {
     if let Some(journal) = session.journal().filter(|_| has_link && session.is_open() && !session.is_held())
         && journal.perishable_queues().next().is_some()
     {
-        client.replay = Some(Box::new(Replay::for_counting(journal.perishable_queues().cloned())));
+        client.replay.get_or_insert_default().count(journal.perishable_queues().cloned());
         env.cx.schedule(Task::Client(session.id()));
     }
 }

@@ -1,22 +1,22 @@
 //! What becomes of the clients of a link that is lost, and of those that wait for a dial which fails.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::{Core, Policy};
 use crate::channel::Pin;
-use crate::channel::handlers::{lane_loss, moves};
+use crate::channel::handlers::{consume, lane_loss, moves};
 use crate::client::{Client, restore, setbacks};
 use crate::close_reason::CloseReason;
 use crate::frame::{MethodId, code};
 use crate::history::{Event, Kind};
-use crate::id::{ClientId, LaneId, LinkId, PoolId, Task};
+use crate::id::{ChannelId, ClientId, ConsumerId, LaneId, LinkId, PoolId, Task};
 use crate::link::{Pending, Role};
 use crate::policy::{Cause, DialFailure, DialPlan, DialVerdict, Exposure, Loss, RecoveryPlan, Reply};
 use crate::pool::dial::{self, Dial};
 use crate::pool::lifecycle;
-use crate::rabbitmq::replies;
+use crate::rabbitmq::{QUEUE_SETTLES_WITHIN, replies};
 use crate::recovery::Impact;
 use crate::session::{Phase, Secret, Session, Wait};
 
@@ -125,12 +125,17 @@ impl<P: Policy> Core<P> {
         self.assess(id, owner, &mut impact);
         let owner_info = owner.map(|client| &**self.clients[client].session().info());
         lifecycle::note_loss(&mut self.pools, id, cause, owner_info, &self.cx);
+        let failed = self.failed_attaches(lanes, cause, about);
+        let to_put_off = self.hold_again(&failed);
         if let Some(client) = owner {
             // One that is leaving may have waited for nothing but this link.
             self.cx.schedule(Task::Client(client));
-            let pending = || lanes.iter().map(|&lane| self.pools.links()[lane].pending());
+            let in_question = if failed.is_empty() { lanes } else { &[] };
+            let pending = || in_question.iter().map(|&lane| self.pools.links()[lane].pending());
             let membership = self.clients[client].session_mut().membership_mut();
-            let is_repeat = cause.protocol_error().is_some() && membership.note_link_error(self.cx.now);
+            // A hold counts its own refusals, and ends in a cancel.
+            let counts = cause.protocol_error().is_some() && (failed.is_empty() || to_put_off.contains(&client));
+            let is_repeat = counts && membership.note_link_error(self.cx.now);
             let was_replay = is_repeat || pending().any(|it| it.has_replayed(about));
             let was_provoked = was_replay || pending().any(Pending::may_have_provoked_error);
             if let Some(reply) = cause.protocol_error().filter(|it| was_provoked || !replies::may_be_node_failure(it)) {
@@ -150,6 +155,36 @@ impl<P: Policy> Core<P> {
             }
             self.pools[pool].backoff_mut().prefer(plan.prefer);
         }
+        for client in to_put_off {
+            let recovery = self.clients[client].session_mut().recovery_mut();
+            recovery.into_iter().for_each(|it| it.put_off(self.cx.after(QUEUE_SETTLES_WITHIN)));
+        }
+    }
+
+    /// The proxy's own consumes that a 541 may be about. It comes from a quorum queue that has no
+    /// process, which is no fault of the client's. 3.10 names no method.
+    fn failed_attaches(&self, lanes: &[LaneId], cause: &Cause, about: MethodId) -> Vec<(ChannelId, ConsumerId)> {
+        let lanes = || lanes.iter().map(|&lane| &self.pools.links()[lane]);
+        let is_about_consume = about == MethodId::BASIC_CONSUME
+            || (about == MethodId::default() && !lanes().any(|lane| lane.pending().may_have_provoked_error()));
+        if !is_about_consume || !cause.protocol_error().is_some_and(replies::may_be_node_failure) {
+            return Vec::new();
+        }
+        lanes().filter_map(|lane| lane.channel().zip(lane.pending().attaching())).collect()
+    }
+
+    /// Those of these consumers that were held go back to waiting. Returns the other clients, which will try again.
+    fn hold_again(&mut self, failed: &[(ChannelId, ConsumerId)]) -> BTreeSet<ClientId> {
+        let (mut waiting, mut others) = (BTreeSet::new(), BTreeSet::new());
+        for &(channel, consumer) in failed {
+            let was_held = self.with_channel(channel, |channel, env| consume::detach_held(channel, consumer, env));
+            let clients = if was_held { &mut waiting } else { &mut others };
+            clients.insert(self.clients.channels()[channel].client());
+        }
+        for &client in &waiting {
+            self.with_client(client, |client, env| client.with_each_channel(env, consume::hold_again));
+        }
+        &others - &waiting
     }
 
     fn assess(&self, id: LinkId, owner: Option<ClientId>, impact: &mut Impact) {

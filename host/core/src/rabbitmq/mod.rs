@@ -52,6 +52,9 @@ pub const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// For it to free what a connection had exclusively, when it has closed that itself.
 pub const UNLOCKED_WITHIN: Duration = Duration::from_secs(5);
+/// For a quorum queue to be created or deleted. Meanwhile a passive declare finds it, but it has no
+/// process, and a consume closes the connection with 541.
+pub const QUEUE_SETTLES_WITHIN: Duration = Duration::from_secs(1);
 /// For a connection that was closed to stop counting against a limit.
 pub const CONNECTION_FREED_WITHIN: Duration = Duration::from_millis(100);
 

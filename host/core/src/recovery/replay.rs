@@ -15,6 +15,8 @@ pub enum Step {
     Declare(Entry),
     /// A passive declare of a consumer's queue.
     FindQueue(ChannelId, ConsumerId),
+    /// The same for a held consumer, whose queue may have been half created or half deleted the first time.
+    FindQueueAgain(ChannelId, ConsumerId),
     /// A passive declare of a queue that only its own client can reach, to learn how many messages it has.
     Count(Name),
 }
@@ -40,7 +42,9 @@ pub enum Refusal {
 pub struct Replay {
     lane: Option<LaneId>,
     steps: VecDeque<Step>,
-    /// The consumers of those steps that were added one by one.
+    /// Each becomes a step at its time, and holds up no other until then.
+    second_looks: BTreeSet<(Time, ChannelId, ConsumerId)>,
+    /// The consumers of those steps and second looks that were added one by one.
     added: BTreeSet<ConsumerId>,
     charge: StateCharge,
     in_flight: bool,
@@ -60,21 +64,29 @@ impl Replay {
         replay
     }
 
-    pub fn for_counting(queues: impl Iterator<Item = Name>) -> Self {
-        let mut replay = Self::default();
-        replay.start_over(queues.map(Step::Count).collect());
-        replay
+    pub fn count(&mut self, queues: impl Iterator<Item = Name>) {
+        queues.for_each(|queue| self.push(Step::Count(queue)));
+    }
+
+    /// It does nothing but look for the queues of held consumers.
+    pub fn only_resubscribes(&self) -> bool {
+        !self.is_recovery && self.steps.len() + self.second_looks.len() == self.added.len()
     }
 
     pub fn weight(&self) -> usize {
-        self.steps.iter().map(Step::weight).sum()
+        self.steps.iter().map(Step::weight).sum::<usize>() + self.second_looks.len() * size_of::<Step>()
+    }
+
+    fn push(&mut self, step: Step) {
+        self.charge.add(step.weight());
+        self.steps.push_back(step);
     }
 
     fn pop(&mut self) -> Option<Step> {
         let step = self.steps.pop_front()?;
         self.charge.remove(step.weight());
         charge::shrink(&mut self.steps);
-        if let Step::FindQueue(_, consumer) = step {
+        if let Step::FindQueue(_, consumer) | Step::FindQueueAgain(_, consumer) = step {
             self.added.remove(&consumer);
         }
         Some(step)
@@ -87,9 +99,27 @@ impl Replay {
     /// Looks for the consumer's queue, unless that is yet to be done.
     pub fn find_queue(&mut self, channel: ChannelId, consumer: ConsumerId) {
         if self.added.insert(consumer) {
-            self.charge.add(Step::FindQueue(channel, consumer).weight());
-            self.steps.push_back(Step::FindQueue(channel, consumer));
+            self.push(Step::FindQueue(channel, consumer));
         }
+    }
+
+    pub fn find_queue_again(&mut self, channel: ChannelId, consumer: ConsumerId, at: Time) {
+        if self.added.insert(consumer) {
+            self.charge.add(Step::FindQueueAgain(channel, consumer).weight());
+            self.second_looks.insert((at, channel, consumer));
+        }
+    }
+
+    /// Makes steps of the second looks that are due, and says when the next one is.
+    pub fn queue_second_looks(&mut self, now: Time) -> Option<Time> {
+        while let Some(&(at, channel, consumer)) = self.second_looks.first() {
+            if at > now {
+                return Some(at);
+            }
+            self.second_looks.pop_first();
+            self.steps.push_back(Step::FindQueueAgain(channel, consumer));
+        }
+        None
     }
 
     pub fn start_over(&mut self, steps: VecDeque<Step>) {
@@ -232,5 +262,27 @@ mod tests {
         let mut replay = Replay::default();
         (0..2).for_each(|_| replay.find_queue(crate::testing::id(1), ConsumerId::after(0)));
         assert_eq!((refuse(&mut replay, 405, 0), replay.answered()), (Refusal::GoOn, None));
+    }
+
+    #[test]
+    fn each_second_look_waits_for_its_own_time_and_stands_for_further_first_ones() {
+        let (mut replay, [patient, hurried]) = (Replay::default(), [0, 1].map(ConsumerId::after));
+        replay.find_queue_again(id(1), patient, ms(1000));
+        replay.find_queue_again(id(1), hurried, ms(300));
+        replay.find_queue(id(1), patient);
+        assert_eq!((replay.queue_second_looks(ms(299)), replay.answered()), (Some(ms(300)), None));
+        for (now, next, consumer) in [(300, Some(ms(1000)), hurried), (1000, None, patient)] {
+            assert_eq!(replay.queue_second_looks(ms(now)), next);
+            assert_eq!([replay.answered(), replay.answered()], [Some(Step::FindQueueAgain(id(1), consumer)), None]);
+        }
+    }
+
+    #[test]
+    fn a_count_does_not_wait_for_a_second_look() {
+        let (mut replay, queue) = (Replay::default(), Name::from(&b"q"[..]));
+        replay.find_queue_again(id(1), ConsumerId::after(0), ms(900));
+        replay.count([queue.clone()].into_iter());
+        assert!(!replay.only_resubscribes());
+        assert_eq!((replay.answered(), replay.only_resubscribes()), (Some(Step::Count(queue)), true));
     }
 }

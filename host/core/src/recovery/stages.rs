@@ -79,6 +79,7 @@ pub struct Recovery {
     deadline: Time,
     /// Until when a lock may be a lost link's own, if any was lost.
     unlocked_at: Option<Time>,
+    not_before: Time,
     /// When a close or cancel of the client's must have had its answer.
     answer_due: Option<Time>,
     /// The channels on which it has sent one, any of which may have been answered since.
@@ -106,6 +107,7 @@ impl Recovery {
             since: now,
             deadline,
             unlocked_at: None,
+            not_before: Time::ZERO,
             answer_due: None,
             ending: BTreeSet::new(),
             only_keeps_publishes: false,
@@ -139,6 +141,11 @@ impl Recovery {
     /// It has taken no longer than a planned move may.
     pub fn is_young(&self, now: Time) -> bool {
         now < self.since + MOVED_WITHIN
+    }
+
+    /// Nothing is declared or attached before then.
+    pub fn put_off(&mut self, until: Time) {
+        self.not_before = until;
     }
 
     /// For a client that has left.
@@ -246,6 +253,7 @@ impl Recovery {
         }
         match self.stage {
             Stage::AwaitingBroker { .. } if !situation.can_dial => Next::WaitForBroker,
+            Stage::AwaitingBroker { .. } if now < self.not_before => Next::WaitUntil(self.not_before),
             Stage::AwaitingBroker { needs_replay } => {
                 self.stage = Stage::Replaying;
                 if needs_replay { Next::StartReplay } else { Next::Continue }
@@ -307,6 +315,15 @@ mod tests {
             assert_eq!(recovery.advance(situation, ms(1)), next);
         }
         assert_eq!((recovery.is_rebuilding(), recovery.advance(UP, ms(1))), (false, Next::Finish));
+    }
+
+    #[test]
+    fn one_that_is_put_off_waits_whether_or_not_it_has_a_replay() {
+        for (needs_replay, next) in [(true, Next::StartReplay), (false, Next::Continue)] {
+            let mut recovery = held(needs_replay, &shared());
+            recovery.put_off(ms(1000));
+            assert_eq!([999, 1000].map(|now| recovery.advance(UP, ms(now))), [Next::WaitUntil(ms(1000)), next]);
+        }
     }
 
     #[test]

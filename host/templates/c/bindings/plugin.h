@@ -518,7 +518,7 @@ extern amqplug_plugin_views_channel_mode_t amqplug_plugin_views_current_mode(voi
 // understand basic.cancel, the channel is closed with `reason` instead. It is also closed if
 // only the deliveries' offsets say that the queue is a stream.
 extern void amqplug_plugin_actions_cancel_consumer(amqplug_plugin_actions_consumer_ref_t *consumer, amqplug_plugin_actions_reply_t *reason);
-// Attaches a held consumer again if its queue exists. Otherwise it stays held.
+// Attaches a held consumer again if its queue exists now and a second later. Otherwise it stays held.
 extern void amqplug_plugin_actions_resubscribe_consumer(amqplug_plugin_actions_consumer_ref_t *consumer);
 // Sets the prefetch of the channel's later consumers. Asked for during a basic.consume event,
 // it covers that consumer.

@@ -424,7 +424,7 @@ declare module "amqplug:plugin/actions@0.1.0" {
   export interface Functions {
     /** Cancels a consumer at the broker, requeues what it holds and sends its client basic.cancel. Its late acks are dropped. If the channel is transactional, or the client does not understand basic.cancel, the channel is closed with `reason` instead. It is also closed if only the deliveries' offsets say that the queue is a stream. */
     cancelConsumer(consumer: ConsumerRef, reason: Reply): void;
-    /** Attaches a held consumer again if its queue exists. Otherwise it stays held. */
+    /** Attaches a held consumer again if its queue exists now and a second later. Otherwise it stays held. */
     resubscribeConsumer(consumer: ConsumerRef): void;
     /** Sets the prefetch of the channel's later consumers. Asked for during a basic.consume event, it covers that consumer. */
     setPrefetch(client: ClientId, channel: number, prefetch: number): void;

@@ -168,3 +168,13 @@ pub fn resubscribe(channel: &mut Channel, id: ConsumerId, env: &mut Env) {
         channel.consumers.change(id, ConsumerState::Detached, env);
     }
 }
+
+/// The broker has closed the link over the consumer's consume. False unless it was held before.
+pub fn detach_held(channel: &mut Channel, id: ConsumerId, env: &mut Env) -> bool {
+    channel.consumers.detach_held(id, env)
+}
+
+/// After the broker has closed the link over a held consumer of this channel's client.
+pub fn hold_again(channel: &mut Channel, env: &mut Env) {
+    channel.consumers.hold_again(env);
+}

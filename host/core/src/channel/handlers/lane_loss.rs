@@ -97,7 +97,8 @@ pub fn leave_consumer_lane_now(channel: &mut Channel, lane: LaneId, env: &mut En
     }
 }
 
-/// The broker has closed a lane over attaching a consumer. Returns since when that has failed.
+/// The broker has closed a lane over attaching a consumer. Returns since when that has failed,
+/// unless the consumer goes back to waiting for its queue.
 pub fn attach_refused(
     channel: &mut Channel,
     id: ConsumerId,
@@ -106,7 +107,12 @@ pub fn attach_refused(
     env: &mut Env,
 ) -> Option<Time> {
     let over_arguments = reply.code == code::PRECONDITION_FAILED;
-    let since = channel.consumers.get_mut(id).map(|consumer| consumer.note_attach_failed(over_arguments, env.cx.now));
+    let is_held = reply.code == code::NOT_FOUND && channel.consumers.detach_held(id, env);
+    if is_held {
+        channel.consumers.hold_again(env);
+    }
+    let failing = channel.consumers.get_mut(id).filter(|_| !is_held);
+    let since = failing.map(|consumer| consumer.note_attach_failed(over_arguments, env.cx.now));
     lose(channel, lane, false, env);
     since
 }

@@ -162,12 +162,15 @@ impl<P: Policy> Core<P> {
     }
 
     /// The proxy's own consumes that a 541 may be about. It comes from a quorum queue that has no
-    /// process, which is no fault of the client's. 3.10 names no method.
+    /// process, which is no fault of the client's.
     fn failed_attaches(&self, lanes: &[LaneId], cause: &Cause, about: MethodId) -> Vec<(ChannelId, ConsumerId)> {
         let lanes = || lanes.iter().map(|&lane| &self.pools.links()[lane]);
-        let is_about_consume = about == MethodId::BASIC_CONSUME
-            || (about == MethodId::default() && !lanes().any(|lane| lane.pending().may_have_provoked_error()));
-        if !is_about_consume || !cause.protocol_error().is_some_and(replies::may_be_node_failure) {
+        let is_unexplained = |reply| {
+            replies::may_be_node_failure(reply)
+                && about == MethodId::default()
+                && !lanes().any(|lane| lane.pending().may_have_provoked_error())
+        };
+        if !cause.protocol_error().is_some_and(|it| replies::is_failed_quorum_consume(it) || is_unexplained(it)) {
             return Vec::new();
         }
         lanes().filter_map(|lane| lane.channel().zip(lane.pending().attaching())).collect()

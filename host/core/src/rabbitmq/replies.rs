@@ -24,6 +24,11 @@ pub fn may_be_node_failure(reply: &Reply) -> bool {
     reply.code == code::INTERNAL_ERROR
 }
 
+/// A quorum queue has no process or no leader. 3.10 does not say so, and names no method.
+pub fn is_failed_quorum_consume(reply: &Reply) -> bool {
+    reply.code == code::INTERNAL_ERROR && reply.text.contains("consuming from quorum")
+}
+
 /// A forced close that says nothing of the broker's health.
 pub fn concerns_one_login(reply: &Reply) -> bool {
     ["credential expired", "' is deleted"].iter().any(|text| reply.text.contains(text))

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from harness import TO_BROKER, TO_PROXY, ChannelClosed, ConnectionClosed, eventually
-from harness.outage import is_undisturbed, lose_links, plugin, receives
+from harness.outage import begin_outage, is_undisturbed, lose_links, plugin, receives
 
 RESUBSCRIBE = plugin("reconnect", resubscribe=True)
 SHARE_CONSUMERS = "[pool]\nshare_consumers = true\n"
@@ -140,8 +140,7 @@ def test_a_consumer_waits_on_if_its_queue_goes_again_just_after_it_was_found(sta
 def test_a_recovery_goes_on_after_it_has_met_a_queue_that_is_being_replaced(proxy, relay, node, make_queue):
     flaky, channel = make_queue("quorum"), proxy.connect().channel()
     tag = channel.consume(flaky)
-    relay.refuse()
-    relay.cut()
+    begin_outage(proxy, relay)
     node.begin_deletion(flaky)
     relay.before(TO_PROXY, "connection.close", lambda _: (delete(node, flaky), declare(node, flaky, "quorum")))
     relay.accept()
@@ -153,8 +152,7 @@ def test_a_recovery_goes_on_after_it_has_met_a_queue_that_is_being_replaced(prox
 def test_a_recovery_tries_a_half_deleted_queue_twice_a_second_apart(proxy, relay, node, make_queue):
     broken, channel = make_queue("quorum"), proxy.connect().channel()
     channel.consume(broken)
-    relay.refuse()
-    relay.cut()
+    begin_outage(proxy, relay)
     node.begin_deletion(broken)
     before = time.monotonic()
     relay.accept()
